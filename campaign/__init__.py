@@ -1,0 +1,1 @@
+"""Long training campaigns as chains of scheduler jobs that recover by themselves."""

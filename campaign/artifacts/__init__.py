@@ -1,0 +1,1 @@
+"""Typed, checksummed outputs and checkpoints."""

@@ -1,0 +1,105 @@
+"""The types of artifact that stages exchange."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".msgpack", ".h5"}
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A committed output. It can stand wherever a path can."""
+
+    type: ClassVar[str]
+
+    path: Path
+    stage: str | None = None
+    step: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", Path(self.path))
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def flaw(self) -> str | None:
+        """Why what lies at the path is not an artifact of this type, if it is not."""
+        if not self.path.exists():
+            return "does not exist"
+        if self.path.is_dir() and not any(self.path.iterdir()):
+            return "is an empty folder"
+        return self._type_flaw()
+
+    def _type_flaw(self) -> str | None:
+        return None
+
+
+class File(Artifact):
+    type = "file"
+
+    def _type_flaw(self) -> str | None:
+        return None if self.path.is_file() else "is not a file"
+
+
+class Directory(Artifact):
+    type = "directory"
+
+    def _type_flaw(self) -> str | None:
+        return None if self.path.is_dir() else "is not a folder"
+
+
+class Dataset(Artifact):
+    """A file or a folder of training data."""
+
+    type = "dataset"
+
+
+class Metrics(File):
+    """A JSON file."""
+
+    type = "metrics"
+
+    def read(self) -> Any:
+        return json.loads(self.path.read_bytes())
+
+    def _type_flaw(self) -> str | None:
+        try:
+            self.read()
+        except IsADirectoryError:
+            return "is a folder, not a JSON file"
+        except ValueError as error:
+            return f"is not valid JSON ({error})"
+        return None
+
+
+class DCPCheckpoint(Directory):
+    """A trainer's resumable state, such as a `torch.distributed.checkpoint` folder."""
+
+    type = "dcp-checkpoint"
+
+
+class HFCheckpoint(Directory):
+    """A model or adapter that `from_pretrained` opens."""
+
+    type = "hf-checkpoint"
+
+    def _type_flaw(self) -> str | None:
+        if not any((self.path / name).is_file() for name in ("config.json", "adapter_config.json")):
+            return "has no config.json"
+        if not any(file.suffix in _WEIGHTS for file in self.path.iterdir()):
+            return "has no weights file, such as model.safetensors"
+        return None
+
+
+TYPES: dict[str, type[Artifact]] = {
+    kind.type: kind for kind in (DCPCheckpoint, HFCheckpoint, Dataset, Metrics, File, Directory)
+}

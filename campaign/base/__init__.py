@@ -1,0 +1,1 @@
+"""Errors, durable writes and text decoding, shared by every layer."""

@@ -1,0 +1,1 @@
+"""The run directory: events on disk, and the state folded from them."""

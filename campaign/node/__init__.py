@@ -1,0 +1,1 @@
+"""Runs on every compute node. Standard library only, Python 3.9 or later."""

@@ -1,0 +1,1 @@
+"""Pure decisions that return their reason."""

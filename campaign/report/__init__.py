@@ -1,0 +1,1 @@
+"""What a campaign's state looks like to a person or a program."""

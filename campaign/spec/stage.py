@@ -1,0 +1,115 @@
+"""A stage as jobs see it: defaults, profile, site and recipe applied, and every input resolved.
+
+This is a stored format. Times are in seconds.
+"""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from campaign.spec.model import Model
+from campaign.spec.site import Site
+
+
+class Input(Model):
+    """`output` of a stage; its `checkpoint` at a step; `every` Nth checkpoint; a `path`; a `hub` model."""
+
+    kind: Literal["output", "checkpoint", "every", "path", "hub"]
+    type: str | None = None
+    stage: str | None = None
+    output: str | None = None
+    step: int | None = None  # for `every`, the period
+    location: str | None = None  # an absolute path, or ORG/MODEL[@REVISION]
+
+
+class Output(Model):
+    type: str
+    name: str  # of the committed file or folder
+
+
+class Checkpoints(Model):
+    path: str | None = None  # absolute; by default inside the run directory
+    layout: Literal["auto", "marker", "hf", "torchtitan", "megatron", "deepspeed", "lightning"] = "auto"
+    every: float | Literal["auto"] = "auto"
+    keep: int | None = None
+    keep_every: int | None = None
+
+
+class Watchdog(Model):
+    """None takes the default for `startup` and `idle`, and learns `step`. Zero turns a limit off."""
+
+    startup: float | None = None
+    step: float | None = None
+    idle: float | None = None  # without any output, where there is no progress signal at all
+    node: float = 15  # without a heartbeat
+
+
+class Limits(Model):
+    """Budgets. Each counts since the last progress."""
+
+    repeats: int = 3  # attempts that end with a software error, or at one step
+    attempts: int = 10  # failed attempts of any kind
+    jobs: int = 3
+    walltimes: int = 2  # jobs that ran to their deadline
+
+
+class Fault(Model):
+    """One rehearsed failure. It happens once, when the log reaches `step`."""
+
+    step: int
+    fault: Literal["abort", "hang", "freeze"] = "abort"
+    node: int | None = None  # an index into the active hosts; by default one that was not hit before
+
+
+class Signature(Model):
+    """A user's addition to the table of log messages."""
+
+    pattern: str  # a regular expression; a group named `host` or `rank` names the culprit
+    scope: Literal["hardware", "fabric", "storage", "software", "dynamics", "scheduler", "none"]
+
+
+class Stage(Model):
+    name: str
+    site: Site = Site()
+
+    command: str | tuple[str, ...] | None = None
+    function: str | None = None  # also set for a recipe
+    recipe: str | None = None
+    arguments: dict[str, Any] = {}  # `with`, as JSON values; only those that the user gave
+    env: dict[str, str] = {}
+    launch: Literal["ranks", "nodes", "once"] = "ranks"
+
+    inputs: dict[str, Input] = {}
+    outputs: dict[str, Output] = {}
+    main_output: str | None = None
+    after: tuple[str, ...] = ()
+
+    nodes: int = 1
+    spares: int = 0
+    min_nodes: int | None = None
+    ranks_per_node: int = 1
+    walltime: float = 3600
+    queue: str | None = None  # the stage's, or else the site's
+    ahead: int = 0  # jobs that `run` keeps queued behind the first, for sites where a job cannot submit
+
+    signal: str | None = None  # such as SIGUSR1
+    grace: float | None = None  # how long before the deadline the trainer is asked to save
+    checkpoints: Checkpoints = Checkpoints()
+    watchdog: Watchdog = Watchdog()
+    limits: Limits = Limits()
+    exclude_for: float | None = None  # how long a bad host stays excluded; by default for the campaign
+    probe: str | tuple[str, ...] | None = None  # the user's own check of a node
+    signatures: tuple[Signature, ...] = ()
+    drill: tuple[Fault, ...] = ()
+
+    @property
+    def parents(self) -> frozenset[str]:
+        return frozenset(self.after).union(source.stage for source in self.inputs.values() if source.stage)
+
+
+class Plan(Model):
+    """A whole campaign file, resolved."""
+
+    name: str
+    folder: Path  # of the campaign file
+    source: tuple[str, ...] | None = None  # relative to `folder`
+    stages: dict[str, Stage]  # parents first

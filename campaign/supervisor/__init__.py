@@ -1,0 +1,1 @@
+"""An attempt's life: launch, watch, tear down."""

@@ -1,0 +1,1 @@
+"""Scheduler clients, the Parsl providers over them, and rank launchers."""

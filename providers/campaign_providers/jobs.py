@@ -1,0 +1,96 @@
+"""What every scheduler client takes, returns and promises."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+JobState = Literal["queued", "running", "ended", "unknown"]
+Ending = Literal["completed", "failed", "cancelled", "walltime", "preempted", "node-failure"]
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    """One allocation to ask for. Only `directives`, `select` and `setup` are syntax; the rest stays text."""
+
+    name: str  # letters, digits, `.`, `_` and `-`
+    command: tuple[str, ...]  # executed once, on the first node
+    nodes: int
+    walltime: float  # seconds
+    log: Path  # stdout and stderr, written as the job runs
+    workdir: Path
+    after: str | None = None  # start once this job has ended, however it ends
+    exclude: tuple[str, ...] = ()  # short host names
+    queue: str | None = None  # a PBS queue or a Slurm partition
+    account: str | None = None
+    directives: tuple[str, ...] = ()  # the site's own, without `#SBATCH` or `#PBS`, such as `-C gpu`
+    select: str = ""  # PBS: resources of each chunk, such as `system=polaris`
+    setup: tuple[str, ...] = ()  # shell lines that run before the command, such as `module load x`
+    base_env: Mapping[str, str] = field(default_factory=dict)  # exported before `setup`
+    env: Mapping[str, str] = field(default_factory=dict)  # exported after `setup`
+    survive_node_loss: bool = False  # keep the job when one of its nodes dies
+    max_nodes: int | None = None  # PBS: the most that the queue takes, with stand-ins for excluded hosts
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    id: str
+    state: JobState  # a job that is only completing has ended; one that the scheduler forgot has too
+    name: str | None = None
+    ending: Ending | None = None  # when it has ended and the scheduler says how
+    exit_code: int | None = None
+    reason: str = ""  # the scheduler's own words, such as why it is pending
+    stuck: bool = False  # queued in a way that only a person, or a new submission, can mend
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """The job that this process runs in."""
+
+    job: str
+    hosts: tuple[str, ...]  # each once, in the scheduler's order and spelling; the first runs the script
+    deadline: float | None  # epoch seconds; None if the scheduler does not say
+
+
+class SchedulerError(Exception):
+    """The message quotes what the scheduler said."""
+
+
+class Refused(SchedulerError):
+    """Nothing was done, and asking again will not help."""
+
+
+class Deferred(SchedulerError):
+    """Nothing was done, but it may work later or elsewhere: a queue limit, or no client on this host."""
+
+
+class Unanswered(SchedulerError):
+    """No clear answer came. What was asked for may have happened."""
+
+
+class Scheduler(Protocol):
+    """A batch system. Every call has a time limit, and works on jobs that other processes submitted."""
+
+    def script(self, request: JobRequest) -> str:
+        """The exact text that `submit` sends. Needs no cluster."""
+
+    def submit(self, request: JobRequest) -> str:
+        """Queue a job that is never rerun, and return its id."""
+
+    def status(self, ids: Sequence[str]) -> dict[str, JobInfo]:
+        """An entry for each id, from one query where possible. Silence gives `unknown`, never an error."""
+
+    def find(self, name: str) -> list[JobInfo]:
+        """Jobs of exactly this name that are queued or running. Raises when it cannot tell."""
+
+    def cancel(self, job: str, name: str) -> None:
+        """End the job if it has this name. One that has ended or has another name is left alone."""
+
+    def exclude(self, job: str, request: JobRequest) -> None:
+        """Make a queued job follow `request.exclude`, as far as it can without being stranded."""
+
+    def release(self, job: str) -> None:
+        """Let a queued job start without waiting for its predecessor to drain, where that is possible."""
+
+    def allocation(self) -> Allocation | None:
+        """The job that this process runs in, if any."""

@@ -1,0 +1,58 @@
+"""A real multi-node Slurm for tests, through the `slurm-cluster` script."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[1] / "slurm-cluster"
+
+
+def require(available, reason):
+    """Skip where something is missing, except in CI, which has to provide it."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+
+    @property
+    def env(self):
+        """What a process needs to reach this cluster."""
+        return {
+            "SLURM_CONF": str(self.folder / "slurm.conf"),
+            "PATH": f"{self.folder / 'bin'}:{os.environ['PATH']}",
+        }
+
+    def do(self, verb, *arguments, **env):
+        command = ["bash", SCRIPT, verb, self.folder, *arguments]
+        subprocess.run(command, check=True, env=os.environ | env, stdin=subprocess.DEVNULL)
+
+    def client(self, *command):
+        return subprocess.run(
+            command, check=True, capture_output=True, text=True, env=os.environ | self.env
+        ).stdout
+
+    def queue(self, states="PENDING,RUNNING"):
+        """Rows of id, state and name."""
+        listing = self.client("squeue", "-h", "-t", states, "-o", "%i|%T|%j")
+        return sorted(tuple(row.split("|")) for row in listing.splitlines())
+
+
+@contextlib.contextmanager
+def slurm_cluster(nodes=4, **settings):
+    """`settings` are the script's CLUSTER_* variables."""
+    installed = shutil.which("slurmctld", path="/usr/sbin:/usr/bin")
+    require(os.geteuid() == 0 and installed, "a real Slurm needs root, slurmctld and slurmd")
+    cluster = Cluster(Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp")))
+    try:
+        cluster.do("up", str(nodes), **settings)
+        yield cluster
+    finally:
+        cluster.do("down")
