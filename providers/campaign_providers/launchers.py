@@ -1,0 +1,205 @@
+"""Command lines that start ranks on chosen hosts, in blocks and in host order."""
+
+import functools
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+__all__ = ["Launch", "Launcher", "LauncherName", "Placement", "launcher"]
+
+LauncherName = Literal["local", "srun", "mpiexec", "pals", "mpich", "openmpi"]
+
+
+@dataclass(frozen=True)
+class Placement:
+    hosts: tuple[str, ...]  # the scheduler's spelling, in allocation order
+    per_node: int
+    hostfile: Path  # the same hosts, one a line
+    cpu_bind: str | None = None  # in the launcher's own syntax
+    extra_args: tuple[str, ...] = ()
+    helper: bool = False  # a small agent that runs beside other launches and holds nothing against them
+
+    @property
+    def ranks(self) -> int:
+        return len(self.hosts) * self.per_node
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: tuple[str, ...]
+    env: dict[str, str]  # the complete environment
+
+
+@dataclass(frozen=True)
+class Launcher:
+    rank_variables: tuple[str, ...]  # the first that is set holds the global rank
+    _build: Callable[[Placement, tuple[str, ...], dict[str, str]], list[Launch]]
+
+    def launches(self, placement: Placement, argv: Sequence[str], env: Mapping[str, str]) -> list[Launch]:
+        """The processes to start, with stdin on /dev/null: one, or one for each rank of `local`."""
+        if placement.ranks < 1:
+            raise ValueError("a launch needs at least one host and one rank on it")
+        fresh = {name: value for name, value in env.items() if name not in self.rank_variables}
+        return self._build(placement, tuple(argv), {"PYTHONUNBUFFERED": "1"} | fresh)
+
+
+def launcher(name: LauncherName) -> Launcher:
+    if name not in _LAUNCHERS:
+        raise ValueError(f"unknown launcher {name!r}; choose one of {', '.join(_LAUNCHERS)}")
+    return _LAUNCHERS[name]
+
+
+_LOCAL_RANK = "CAMPAIGN_LAUNCH_RANK"
+_LONGEST_NODE_LIST = 1000  # Linux limits one argument to 128 KiB
+# srun reads these as options. An enclosing step or the user's profile may have left them.
+_STEP_SHAPE = re.compile(
+    r"SLURM_(CPU_BIND.*|MEM_BIND.*|DISTRIBUTION|HOSTFILE|LABELIO|EXACT|EXCLUSIVE|STD(IN|OUT|ERR)MODE"
+    r"|NTASKS|NPROCS|NTASKS_PER_NODE|NO_KILL)"
+)
+_TASK_RESOURCES = re.compile(
+    r"(SLURM|SRUN)_((CPUS|GPUS|TRES)_PER_TASK|GPUS|(CPUS|NTASKS)_PER_GPU|MEM_PER_.*|(GPU|TRES)_BIND|HINT)"
+)
+
+
+def _local(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
+    return [Launch(argv, env | {_LOCAL_RANK: str(rank)}) for rank in range(placement.ranks)]
+
+
+def _srun(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
+    hosts = placement.hosts
+    nodelist = ",".join(hosts) if len(hosts) <= _LONGEST_NODE_LIST else placement.hostfile.absolute()
+    command = [
+        "srun",
+        "--overlap",  # a killed step on a frozen node keeps its CPUs until the job ends
+        f"--nodes={len(hosts)}",
+        f"--ntasks={placement.ranks}",
+        f"--ntasks-per-node={placement.per_node}",
+        f"--nodelist={nodelist}",
+        "--distribution=block",
+        "--kill-on-bad-exit=0",
+        "--wait=0",
+        "--export=ALL",
+        "--input=none",
+        "--unbuffered",
+    ]
+    env = _without(env, _STEP_SHAPE)
+    if placement.helper:
+        command += ["--job-name=campaign-agent", "--mem=0", "--cpu-bind=none", "--mpi=none", "--no-kill"]
+        env = _without(env, _TASK_RESOURCES)
+        if len(hosts) > 1:  # Slingshot gives such steps one of a few network ids
+            env["SLURM_NETWORK"] = "no_vni"
+    elif placement.cpu_bind:
+        command.append(f"--cpu-bind={placement.cpu_bind}")
+    return [_launch(command, placement, argv, env)]
+
+
+def _pals(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
+    command = ["mpiexec", *_layout(placement, "--ppn"), "--envall"]
+    if placement.helper:
+        command += ["--cpu-bind", "none", "--no-vni"]
+    elif placement.cpu_bind:
+        command += ["--cpu-bind", placement.cpu_bind]
+    # A Python that PALS has copied to the nodes no longer finds its virtual environment.
+    defaults = {"PALS_TRANSFER": "0", "PALS_ABORT_ON_FAILURE": "0"}
+    return [_launch(command, placement, argv, defaults | env)]
+
+
+def _mpich(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
+    command = [_program("mpich", env), *_layout(placement, "-ppn"), "-genvall"]
+    if placement.cpu_bind and not placement.helper:
+        command += ["-bind-to", placement.cpu_bind]
+    return [_launch(command, placement, argv, _for_inner_srun(env))]
+
+
+def _openmpi(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
+    binding = "none" if placement.helper else placement.cpu_bind or "none"
+    command = [_program("openmpi", env), "-n", str(placement.ranks), "--hostfile", str(placement.hostfile)]
+    command += ["--map-by", f"ppr:{placement.per_node}:node", "--oversubscribe", "--bind-to", binding]
+    command += ["--stdin", "none"]
+    for name in env:  # other nodes get only what is named; Slurm sets its own there
+        if name.isidentifier() and not name.startswith(("SLURM", "OMPI_MCA_", "PMIX_")):
+            command += ["-x", name]
+    defaults = {
+        "OMPI_MCA_orte_abort_on_non_zero_status": "0",
+        "PRTE_MCA_state_base_error_non_zero_exit": "0",
+    }
+    return [_launch(command, placement, argv, defaults | _for_inner_srun(env))]
+
+
+def _mpiexec(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
+    if flavour := _flavour(env.get("PATH")):
+        return _LAUNCHERS[flavour]._build(placement, argv, env)
+    command = ["mpiexec", *_layout(placement, "-ppn")]
+    if placement.cpu_bind and not placement.helper:
+        command += ["--cpu-bind", placement.cpu_bind]
+    return [_launch(command, placement, argv, _for_inner_srun(env))]
+
+
+def _layout(placement: Placement, per_node: str) -> list[str]:
+    counts = ["-n", str(placement.ranks), per_node, str(placement.per_node)]
+    return [*counts, "--hostfile", str(placement.hostfile)]
+
+
+def _launch(command: list[str], placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> Launch:
+    if ":" in argv:  # to every launcher, a lone colon starts a second program
+        argv = ("/bin/sh", "-c", f"exec {shlex.join(argv)}")
+    return Launch((*command, *placement.extra_args, *argv), env)
+
+
+def _without(env: dict[str, str], names: re.Pattern[str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not names.fullmatch(name)}
+
+
+def _for_inner_srun(env: dict[str, str]) -> dict[str, str]:
+    """Under Slurm, mpiexec starts its own daemons with srun."""
+    if "SLURM_JOB_ID" not in env:
+        return env
+    return _without(env, _STEP_SHAPE) | {"SLURM_OVERLAP": "1", "SLURM_EXPORT_ENV": "ALL"}
+
+
+def _program(flavour: LauncherName, env: dict[str, str]) -> str:
+    """Debian installs several MPIs side by side, and `mpiexec` is only one of them."""
+    named, path = f"mpiexec.{flavour}", env.get("PATH")
+    return named if shutil.which(named, path=path) and _flavour(path) != flavour else "mpiexec"
+
+
+_SIGNATURES: dict[LauncherName, str] = {
+    "openmpi": r"open[ -]?mpi|openrte|\b[op]rterun\b",
+    "mpich": r"\bhydra\b|intel\(r\) mpi",
+    "pals": r"\b(cray-)?pals\b|^mpiexec version \S+ revision",
+}
+
+
+@functools.cache
+def _flavour(path: str | None) -> LauncherName | None:
+    program = shutil.which("mpiexec", path=path)
+    if not program:
+        return None
+    try:
+        reply = subprocess.run(
+            [program, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=30
+        )
+        version = (reply.stdout + reply.stderr).decode(errors="replace")
+    except (OSError, subprocess.TimeoutExpired):
+        version = ""
+    for clue in (version, os.path.realpath(program)):
+        for flavour, signature in _SIGNATURES.items():
+            if re.search(signature, clue, re.IGNORECASE):
+                return flavour
+    return None
+
+
+_LAUNCHERS: dict[LauncherName, Launcher] = {
+    "local": Launcher((_LOCAL_RANK,), _local),
+    "srun": Launcher(("SLURM_PROCID",), _srun),
+    "mpiexec": Launcher(("PALS_RANKID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK"), _mpiexec),
+    "pals": Launcher(("PALS_RANKID", "PMIX_RANK", "PMI_RANK"), _pals),
+    "mpich": Launcher(("PMI_RANK", "PMI_ID"), _mpich),
+    "openmpi": Launcher(("OMPI_COMM_WORLD_RANK", "PMIX_RANK"), _openmpi),
+}

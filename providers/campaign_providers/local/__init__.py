@@ -1,0 +1,1 @@
+"""A batch system for one machine, with no daemon: each job has a keeper process."""

@@ -1,0 +1,131 @@
+"""Detached jobs on this machine, with dependencies, walltimes and virtual nodes."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from campaign_providers.environment import LOCAL_JOB
+from campaign_providers.jobs import Allocation, Deferred, JobInfo, JobRequest, Refused, Unanswered
+from campaign_providers.local.processes import here, identify
+from campaign_providers.local.state import Job, Record
+from campaign_providers.script import job_script
+
+# The shell leaves at once, so the keeper is nobody's child and belongs to no caller's session.
+_DETACH = 'exec 3<&0; "$@" <&3 3<&- >/dev/null & echo $!'
+_KEEPER = "import sys; sys.path.append(sys.argv[2]); from campaign_providers.local.keeper import main; main()"
+
+
+class LocalScheduler:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+
+    def script(self, request: JobRequest) -> str:
+        return job_script(request)
+
+    def submit(self, request: JobRequest) -> str:
+        script = self.script(request)
+        if not request.workdir.is_dir():
+            raise Refused(f"the working directory {request.workdir} does not exist")
+        try:
+            request.log.parent.mkdir(parents=True, exist_ok=True)
+            job = self._new_job()
+            job.script.write_bytes(os.fsencode(script))
+            job.exclude(request.exclude)
+            self._start_keeper(job, request)
+        except OSError as error:
+            raise Deferred(f"cannot start a local job: {error}") from error
+        return job.id
+
+    def status(self, ids: Sequence[str]) -> dict[str, JobInfo]:
+        return {job: Job(self.folder / job).info() for job in ids}
+
+    def find(self, name: str) -> list[JobInfo]:
+        with _unanswered_on_error():
+            infos = [Job(self.folder / str(number)).info() for number in self._numbers()]
+        for info in infos:
+            if info.state == "unknown" and info.name in (name, None):
+                raise Unanswered(f"cannot tell whether local job {info.id} has ended: {info.reason}")
+        return [info for info in infos if info.name == name and info.state != "ended"]
+
+    def cancel(self, job: str, name: str) -> None:
+        target = Job(self.folder / job)
+        with _unanswered_on_error():
+            record = target.read()
+            if record and record.name == name and record.state != "ended":
+                target.cancel_wish.touch()
+                target.stand_in_for_keeper()
+
+    def exclude(self, job: str, request: JobRequest) -> None:
+        with _unanswered_on_error(), contextlib.suppress(FileNotFoundError):
+            Job(self.folder / job).exclude(request.exclude)
+
+    def release(self, job: str) -> None:
+        with _unanswered_on_error(), contextlib.suppress(FileNotFoundError):
+            Job(self.folder / job).release_wish.touch()
+
+    def allocation(self) -> Allocation | None:
+        mark = os.environ.get(LOCAL_JOB)
+        if not mark:
+            return None
+        job = Job(self.folder / mark.partition(":")[0])
+        with _unanswered_on_error():
+            record = job.read()
+        return Allocation(job.id, record.hosts, record.deadline) if record and record.mark == mark else None
+
+    def _numbers(self) -> list[int]:
+        try:
+            return sorted(int(name) for name in os.listdir(self.folder) if name.isdecimal())
+        except FileNotFoundError:
+            return []
+
+    def _new_job(self) -> Job:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        while True:
+            folder = self.folder / str(max(self._numbers(), default=0) + 1)
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                return Job(folder)
+
+    def _start_keeper(self, job: Job, request: JobRequest) -> None:
+        """The job exists from the moment its record is written. Without one, the keeper leaves."""
+        keeper = [sys.executable, "-P", "-c", _KEEPER, str(job.folder), str(Path(__file__).parents[2])]
+        with (
+            (job.folder / "keeper.log").open("ab") as log,
+            subprocess.Popen(
+                ["/bin/sh", "-c", _DETACH, "sh", *keeper],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env={name: value for name, value in os.environ.items() if name != LOCAL_JOB},
+                start_new_session=True,
+            ) as shell,
+        ):
+            assert shell.stdout
+            pid = shell.stdout.readline().strip()
+            shell.wait()
+            process = identify(int(pid)) if pid.isdigit() else None
+            if process is None:
+                raise Deferred(f"the keeper of a local job did not start; see {log.name}")
+            record = Record(
+                name=request.name,
+                mark=f"{job.id}:{uuid.uuid4().hex}",
+                nodes=request.nodes,
+                walltime=request.walltime,
+                after=request.after,
+                log=str(request.log.absolute()),
+                place=here(),
+                keeper=process,
+            )
+            job.write(record)
+
+
+@contextlib.contextmanager
+def _unanswered_on_error() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise Unanswered(f"cannot reach the local scheduler's state: {error}") from error

@@ -1,0 +1,117 @@
+"""Tell processes apart across pid reuse, reboots and hosts, and end those of one job."""
+
+import contextlib
+import functools
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from campaign_providers.environment import LOCAL_JOB
+
+KILL_AFTER = 5.0  # seconds from TERM to KILL
+_HAS_PROC = sys.platform == "linux"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a pid means something."""
+
+    host: str
+    boot: str  # empty where start times are absolute
+    namespace: str
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    started: str
+
+    @property
+    def alive(self) -> bool:
+        return identify(self.pid) == self
+
+
+@functools.cache
+def here() -> Place:
+    if not _HAS_PROC:
+        return Place(_hardware_id() or socket.gethostname(), "", "")
+    boot = namespace = ""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    with contextlib.suppress(OSError):
+        namespace = os.readlink("/proc/self/ns/pid")
+    return Place(socket.gethostname(), boot, namespace)
+
+
+def _hardware_id() -> str | None:
+    """A Mac's host name changes with its network."""
+    command = ["/usr/sbin/ioreg", "-rd1", "-c", "IOPlatformExpertDevice"]
+    try:
+        listing = subprocess.run(command, capture_output=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    found = re.search(rb'"IOPlatformUUID" = "([^"]+)"', listing)
+    return found[1].decode() if found else None
+
+
+def identify(pid: int) -> Process | None:
+    """The live process with this pid. A zombie is not one."""
+    try:
+        if _HAS_PROC:  # psutil's start time moves when the clock is set; the kernel's ticks do not
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return None if fields[0] in (b"Z", b"X") else Process(pid, fields[19].decode())
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return Process(pid, f"{process.create_time():.3f}")
+    except (FileNotFoundError, ProcessLookupError, IndexError, psutil.NoSuchProcess):
+        return None
+
+
+def end_job(mark: str, session: int | None) -> None:
+    """TERM, then KILL, for all that carry the job's mark, are in its session, or descend from those."""
+    members = _members(mark, session, set())
+    _send(members, signal.SIGTERM)
+    _send(members, signal.SIGCONT)
+    kill_at = time.monotonic() + KILL_AFTER
+    while members and time.monotonic() < kill_at + KILL_AFTER:  # a process stuck in I/O cannot be killed
+        if time.monotonic() >= kill_at:
+            members = _members(mark, session, members)
+            _send(members, signal.SIGKILL)
+        time.sleep(0.02)
+        members = {member for member in members if member.alive}
+        if not members:
+            members = _members(mark, session, set())  # forked since the last look
+            _send(members, signal.SIGTERM)
+
+
+def _members(mark: str, session: int | None, known: set[Process]) -> set[Process]:
+    pids = {process.pid for process in known if process.alive}
+    children: dict[int, list[int]] = {}
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            children.setdefault(process.ppid(), []).append(pid)
+            if os.getsid(pid) == session or process.environ().get(LOCAL_JOB) == mark:
+                pids.add(pid)
+    unvisited = list(pids)
+    while unvisited:
+        found = children.pop(unvisited.pop(), [])
+        pids.update(found)
+        unvisited += found
+    return {member for pid in pids - {os.getpid()} if (member := identify(pid))}
+
+
+def _send(members: set[Process], number: int) -> None:
+    for member in members:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if member.alive:
+                os.kill(member.pid, number)

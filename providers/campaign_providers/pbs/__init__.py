@@ -1,0 +1,1 @@
+"""PBS Professional and OpenPBS, through their command-line clients."""
