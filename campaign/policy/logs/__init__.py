@@ -1,0 +1,1 @@
+"""What a log says: how far training got, and why it ended."""

@@ -1,0 +1,174 @@
+"""Reads recognised lines in their context: tracebacks, torchrun's summary, a load or a save."""
+
+import re
+from dataclasses import dataclass
+
+from campaign.policy.logs.findings import Finding, Findings, Trail, quote
+from campaign.policy.logs.lines import readable
+from campaign.policy.logs.origin import NOWHERE, Origin, Placement, expand, numbers
+from campaign.policy.logs.table import Kind, Table
+
+_WARNING = re.compile(r"\b(?:WARN(?:ING)?|[wW]arning|INFO|DEBUG|\w+Warning)\b|^\[?W\d{0,4}[ \]]|\]\[[WID]\]")
+_HANDLED = re.compile(
+    r"(?i)\bretrying\b|\bwill (?:retry|try again)|\bwillRetry=1|\b(?:retry|attempt) \d+ ?(?:/|of) ?\d|\bskipping\b|"
+    r"\bignor(?:ing|ed)\b|\bfalling back\b|\bcontinuing\b|\bnon-?fatal\b|\brecovered\b"
+)
+_RAISED = re.compile(r"\s*(?:[\w.]*(?:Error|Exception|Unreadable)|what\(\)):")
+_SOURCE_CODE = re.compile(r"\s+(?:raise|except|assert|if|return|print|logger|warnings)\b[ (.]|\s*\++ \w")
+_SIGNALS = {
+    "Killed": 9,
+    "Aborted": 6,
+    "Terminated": 15,
+    "Segmentation fault": 11,
+    "Bus error": 7,
+    "Illegal instruction": 4,
+}
+_SIGNALS |= {"SIGKILL": 9, "SIGABRT": 6, "SIGTERM": 15, "SIGSEGV": 11, "SIGBUS": 7, "SIGILL": 4}
+# These libraries report their fatal errors at the level of a warning.
+_LOUD_WARNING = re.compile(r"[NR]CCL WARN|kernel:|NVRM")
+_FALLOUT = (Kind.LOST, Kind.TIMEOUT, Kind.ROUTE, Kind.TEARDOWN)
+_MOST_ORIGINS = 20_000
+
+
+@dataclass(slots=True)
+class _Thread:
+    """What one label has been printing."""
+
+    traceback: Origin | None = None  # of a traceback that has not reached its exception yet
+    ignored: bool = False
+    chained: bool = False
+    raised: Finding | None = None
+    in_summary: bool = False
+    summary_host: str | None = None
+
+
+class Collector:
+    def __init__(self, table: Table, placement: Placement) -> None:
+        self.placement = placement
+        self.findings = Findings()
+        self.trail = Trail()
+        self.transfer: Finding | None = None  # a load or a save that has not ended
+        self.training = False  # there were steps, and no load since
+        self._table = table
+        self._threads: dict[Origin, _Thread] = {}
+        self._in_worker = False
+
+    def read(self, block: str) -> None:
+        done = 0
+        for start, end in self._table.sieve.spans(block):
+            self._read_steps(block[done : end + 1])
+            self._read_line(readable(block[start:end]))
+            done = end + 1
+        self._read_steps(block[done:])
+
+    def _read_steps(self, block: str) -> None:
+        for _ in range(self.trail.read(block)):
+            self.findings.step()
+            self.transfer, self.training, self._in_worker = None, True, False
+            self._threads.clear()
+
+    def _read_line(self, line: str) -> None:
+        label, body = self.placement.split(line)
+        found = self._table.match(line, body)
+        if not found or found[0].kind is Kind.HARMLESS:
+            return
+        rule, match = found
+        if not rule.custom and _SOURCE_CODE.match(body):
+            return
+        start = max(0, match.start() - (len(match.string) - len(body)))
+        groups = {name: text for name, text in match.groupdict().items() if text}
+        origin = self.placement.refine(label, body, start)
+        if "reporter" in groups:
+            origin = origin._replace(host=groups["reporter"])
+        self.placement.learn(origin)
+        self.placement.tasks_are_nodes |= "elastic" in body or rule.kind is Kind.SUMMARY
+        if len(self._threads) >= _MOST_ORIGINS:
+            self._threads.clear()
+        thread = self._threads.setdefault(label, _Thread())
+        finding = Finding(
+            rule.kind, rule, quote(line, start + len(line) - len(body)), quote(body, start), origin
+        )
+
+        match rule.kind:
+            case Kind.ADDRESS:
+                self.placement.learn_address(groups["host"], origin)
+            case Kind.TRACEBACK:
+                thread.traceback = origin
+                finding.kind, finding.tentative = Kind.CRASH, True
+                self.findings.add(finding)
+            case Kind.IGNORED:
+                thread.ignored = True
+            case Kind.CHAINED:
+                thread.chained = True
+            case Kind.WORKER:
+                self._in_worker = True
+            case Kind.SETTLED:
+                self.transfer = None
+            case Kind.LOADING | Kind.SAVING:
+                self.transfer = finding
+                self.training &= rule.kind is Kind.SAVING
+            case Kind.SUMMARY:
+                thread.in_summary = True
+            case Kind.SUMMARY_HOST:
+                thread.summary_host = groups["host"]
+            case Kind.SUMMARY_EXIT:
+                if thread.in_summary:
+                    groups |= {"host": thread.summary_host} if thread.summary_host else {}
+                    finding.message = f"{thread.summary_host or 'torchrun'}: {finding.message}"
+                    self._add_exit(finding, groups)
+                thread.in_summary, thread.summary_host = False, None
+            case Kind.EXIT:
+                self._add_exit(finding, groups)
+            case _:
+                finding.named = _named(groups)
+                self._add_error(finding, thread, body, start)
+
+    def _add_exit(self, finding: Finding, groups: dict[str, str]) -> None:
+        if signal := groups.get("signal"):
+            status = -(int(signal) if signal.isdigit() else _SIGNALS.get(signal, 1))
+        else:
+            status = int(groups.get("code", 1))
+            status = 128 - status if 128 < status < 160 else status
+        if not status:
+            return
+        if "host" in groups or "rank" in groups:
+            rank = int(groups["rank"]) if "rank" in groups else None
+            tasks = [int(task) for task in numbers(groups.get("tasks", ""))]
+            finding.origin = Origin(groups.get("host"), rank, tasks[0] if tasks else None)
+            self.placement.learn(finding.origin)
+            for task in tasks[1:64]:
+                self.placement.learn(finding.origin._replace(task=task))
+        finding.kind, finding.status, finding.fatal = Kind.EXIT, status, True
+        self.findings.add(finding)
+
+    def _add_error(self, finding: Finding, thread: _Thread, body: str, start: int) -> None:
+        raised = bool(_RAISED.match(body)) or finding.kind is Kind.EXCEPTION
+        if not raised and not finding.rule.custom:
+            warned = _WARNING.search(body, 0, start + 12) and not _LOUD_WARNING.search(body)
+            finding.tentative = bool(warned or _HANDLED.search(body))
+        if finding.kind is Kind.CORRUPT and self._loading_checkpoint():
+            finding.kind = Kind.CHECKPOINT
+        if not raised:
+            self.findings.add(finding)
+            return
+        finding.tentative = thread.ignored or (thread.traceback is None and bool(_HANDLED.search(body)))
+        finding.fatal = not finding.tentative
+        if finding.origin == NOWHERE and thread.traceback:
+            finding.origin = thread.traceback
+        if thread.chained and thread.raised and finding.kind is Kind.EXCEPTION:
+            if thread.raised.kind is Kind.EXCEPTION:  # the last of a chain is the one that ended the process
+                thread.raised.line, thread.raised.message = finding.line, finding.message
+            elif thread.raised.kind in _FALLOUT:
+                finding.kind = Kind.CRASH
+        thread.raised = self.findings.add(finding)
+        thread.traceback, thread.ignored, thread.chained = None, False, False
+
+    def _loading_checkpoint(self) -> bool:
+        saving = self.transfer is not None and self.transfer.kind is Kind.SAVING
+        return not (self.training or saving or self._in_worker)
+
+
+def _named(groups: dict[str, str]) -> tuple[Origin, ...]:
+    if "host" in groups:
+        return tuple(Origin(host=host) for host in expand(groups["host"])[:256])
+    return tuple(Origin(rank=int(rank)) for rank in numbers(groups.get("rank", ""))[:256])

@@ -1,0 +1,129 @@
+"""The recognised lines that training has not outlived."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+
+from campaign.policy.logs.lines import Sieve
+from campaign.policy.logs.origin import Origin
+from campaign.policy.logs.steps import HINTS, LOSS_HINT, parse
+from campaign.policy.logs.table import Kind, Rule
+
+# One step after an error may be another rank's, printed late. Two show that training went on.
+OUTLIVED_AFTER = 2
+
+_MOST_FINDINGS = 20_000
+_MOST_PER_RULE_WHEN_FULL = 16
+_QUOTE = 400
+
+
+@dataclass(slots=True)
+class Finding:
+    kind: Kind
+    rule: Rule
+    line: str
+    message: str  # the line without its labels
+    origin: Origin
+    named: tuple[Origin, ...] = ()  # the culprits or peers in the message itself
+    status: int | None = None  # of an exit; minus the number of a signal
+    tentative: bool = False  # a warning, or an error that the program says it handles
+    fatal: bool = False  # the end of a traceback, or a launcher's word
+    position: int = 0
+    age: int = 0  # steps since
+
+
+def quote(text: str, focus: int = 0) -> str:
+    """The text, cut to a readable length around `focus`."""
+    start = focus - _QUOTE // 4 if len(text) > _QUOTE and focus > _QUOTE // 2 else 0
+    cut = text[start : start + _QUOTE]
+    return (
+        ("..." if start else "")
+        + re.sub(r"\s+", " ", cut).strip()
+        + ("..." if text[start + _QUOTE :] else "")
+    )
+
+
+class Findings:
+    """Keeps the first of each message from each origin, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.incomplete = False  # some were dropped, so a host's silence proves nothing
+        self.position = 0
+        self._kept: dict[object, Finding] = {}
+        self._per_rule: Counter[Rule] = Counter()
+
+    def add(self, finding: Finding) -> Finding:
+        """Returns the finding that stands for this one."""
+        self.position += 1
+        finding.position = self.position
+        key = (
+            finding.rule,
+            finding.kind,
+            finding.origin,
+            finding.named,
+            finding.status,
+            finding.tentative,
+            finding.fatal,
+        )
+        earlier = self._kept.get(key)
+        if earlier and not earlier.age:
+            return earlier
+        if len(self._kept) >= _MOST_FINDINGS and self._per_rule[finding.rule] >= _MOST_PER_RULE_WHEN_FULL:
+            self.incomplete = True
+        else:
+            self._kept[key] = finding
+            self._per_rule[finding.rule] += 1
+        return finding
+
+    def step(self) -> None:
+        if not self._kept:
+            return
+        for finding in self._kept.values():
+            finding.age += 1
+        self._kept = {key: finding for key, finding in self._kept.items() if finding.age < OUTLIVED_AFTER}
+        self._per_rule = Counter(finding.rule for finding in self._kept.values())
+        self.incomplete &= bool(self._kept)
+
+    def in_order(self) -> list[Finding]:
+        return sorted(self._kept.values(), key=lambda finding: finding.position)
+
+
+class Trail:
+    """The end of the trail of steps. Reads each block from its end, so most steps are never parsed."""
+
+    def __init__(self) -> None:
+        self.last_step: str | None = None  # the line
+        self.lost_loss: str | None = None  # the last line with a loss, if that is NaN or infinite
+        self._mark: object = None
+
+    def read(self, block: str) -> int:
+        """How many new steps the block holds; exact up to OUTLIVED_AFTER."""
+        steps, losses = _sieves()
+        marks: list[object] = []
+        for line in steps.lines(block, backwards=True):
+            if not (parsed := parse(line)):
+                continue
+            reading = parsed.reading
+            mark = repr(reading.loss) if reading.step is None else reading.step
+            if not marks:
+                self.last_step = quote(line)
+            if mark not in marks[-1:]:
+                marks.append(mark)
+            if len(marks) > OUTLIVED_AFTER:
+                break
+        if not marks:
+            return 0
+        for line in losses.lines(block, backwards=True):
+            if (parsed := parse(line)) and parsed.reading.loss is not None:
+                self.lost_loss = None if math.isfinite(parsed.reading.loss) else quote(line)
+                break
+        new = len(marks) - (marks[-1] == self._mark)
+        self._mark = marks[0]
+        return min(new, OUTLIVED_AFTER)
+
+
+@cache
+def _sieves() -> tuple[Sieve, Sieve]:
+    return Sieve(HINTS), Sieve([LOSS_HINT])

@@ -1,0 +1,119 @@
+"""Steps, losses and announced pauses, read from a trainer's live output."""
+
+import re
+from dataclasses import replace
+
+from campaign.policy.logs.lines import Blocks, Sieve
+from campaign.policy.logs.steps import HINTS, Parsed, Reading, parse
+
+__all__ = ["ProgressReader", "Reading"]
+
+_SAVED = r"(?:check ?point|ckpt|model|state|weights|snapshot|optimizer|shard)"
+_WORD = r"(?<![\w/.=-])(?:{})(?![\w/=-]|\.\w)".format
+_PHASE_HINT = r"(?:[sS]av|SAV)(?:ing|ed|e |ING|ED)|[wW]rit(?:ing|ten)|[wW]rote|[cC]heckpoint(?:ing| )"
+_PHASE_HINTS = (
+    _PHASE_HINT,
+    "[eE]val|EVAL|[vV]alidat|VALIDAT|val_loss|val loss",
+    "[cC]ompil|[aA]utotun|AUTOTUNE",
+)
+_SUBJECTS = {
+    "save": re.compile(
+        _WORD(r"sav(?:ing|ed)|checkpointing")
+        + rf"|\b(?:writ(?:ing|ten)|wrote|save)\b.{{0,40}}{_SAVED}|checkpoint (?:sav|writ|done|complete)"
+    ),
+    "evaluation": re.compile(
+        _WORD(r"eval(?:uat(?:e|ed|ing|ion))?|validat(?:e|ing|ion)") + r"|\b(?:e?val)[_ ](?:loss|runtime)"
+    ),
+    "compile": re.compile(_WORD(r"(?:re)?compil(?:ing|ed|ation)|autotun(?:e|ing)") + r"|torch\.compile"),
+}
+_STARTS = re.compile(
+    r"\b(?:saving|writing|checkpointing|evaluating|validating|(?:re)?compiling|autotun\w+|start\w*|begin\w*|"
+    r"running|about to)\b|\d%\||^\W*(?:eval(?:uation)?|validation)\b[^:=]*$"
+)
+_ENDS = re.compile(
+    r"\b(?:saved|wrote|written|evaluated|compiled|finished|done|completed?|ended|took|success\w*|failed|"
+    r"skip\w*|disabled)\b|100%\||(?:loss|accuracy|ppl|runtime)\W{1,4}\d|loss at"
+)
+_SETTING = re.compile(
+    r"\bevery\b|\bwill\b|\.{5,} \w|(?:activation|gradient)[ _]checkpointing|[:=] ?(?:true|false)\b"
+)
+
+
+class ProgressReader:
+    """Turns a stream into readings.
+
+    `announced` is "save", "evaluation" or "compile" while a line since the last step has said that such
+    a phase is starting and none has said that it ended.
+    """
+
+    def __init__(self) -> None:
+        self.announced: str | None = None
+        self._blocks = Blocks()
+        self._sieve = Sieve((*HINTS, *_PHASE_HINTS))
+        self._phases = Sieve(_PHASE_HINTS)
+        self._step: int | None = None
+        self._bar: Reading | None = None  # the untitled bar that is taken for training
+        self._bar_has_losses = False
+        self._other_bar: Reading | None = None
+
+    def feed(self, chunk: bytes) -> list[Reading]:
+        readings = []
+        for block in self._blocks.feed(chunk):
+            for line in self._sieve.lines(block):
+                parsed = parse(line)
+                reading = self._in_context(parsed) if parsed else None
+                if reading:
+                    readings.append(reading)
+                    if reading.step is None or reading.step != self._step:  # not a redraw, or another rank
+                        self.announced = None
+                    self._step = reading.step
+                if self._phases.matches(line):
+                    self._note_phase(line.lower(), beside_step=reading is not None)
+        return readings
+
+    def _in_context(self, parsed: Parsed) -> Reading | None:
+        reading = parsed.reading
+        if parsed.untitled_bar:
+            return self._from_untitled_bar(reading)
+        if reading.step is not None:
+            if self._bar and reading.total == self._bar.total:
+                self._bar, self._bar_has_losses = reading, True
+            elif not self._bar or reading.step != self._bar.step:
+                # The trainer numbers its own lines, so untitled bars count something else.
+                self._bar, self._bar_has_losses = Reading(total=reading.total), True
+            return reading
+        if self._other_bar and not self._bar_has_losses:
+            self._bar = self._other_bar
+        if self._bar is None:
+            return reading
+        self._bar_has_losses = True
+        return replace(reading, step=self._bar.step, total=self._bar.total)
+
+    def _from_untitled_bar(self, bar: Reading) -> Reading | None:
+        """A bar of another length inside the training bar is an evaluation."""
+        known = self._bar
+        if (
+            known is None
+            or bar.total == known.total
+            or (known.step == known.total and not self._bar_has_losses)
+        ):
+            self._bar, self._other_bar = bar, None
+            return bar
+        running = bar.step != bar.total
+        self._other_bar = bar if running else None
+        self.announced = "evaluation" if running else None
+        return None
+
+    def _note_phase(self, line: str, beside_step: bool) -> None:
+        if _SETTING.search(line):
+            return
+        for phase, subject in _SUBJECTS.items():
+            if not subject.search(line):
+                continue
+            start, end = _STARTS.search(line), _ENDS.search(line)
+            # "Training done, saving the model" starts a save; "Finished saving" ends one.
+            if start and (not end or re.search(r"[,.;!]", line[end.end() : start.start()])):
+                self.announced = phase
+                return
+            if end and self.announced == phase and not beside_step:
+                self.announced = None
