@@ -41,6 +41,7 @@ class JobInfo:
     exit_code: int | None = None
     reason: str = ""  # the scheduler's own words, such as why it is pending
     stuck: bool = False  # queued in a way that only a person, or a new submission, can mend
+    held: bool = False  # stuck because a person asked for a hold, which is theirs to lift
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,13 @@ def is_plain(text: str) -> bool:
     return bool(_PLAIN.fullmatch(text))
 
 
+def directive_value(text: str) -> str:
+    """A queue, account or job id. Both schedulers honour double quotes there, and expand nothing."""
+    if re.search(r"""["'\\]""", text) or not text.isprintable():
+        raise Refused(f"a scheduler directive cannot hold quotes, backslashes or line breaks: {text!r}")
+    return text if re.fullmatch(r"[\w.,@:/+-]+", text) else f'"{text}"'
+
+
 def quote(text: str) -> str:
     """One bash word on one line, so that no part of it can pass for a directive."""
     if "\0" in text:

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from campaign_providers.environment import LOCAL_JOB
+from campaign_providers.environment import LOCAL_JOB, outside_local_job
 from campaign_providers.jobs import Allocation, Deferred, JobInfo, JobRequest, Refused, Unanswered
 from campaign_providers.local.processes import here, identify
 from campaign_providers.local.state import Job, Record
@@ -100,7 +100,7 @@ class LocalScheduler:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env={name: value for name, value in os.environ.items() if name != LOCAL_JOB},
+                env=outside_local_job(),
                 start_new_session=True,
             ) as shell,
         ):

@@ -1,0 +1,248 @@
+"""Submit, follow and change PBS jobs."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from campaign_providers.commands import Reply, ever_fewer, run, script_file
+from campaign_providers.environment import in_local_job, outside_local_job
+from campaign_providers.jobs import (
+    Allocation,
+    Deferred,
+    JobInfo,
+    JobRequest,
+    Refused,
+    SchedulerError,
+    Unanswered,
+)
+from campaign_providers.pbs import replies
+from campaign_providers.pbs.directives import qsub_script, select
+from campaign_providers.pbs.replies import Attributes, number
+
+_OUTAGE = r"cannot connect|couldn't connect|connection refused|no route to host|server shutting down"
+_UNANSWERED = (
+    r"\A(?![\s\S]*cannot connect)[\s\S]*"  # a client that never connected has sent nothing
+    r"(timed? ?out|end of file|communication failure|protocol (error|failure)|connection reset|broken pipe"
+    r"|premature end|internal (server )?error|system error)"
+)
+_DEFERRED = (
+    rf"{_OUTAGE}|would exceed|maximum number of jobs|queue is not enabled|try again|temporarily"
+    r"|access from host|compute nodes?|pbsconf error|pbs_iff|command not found"
+)
+_BARRED_HOST = r"unauthorized request|bad uid|no permission|not (allowed|permitted)"
+_NO_HISTORY = r"not configured to maintain job history"
+_GONE = r"unknown job id|job has finished"
+_NOT_QUEUED = rf"{_GONE}|invalid for state|while job (is )?running"
+_JOB_ID = re.compile(r"^\s*(\d+(?:\.[\w.@-]+)?)\s*$", re.MULTILINE)
+_JSON = ("-F", "json")
+
+# A job's attributes, why there is no answer, or None if the server has no trace of it.
+Answer = Attributes | SchedulerError | None
+
+
+class PbsScheduler:
+    def __init__(self, folder: Path, account: str | None = None) -> None:
+        self.folder = folder
+        self.account = account
+        self._has_history = True
+
+    def script(self, request: JobRequest) -> str:
+        return qsub_script(replace(request, account=request.account or self.account))
+
+    def submit(self, request: JobRequest) -> str:
+        self.script(request)  # refuse a bad request before asking PBS anything
+        # PBS takes a dependency on a job that it has forgotten, and then drops the new job without a word.
+        parent = request.after
+        if parent and parent != os.environ.get("PBS_JOBID") and self._has_ended(parent):
+            request, parent = replace(request, after=None), None
+        log_before = _modified(request.log)
+        job = self._submit_what_fits(request)
+        if not parent or not self._was_dropped(job) or _modified(request.log) != log_before:
+            return job
+        if self._has_ended(parent):
+            return self._submit_what_fits(replace(request, after=None))
+        raise Deferred(f"PBS accepted job {job}, which was to follow {parent}, and then dropped it")
+
+    def status(self, ids: Sequence[str]) -> dict[str, JobInfo]:
+        answers = self._ask(ids)
+        infos = {job: _info(job, answer) for job, answer in answers.items()}
+        for job in self._stranded(answers):
+            reason = "held for a job that has ended, so PBS will never release it"
+            infos[job] = replace(infos[job], stuck=True, reason=reason)
+        return infos
+
+    def find(self, name: str) -> list[JobInfo]:
+        jobs = self.status(self._ids_named(name)).values()
+        for job in jobs:
+            if job.state == "unknown":
+                raise Unanswered(f"cannot tell whether job {job.id} has ended: {job.reason}")
+        return [job for job in jobs if job.name == name and job.state != "ended"]
+
+    def cancel(self, job: str, name: str) -> None:
+        answer = self._ask([job])[job]
+        if isinstance(answer, SchedulerError):
+            raise answer
+        info = _info(job, answer)
+        if info.state != "ended" and info.name == name:
+            reply = run(["qdel", job], _environment())
+            if reply.code and not reply.says(_GONE) and not self._has_ended(job):
+                raise _error(reply)
+
+    def exclude(self, job: str, request: JobRequest) -> None:
+        account = request.account or self.account  # ALCF's hook asks for it on every qalter
+        for exclude in ever_fewer(self._affordable(request)):
+            resources = f"select={select(replace(request, exclude=exclude))}"
+            reply = run(
+                ["qalter", *(["-A", account] if account else []), "-l", resources, job], _environment()
+            )
+            if not reply.code or reply.says(_NOT_QUEUED):
+                return
+            if not exclude or not isinstance(_error(reply), Refused):
+                raise _error(reply)
+
+    def release(self, job: str) -> None:
+        """Nothing to do: only an operator can lift a dependency hold."""
+
+    def allocation(self) -> Allocation | None:
+        job, nodefile = os.environ.get("PBS_JOBID"), os.environ.get("PBS_NODEFILE")
+        if not job or not nodefile or in_local_job():
+            return None
+        try:
+            hosts = tuple(dict.fromkeys(Path(nodefile).read_text().split()))
+        except OSError as error:
+            raise Unanswered(
+                f"cannot read PBS_NODEFILE, which only a job's first node has: {error}"
+            ) from error
+        answer = self._ask([job])[job]
+        return Allocation(
+            job, hosts, replies.deadline(answer, time.time()) if isinstance(answer, dict) else None
+        )
+
+    def _submit_what_fits(self, request: JobRequest) -> str:
+        for exclude in ever_fewer(self._affordable(request)):
+            try:
+                return self._qsub(replace(request, exclude=exclude))
+            except Refused:  # perhaps only for the extra nodes; sites word that in their own ways
+                if not exclude:
+                    raise
+        raise AssertionError("the last try asks for no extra node")
+
+    def _qsub(self, request: JobRequest) -> str:
+        with script_file(self.folder, request, self.script(request)) as path:
+            reply = run(["qsub", path], _environment(), cwd=request.workdir, patience=2)
+            if found := _JOB_ID.search(reply.out):
+                return found[1]
+            if reply.code and "PBS_JOBID" in os.environ and reply.says(_BARRED_HOST):
+                raise Deferred(reply.words)
+            raise _error(reply)
+
+    def _affordable(self, request: JobRequest) -> tuple[str, ...]:
+        """The exclusions for which a stand-in can be had. A job larger than the machine waits for ever."""
+        hosts = tuple(dict.fromkeys(request.exclude))
+        limits = [request.nodes + len(hosts), request.max_nodes]
+        if hosts:
+            with contextlib.suppress(SchedulerError):
+                limits.append(replies.hosts_in_service(run(["pbsnodes", "-a", *_JSON], _environment()).out))
+        return hosts[: max(0, min(filter(None, limits)) - request.nodes)]
+
+    def _has_ended(self, job: str) -> bool:
+        return _info(job, self._ask([job])[job]).state == "ended"
+
+    def _was_dropped(self, job: str) -> bool:
+        answer = self._ask([job])[job]
+        if isinstance(answer, dict):
+            return answer["job_state"] == "F" and not replies.has_run(answer)
+        return answer is None
+
+    def _stranded(self, answers: dict[str, Answer]) -> list[str]:
+        """Jobs whose parent was deleted before it ran. PBS leaves them held."""
+        waiting = {job: parents for job, answer in answers.items() if (parents := _awaited(answer))}
+        known = {number(job): answer for job, answer in answers.items()}
+        others = [parent for parents in waiting.values() for parent in parents if number(parent) not in known]
+        known |= {number(job): answer for job, answer in self._ask(others).items()}
+        suspects = [job for job in waiting if all(_is_over(known[number(parent)]) for parent in waiting[job])]
+        # Look again, since a parent may have ended normally after its child was read.
+        return [job for job, answer in self._ask(suspects).items() if _awaited(answer)]
+
+    def _ids_named(self, name: str) -> list[str]:
+        with contextlib.suppress(Deferred):
+            reply = run(["qselect", "-N", name], _environment())
+            if reply.code or reply.says(_OUTAGE):
+                raise Unanswered(reply.words)
+            return _JOB_ID.findall(reply.out)
+        reply = run(["qstat", "-f"], _environment())  # no qselect here
+        jobs = replies.parse_jobs(reply.out)
+        if reply.code or (reply.out.strip() and not jobs):
+            raise Unanswered(reply.words)
+        return [job["id"] for job in jobs.values() if job.get("Job_Name") == name]
+
+    def _ask(self, ids: Sequence[str]) -> dict[str, Answer]:
+        """JSON can be invalid or stop after the first job, so ask in other ways about those left out."""
+        answers: dict[str, Answer] = {}
+        pending = list(dict.fromkeys(ids))
+        rounds = [(pending, _JSON), (pending, ()), *(([job], _JSON) for job in pending if len(pending) > 1)]
+        failure: SchedulerError = Unanswered("qstat left it out of its reply")
+        for batch, options in rounds:
+            if not (missing := [job for job in batch if job not in answers]):
+                continue
+            try:
+                reply = self._qstat(missing, options)
+            except SchedulerError as error:
+                failure = error
+                break
+            listed, gone = replies.parse_jobs(reply.out), replies.gone(reply.err)
+            answers |= {job: listed.get(number(job)) for job in missing if number(job) in gone | set(listed)}
+            if reply.code and not reply.says(_GONE):
+                failure = Unanswered(reply.words)
+                if not isinstance(_error(reply), Refused):
+                    break
+        return {job: answers.get(job, failure) for job in pending}
+
+    def _qstat(self, ids: list[str], options: tuple[str, ...]) -> Reply:
+        reply = run(["qstat", *(["-x"] if self._has_history else []), "-f", *options, *ids], _environment())
+        if self._has_history and reply.says(_NO_HISTORY):  # with -x it then lists nothing, and exits 0
+            self._has_history = False
+            return self._qstat(ids, options)
+        return reply
+
+
+def _info(job: str, answer: Answer) -> JobInfo:
+    if isinstance(answer, SchedulerError):
+        return JobInfo(job, "unknown", reason=str(answer))
+    return replies.job_info(job, answer) if answer else JobInfo(job, "ended", reason="PBS no longer lists it")
+
+
+def _awaited(answer: Answer) -> list[str]:
+    if isinstance(answer, dict) and answer["job_state"] == "H" and answer.get("Hold_Types", "s") == "s":
+        return replies.parents(answer)
+    return []
+
+
+def _is_over(answer: Answer) -> bool:
+    """A job that is exiting has yet to release its children."""
+    return answer is None or (isinstance(answer, dict) and answer["job_state"] == "F")
+
+
+def _modified(path: Path) -> int | None:
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime_ns
+    return None
+
+
+def _error(reply: Reply) -> SchedulerError:
+    return reply.error(unanswered=_UNANSWERED, deferred=_DEFERRED)
+
+
+def _environment() -> dict[str, str]:
+    """A job's PATH often lacks the clients, although PBS's own configuration says where they are."""
+    env = outside_local_job()
+    env.pop("PBS_DPREFIX", None)  # would make qsub skip every #PBS line
+    with contextlib.suppress(OSError, ValueError):
+        conf = Path(env.get("PBS_CONF_FILE", "/etc/pbs.conf")).read_text()
+        if found := re.search(r"^PBS_EXEC=(\S+)", conf, re.MULTILINE):
+            env["PATH"] = f"{env.get('PATH', os.defpath)}:{found[1]}/bin"
+    return env

@@ -1,0 +1,157 @@
+"""What qstat and pbsnodes print, as records."""
+
+import contextlib
+import json
+import re
+from datetime import datetime
+from typing import Any
+
+from campaign_providers.jobs import Ending, JobInfo, JobState
+
+Attributes = dict[str, str]  # spelt as in `qstat -f`: job_state, Resource_List.walltime
+
+_STATES: dict[str, JobState] = {
+    **dict.fromkeys("QHWT", "queued"),
+    **dict.fromkeys("RBSU", "running"),
+    **dict.fromkeys("EFXC", "ended"),
+}
+_ENDINGS: dict[int, Ending] = {0: "completed", -29: "walltime", -14: "node-failure", -20: "node-failure"}
+_TERMINATED = "91"  # the substate after qdel
+_BAD_NUMBER = re.compile(r'(":\s*)(?:[+-]?(?:nan|inf|infinity)|[+.\d-][\w.+-]*)(?=\s*[,}])', re.IGNORECASE)
+
+
+def number(job: str) -> str:
+    """Clients shorten and lengthen the server's name in an id; the number stays."""
+    return job.partition(".")[0]
+
+
+def parse_jobs(listing: str) -> dict[str, Attributes]:
+    """Jobs by number, from `qstat -f` in JSON or in text. What cannot be read is left out."""
+    jobs = _from_text(listing) if re.search(r"^Job Id:", listing, re.M) else _from_json(listing)
+    return {number(job): fields | {"id": job} for job, fields in jobs.items() if fields.get("job_state")}
+
+
+def _from_text(listing: str) -> dict[str, Attributes]:
+    jobs: dict[str, Attributes] = {}
+    attributes: Attributes = {}
+    for line in listing.replace("\n\t", "").splitlines():  # long values are wrapped
+        if heading := re.fullmatch(r"Job Id:\s*(\S+)\s*", line):
+            attributes = jobs.setdefault(heading[1], {})
+        elif pair := re.fullmatch(r"\s+([\w.]+) = (.*)", line):
+            attributes.setdefault(pair[1], pair[2].strip())
+    return jobs
+
+
+def _from_json(listing: str) -> dict[str, Attributes]:
+    jobs: dict[str, Attributes] = {}
+    for job, fields in _records(listing, "Jobs").items():
+        if isinstance(fields.get("Job_Name", ""), str):  # else qstat took it for a number, and changed it
+            jobs[job] = {key: str(value) for key, value in fields.items() if not isinstance(value, dict)}
+            for group in ("Resource_List", "resources_used"):
+                if isinstance(fields.get(group), dict):
+                    jobs[job] |= {f"{group}.{key}": str(value) for key, value in fields[group].items()}
+    return jobs
+
+
+def _records(listing: str, key: str) -> dict[str, dict[str, Any]]:
+    text = listing[max(listing.find("{"), 0) :]  # after any banner
+    document = _decode(text) or _decode(_repair(text))
+    records = document.get(key) if isinstance(document, dict) else None
+    if not isinstance(records, dict):
+        return {}
+    return {name: fields for name, fields in records.items() if isinstance(fields, dict)}
+
+
+def _decode(text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return json.JSONDecoder(strict=False).raw_decode(text)[0]
+    return None
+
+
+def _repair(text: str) -> str:
+    """Released versions print values such as `1.` and `nan` bare, and leave backslashes unescaped."""
+
+    def mend(found: re.Match[str]) -> str:
+        return found[0] if _decode('{"' + found[0] + "}") else found[1] + "null"
+
+    return re.sub(r'\\(["\\])?', lambda found: found[0] if found[1] else "/", _BAD_NUMBER.sub(mend, text))
+
+
+def gone(complaints: str) -> set[str]:
+    """The numbers of jobs that qstat says it has forgotten, or that have finished."""
+    unknown = re.findall(r"Unknown Job Id(?: Error)?:?\s+(\S+)", complaints, re.IGNORECASE)
+    return set(map(number, unknown + re.findall(r"(\S+)\s+Job has finished", complaints, re.IGNORECASE)))
+
+
+def parents(job: Attributes) -> list[str]:
+    """The jobs that this one waits for."""
+    groups = re.findall(r"(?:^|,)\s*after\w*:([^,]+)", job.get("depend", ""))
+    ids = (parent.partition("@")[0].rstrip("\\") for group in groups for parent in group.split(":"))
+    return [parent for parent in ids if re.fullmatch(r"\d+(\[\d*\])?(\.\S+)?", parent)]
+
+
+def has_run(job: Attributes) -> bool:
+    return job["job_state"] in "RE" or "Exit_status" in job or "stime" in job
+
+
+def job_info(job_id: str, job: Attributes) -> JobInfo:
+    letter, name, comment = job["job_state"], job.get("Job_Name"), job.get("comment", "")
+    state = _STATES.get(letter, "unknown")
+    if state == "ended":
+        return JobInfo(job_id, state, name, *_outcome(job), reason=comment)
+    if letter == "H":
+        holds = job.get("Hold_Types", "")
+        if "u" in holds or "o" in holds:
+            return JobInfo(job_id, state, name, reason=comment or "held by a person", stuck=True, held=True)
+        if waits := parents(job):
+            return JobInfo(job_id, state, name, reason=comment or f"after {', '.join(waits)}")
+        return JobInfo(job_id, state, name, reason=comment, stuck="held" in comment.lower())
+    stuck = state == "queued" and "can never run" in comment.lower()
+    return JobInfo(job_id, state, name, reason=comment, stuck=stuck)
+
+
+def _outcome(job: Attributes) -> tuple[Ending | None, int | None]:
+    deleted = job.get("substate") == _TERMINATED
+    if not re.fullmatch(r"-?\d+", job.get("Exit_status", "")):
+        return ("cancelled" if job["job_state"] != "E" and (deleted or not has_run(job)) else None), None
+    status = int(job["Exit_status"])
+    code = None if status < 0 else status - 128 if status > 256 else status  # 256 + N stands for signal N
+    if re.search(r"\bpreempt", job.get("comment", ""), re.IGNORECASE):
+        return "preempted", code
+    return ("cancelled" if deleted and status >= 0 else _ENDINGS.get(status, "failed")), code
+
+
+def deadline(job: Attributes, now: float) -> float | None:
+    limit = _seconds(job.get("Resource_List.walltime", ""))
+    if limit is None:
+        return None
+    starts = [start for start in _instants(job.get("stime", "")) if now - limit - 600 < start < now + 60]
+    return max(starts, default=now - (_seconds(job.get("resources_used.walltime", "")) or 0)) + limit
+
+
+def _instants(text: str) -> list[float]:
+    """Times have no zone, so one in the hour that autumn repeats has two readings."""
+    if text.isdecimal():
+        return [float(text)]
+    try:
+        local = datetime.strptime(text, "%a %b %d %H:%M:%S %Y")
+    except ValueError:
+        return []
+    return [local.replace(fold=fold).timestamp() for fold in (0, 1)]
+
+
+def _seconds(text: str) -> int | None:
+    if not re.fullmatch(r"\d+(:\d+){0,2}", text):
+        return None
+    return int(sum(int(part) * 60**power for power, part in enumerate(reversed(text.split(":")))))
+
+
+def hosts_in_service(listing: str) -> int | None:
+    """From `pbsnodes -a -F json`. One host can have several vnodes."""
+    nodes = _records(listing, "nodes")
+    hosts = set()
+    for name, node in nodes.items():
+        if not re.search(r"down|offline|unknown|stale|unresolvable", str(node.get("state", ""))):
+            resources = node.get("resources_available")
+            hosts.add(str(resources.get("host", name)) if isinstance(resources, dict) else name)
+    return len(hosts) if nodes else None
