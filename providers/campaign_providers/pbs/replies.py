@@ -113,7 +113,9 @@ def job_info(job_id: str, job: Attributes) -> JobInfo:
 def _outcome(job: Attributes) -> tuple[Ending | None, int | None]:
     deleted = job.get("substate") == _TERMINATED
     if not re.fullmatch(r"-?\d+", job.get("Exit_status", "")):
-        return ("cancelled" if job["job_state"] != "E" and (deleted or not has_run(job)) else None), None
+        if job["job_state"] == "E":
+            return None, None
+        return ("cancelled" if deleted or not has_run(job) else "failed"), None
     status = int(job["Exit_status"])
     code = None if status < 0 else status - 128 if status > 256 else status  # 256 + N stands for signal N
     if re.search(r"\bpreempt", job.get("comment", ""), re.IGNORECASE):
