@@ -23,6 +23,6 @@ class Recipe:
     outputs: Mapping[str, str] = field(default_factory=dict)  # name to type; the first is the main one
     # From the validated arguments, the names under which outputs are stored, such as `checkpoint-729-hf`.
     artifact_names: Callable[[Any], Mapping[str, str]] = lambda arguments: {}
-    # From the validated arguments and the names of the stage's inputs, what is wrong with the pair, if anything.
+    # From the validated arguments and the names of the stage's inputs, what is wrong with the pair.
     objection: Callable[[Any, frozenset[str]], str | None] = lambda arguments, inputs: None
     keep: int | None = None  # how many of its checkpoints to keep, unless the stage says

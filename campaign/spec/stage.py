@@ -3,6 +3,8 @@
 This is a stored format. Times are in seconds.
 """
 
+# ruff: noqa: RUF012  (pydantic copies mutable defaults)
+
 from pathlib import Path
 from typing import Any, Literal
 

@@ -1,0 +1,82 @@
+"""How two versions of a stage differ, and what the difference touches."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from campaign.base.durations import format_duration
+from campaign.spec.requests import job_request
+from campaign.spec.stage import Input, Stage
+
+_RESULT = ("command", "function", "recipe", "arguments", "env", "launch", "inputs", "outputs")
+_DURATIONS = ("walltime", "grace", "exclude_for", "checkpoints.every", "watchdog.", "site.node_mtbf")
+_ABSENT = object()
+
+
+def describe_changes(old: Stage, new: Stage) -> list[str]:
+    """One line for each key that differs, such as `with.lr: 0.002 -> 1e-05`."""
+    before, after = _as_written(old), _as_written(new)
+    if old.site.name != new.site.name:  # the rest of the site follows from that
+        before["site"], after["site"] = old.site.name, new.site.name
+    return list(_differences(before, after, ""))
+
+
+def alters_result(old: Stage, new: Stage) -> bool:
+    """Whether what `old` committed may differ from what `new` would."""
+    before, after = (stage.model_dump(mode="json", include=set(_RESULT)) for stage in (old, new))
+    return not _same(before, after)
+
+
+def alters_allocation(old: Stage, new: Stage) -> bool:
+    """Whether a job queued for `old` is not the one that `new` would ask for."""
+    before, after = (job_request(s, name="", command=(), log=Path(), workdir=Path()) for s in (old, new))
+    return before != after or old.site.scheduler != new.site.scheduler
+
+
+def describe_input(source: Input) -> str:
+    """The input as a user would write it."""
+    return {
+        "output": f"{source.stage}.{source.output}",
+        "checkpoint": f"{source.stage}@{source.step}",
+        "every": f"{source.stage}@every:{source.step}",
+        "path": f"{source.location}",
+        "hub": f"hf://{source.location}",
+    }[source.kind]
+
+
+def _as_written(stage: Stage) -> dict[str, Any]:
+    keys = stage.model_dump(mode="json")
+    keys["inputs"] = {
+        name: f"{describe_input(i)} ({i.type or 'any type'})" for name, i in stage.inputs.items()
+    }
+    return {"with" if key == "arguments" else key: value for key, value in keys.items()}
+
+
+def _same(old: Any, new: Any) -> bool:
+    """Equality in which 1 is 1.0 but is not true."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new))
+    return bool(old == new) and isinstance(old, bool) == isinstance(new, bool)
+
+
+def _differences(old: Any, new: Any, key: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(
+                old.get(name, _ABSENT), new.get(name, _ABSENT), f"{key}.{name}".lstrip(".")
+            )
+    elif not _same(old, new):
+        yield f"{key}: {_show(old, key)} -> {_show(new, key)}"
+
+
+def _show(value: Any, key: str) -> str:
+    if value is _ABSENT or (value is None and not key.startswith("with.")):
+        return "(unset)"
+    if isinstance(value, int | float) and key.startswith(_DURATIONS):
+        return "off" if value == 0 and key.startswith("watchdog.") else format_duration(value)
+    if isinstance(value, str) and value.isprintable() and value.strip() == value != "":
+        return json.dumps(value) if key.startswith("with.") and value[0].isdigit() else value
+    return json.dumps(value, ensure_ascii=False)

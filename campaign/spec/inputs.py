@@ -1,0 +1,172 @@
+"""Turns what an input names into an `Input`, and checks its type."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from campaign.artifacts.types import TYPES, Artifact
+from campaign.spec.changes import describe_input
+from campaign.spec.layers import same_name
+from campaign.spec.problems import advice, listing, nearest, spelled
+from campaign.spec.recipes import last_step
+from campaign.spec.stage import Input, Stage
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
+_HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?")
+_STEP = re.compile(r"(?:(every)[-:= ]*|(?:step|checkpoint)[-_:= ]*)?(\d[\d_]{0,15})", re.IGNORECASE)
+
+
+class Sources:
+    """The stages and the folder that inputs can name. Methods raise ValueError with the user's message."""
+
+    def __init__(self, stages: Mapping[str, Stage], folder: Path) -> None:
+        self.stages = stages
+        self.folder = folder
+
+    @functools.cached_property
+    def _artifacts(self) -> dict[str, list[tuple[str, str]]]:
+        index: dict[str, list[tuple[str, str]]] = {}
+        for stage in self.stages.values():
+            for name, output in stage.outputs.items():
+                index.setdefault(output.name.lower(), []).append((stage.name, name))
+        return index
+
+    def stage(self, typed: str) -> Stage:
+        name = same_name(typed, self.stages)
+        if name is None:
+            raise ValueError(f"there is no stage {typed}{advice(typed, self.stages)}")
+        return self.stages[name]
+
+    def resolve(self, source: Any, declared: str | None, reader: Stage) -> Input:
+        """What `source` means to the stage `reader`, which wants the type `declared`, if any."""
+        if isinstance(source, Input):
+            found = source
+        elif isinstance(source, os.PathLike):
+            found = self._path(os.fspath(source), reader)
+            if isinstance(source, Artifact):
+                found = conform(found, [source.type], "it is given as")
+        elif isinstance(source, str) and source.strip():
+            found = self._parse(source, declared, reader)
+        else:
+            raise ValueError("expected a stage, an artifact, a path or hf://ORG/MODEL")
+        return conform(found, [declared], "`type` says") if declared else found
+
+    def _parse(self, text: str, declared: str | None, reader: Stage) -> Input:
+        if url := _URL.fullmatch(text.strip()):
+            return self._path(url[2], reader) if url[1].lower() == "file" else _remote(url[1].lower(), url[2])
+        if "/" in text or text.startswith((".", "~")):
+            return self._path(text, reader)
+        on_disk = os.path.exists(self.folder / text)
+        head, mark, tail = (part.strip() for part in re.split(r"([.@]|$)", text, maxsplit=1))
+        name = same_name(head, self.stages)
+        if name and on_disk and (name != head or name == reader.name):
+            name = None
+        if mark == "@" and (name or (not on_disk and _STEP.fullmatch(tail))):
+            return self._checkpoint(self.stage(head), tail, declared)
+        makers = [pair for pair in self._artifacts.get(text.strip().lower(), ()) if pair[0] != reader.name]
+        if name and not (mark and (on_disk or makers) and not _output_name(self.stages[name], tail)):
+            return self._output(self.stages[name], tail if mark else None)
+        choices = [f"{stage}.{output}" for stage, output in makers] + [f"./{text}"] * on_disk
+        if len(choices) > 1:
+            raise ValueError(f"{text} is ambiguous; write one of {listing(choices)}")
+        if makers:
+            return self._output(self.stages[makers[0][0]], makers[0][1])
+        if not on_disk:
+            self._refuse_near_miss(text, tail, reader)
+        return self._path(text, reader)
+
+    def _refuse_near_miss(self, text: str, tail: str, reader: Stage) -> None:
+        """A missing path may be on the cluster, but a misspelt reference is not."""
+        others = [stage for stage in self.stages.values() if stage.name != reader.name]
+        outputs = [f"{stage.name}.{name}" for stage in others for name in stage.outputs]
+        artifacts = [output.name for stage in others for output in stage.outputs.values()]
+        close = nearest(text, [*(stage.name for stage in others), *outputs, *artifacts], 0.75)
+        like_reference = re.match(r"checkpoint-\d", text) or any(tail in stage.outputs for stage in others)
+        if close or like_reference or reader.site.scheduler == "local":
+            choices = f"; the outputs are {listing(outputs)}" if outputs else ""
+            raise ValueError(
+                f"{text} is not a stage, an output or an artifact, and {self.folder / text} does not exist"
+                + (f"; did you mean {close}?" if close else choices)
+            )
+
+    def _output(self, stage: Stage, typed: str | None) -> Input:
+        choices = listing(f"{stage.name}.{name}" for name in stage.outputs)
+        if not stage.outputs:
+            raise ValueError(
+                f"{stage.name} declares no outputs; give it `outputs`, name a checkpoint as "
+                f"{stage.name}@STEP, or use `after: [{stage.name}]` for order alone"
+            )
+        name = stage.main_output if typed is None else _output_name(stage, typed)
+        if name is None:
+            lack = "several outputs" if typed is None else f"no output {typed}"
+            raise ValueError(f"{stage.name} has {lack}; choose from {choices}")
+        return Input(kind="output", stage=stage.name, output=name, type=stage.outputs[name].type)
+
+    def _checkpoint(self, stage: Stage, selector: str, declared: str | None) -> Input:
+        match = _STEP.fullmatch(selector)
+        if match is None:
+            raise ValueError(f"expected {stage.name}@STEP or {stage.name}@every:N, not @{selector}")
+        step, last = int(match[2].replace("_", "")), last_step(stage)
+        if match[1] and step == 0:
+            raise ValueError("the N of every:N must be at least 1")
+        if last is not None and step > last:
+            raise ValueError(f"{stage.name} ends at step {last}, so it never reaches step {step}")
+        return Input(
+            kind="every" if match[1] else "checkpoint",
+            stage=stage.name,
+            step=step,
+            type="hf-checkpoint" if declared == "hf-checkpoint" else "dcp-checkpoint",
+        )
+
+    def _path(self, text: str, reader: Stage) -> Input:
+        path = os.path.abspath(self.folder / os.path.expanduser(text))
+        if reader.site.scheduler == "local" and not os.path.exists(path):
+            hint = "; variables are not expanded in paths" if "$" in text else ""
+            if re.fullmatch(r"[\w-]+/[\w.-]+", text) and not (self.folder / text).parent.exists():
+                hint = f"; for a model on the hub, write hf://{text}"
+            raise ValueError(f"{path} does not exist{hint}")
+        return Input(kind="path", location=path)
+
+
+def _output_name(stage: Stage, typed: str) -> str | None:
+    stored = {output.name: name for name, output in stage.outputs.items()}
+    return spelled(typed, stage.outputs) or stored.get(typed)
+
+
+def _remote(scheme: str, rest: str) -> Input:
+    if scheme == "globus":
+        raise ValueError(
+            "globus:// inputs are not supported in this release; copy the data and give its path"
+        )
+    if scheme != "hf":
+        raise ValueError(f"{scheme}:// is not supported; give a path or hf://ORG/MODEL")
+    model = rest.rstrip("/")
+    if not _HUB_MODEL.fullmatch(model) or ".." in model:
+        raise ValueError(f"expected hf://ORG/MODEL or hf://ORG/MODEL@REVISION, not hf://{rest}")
+    return Input(kind="hub", location=model, type="hf-checkpoint")
+
+
+def conform(source: Input, wanted: Sequence[str], who: str, *, exact: bool = False) -> Input:
+    """`source`, if it has one of the `wanted` types. A path without a type gets the first that fits."""
+    choices = " or ".join(wanted)
+    if source.type is not None:
+        is_a_kind_of = any(issubclass(TYPES[source.type], TYPES[kind]) for kind in wanted)
+        if source.type in wanted or (is_a_kind_of and not exact):
+            return source
+        raise ValueError(f"wrong type: {describe_input(source)} is {source.type}, but {who} {choices}")
+    path = Path(source.location or "")
+    if source.kind != "path" or not os.path.exists(path):
+        return source.model_copy(update={"type": wanted[0]}) if len(wanted) == 1 else source
+    flaws = []
+    for kind in sorted(wanted, key=lambda kind: kind != "hf-checkpoint"):  # the strictest test first
+        try:
+            flaw = TYPES[kind](path).flaw()
+        except OSError as error:
+            flaw = f"cannot be read ({error.strerror})"
+        if flaw is None:
+            return source.model_copy(update={"type": kind})
+        flaws.append(flaw)
+    raise ValueError(f"wrong type: {who} {choices}, but {path} {flaws[0]}")

@@ -1,0 +1,275 @@
+"""The keys of a campaign file, as users write them."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, model_validator
+
+from campaign.spec import values
+from campaign.spec.model import Model
+from campaign.spec.tree import is_blank, is_null
+from campaign.spec.values import (
+    ArtifactType,
+    Command,
+    DropNulls,
+    Duration,
+    Environment,
+    Flag,
+    Interval,
+    Limit,
+    Line,
+    Name,
+    Pattern,
+    Positive,
+    Signal,
+    Span,
+    Spares,
+    Text,
+    Whole,
+    choice,
+    reading,
+)
+
+BODIES = ("command", "function", "recipe")
+
+
+class Written(Model):
+    """A mapping of known keys, in which null asks for the default."""
+
+    shorthand: ClassVar[str | None] = None  # the key that a lone scalar stands for
+    synonyms: ClassVar[dict[str, str]] = {}
+    hints: ClassVar[dict[str, str]] = {}  # for keys that people expect here
+
+    @classmethod
+    def expand(cls, scalar: Any) -> dict[str, Any] | None:
+        """The mapping that a scalar in its place stands for."""
+        return {cls.shorthand: scalar} if cls.shorthand else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if is_blank(value) or not is_null(value)}
+
+
+def key(description: str, default: Any = None, alias: str | None = None) -> Any:
+    return Field(default, description=description, alias=alias)
+
+
+def _reference(value: Any) -> Any:
+    """Text, or what the Python API passes: an `Input`, an artifact or a path."""
+    return values.text(value) if isinstance(value, str | values.Bare | dict | list) else value
+
+
+class InputKeys(Written):
+    shorthand = "from"
+    synonyms: ClassVar = {"source": "from"}
+
+    source: Annotated[Any, reading(_reference, {"type": "string"})] = key(
+        "STAGE, STAGE.OUTPUT, STAGE@STEP, STAGE@every:N, an artifact, a path or hf://ORG/MODEL", ..., "from"
+    )
+    type: ArtifactType | None = key("The type that it must have")
+
+
+class OutputKeys(Written):
+    shorthand = "type"
+
+    type: ArtifactType = key("What the output is", ...)
+    name: Line | None = key("The name under which it is stored; by default the output's own")
+
+
+_LAYOUTS = ("auto", "marker", "hf", "torchtitan", "megatron", "deepspeed", "lightning")
+_LAYOUT_SYNONYMS = {"huggingface": "hf", "hf-trainer": "hf", "trl": "hf", "ezpz": "marker"}
+
+
+def _keep(value: Any) -> int | None:
+    return None if values.word(value) == "all" else values.positive(value)
+
+
+class CheckpointKeys(Written):
+    path: Text | None = key("Where the trainer saves; by default inside the run directory")
+    layout: Annotated[str, choice(*_LAYOUTS, synonyms=_LAYOUT_SYNONYMS)] = key("Whose layout it is", "auto")
+    every: Interval = key("The advised time between saves, or auto", "auto")
+    keep: Annotated[int | None, reading(_keep, {"type": ["integer", "string"], "minimum": 1})] = key(
+        "How many of the newest to keep, or all"
+    )
+    keep_every: Positive | None = key("Also keep those whose step is a multiple of this")
+
+
+class WatchdogKeys(Written):
+    startup: Limit = key("The longest wait for the first step")
+    step: Limit = key("The longest wait for a later step; learned by default")
+    idle: Limit = key("The longest silence, where there is no sign of progress at all")
+    node: Limit = key("The longest wait for a node's heartbeat")
+
+    @classmethod
+    def expand(cls, scalar: Any) -> dict[str, Any] | None:
+        return dict.fromkeys(("startup", "step", "idle"), scalar) if values.is_off(scalar) else None
+
+
+class LimitKeys(Written):
+    repeats: Positive | None = key("Attempts that end with a software error, or at one step")
+    attempts: Positive | None = key("Failed attempts of any kind")
+    jobs: Positive | None = key("Jobs")
+    walltimes: Positive | None = key("Jobs that ran to their deadline")
+
+
+_FAULTS = {
+    **dict.fromkeys(("sigabrt", "abrt", "crash"), "abort"),
+    **dict.fromkeys(("stall", "wedge"), "hang"),
+    **dict.fromkeys(("frozen", "frozen-host", "freeze-host", "freeze-node", "sigstop"), "freeze"),
+}
+
+
+class FaultKeys(Written):
+    shorthand = "step"
+    synonyms: ClassVar = {
+        **dict.fromkeys(("at", "at_step"), "step"),
+        **dict.fromkeys(("kind", "type", "action", "inject"), "fault"),
+        "host": "node",
+    }
+
+    step: Whole = key("The step at which it happens, once", ...)
+    fault: Annotated[str, choice("abort", "hang", "freeze", synonyms=_FAULTS)] = key("What happens", "abort")
+    node: Whole | None = key("An index into the active hosts, from 0; by default one not hit before")
+
+    @classmethod
+    def expand(cls, scalar: Any) -> dict[str, Any] | None:
+        """`100`, `hang@100` or `hang at step 100`."""
+        words = [word for word in values.word(scalar).replace("@", " ").split() if word not in ("at", "step")]
+        return dict(zip(("fault", "step"), words, strict=True)) if len(words) == 2 else {"step": scalar}
+
+
+_SCOPES = ("hardware", "fabric", "storage", "software", "dynamics", "scheduler", "none")
+
+
+class SignatureKeys(Written):
+    pattern: Pattern = key("A regular expression; a group named host or rank names the culprit", ...)
+    scope: Annotated[str, choice(*_SCOPES)] = key("What a match means", ...)
+
+
+def _restart(value: Any) -> str:
+    if values.one_of(("cold", "warm"))(value) == "warm":
+        raise ValueError("warm restarts are not built yet; use cold")
+    return "cold"
+
+
+def _guard(value: Any) -> None:
+    if not values.is_off(value):
+        raise ValueError("the loss guard is not built yet; remove this key")
+
+
+def _expiry(value: Any) -> float | None:
+    return None if values.word(value) in ("forever", "campaign") else values.span(value)
+
+
+_LAUNCHES = {"rank": "ranks", "per-rank": "ranks", "node": "nodes", "per-node": "nodes"}
+
+
+class StageKeys(Written):
+    synonyms: ClassVar = {"partition": "queue", "environment": "env", "drills": "drill"}
+    hints: ClassVar = {
+        "site": "a campaign has one site, named at the top of the file",
+        "account": "it belongs to the site: site: {name: ..., account: ...}",
+        **dict.fromkeys(("depends_on", "needs", "requires"), "did you mean after?"),
+        **dict.fromkeys(("args", "arguments", "params"), "did you mean with?"),
+        **dict.fromkeys(("cmd", "run", "script"), "did you mean command?"),
+        **dict.fromkeys(("time", "timeout"), "did you mean walltime?"),
+        "retries": "did you mean limits.attempts?",
+    }
+
+    command: Command = key("Text for bash, or a list that is executed as it is")
+    function: Line | None = key("A Python function, as package.module:name")
+    recipe: Line | None = key("A recipe, such as pretrain, sft, grpo or evaluate")
+    arguments: dict[str, Any] = key("The arguments of the recipe or function", {}, "with")
+    env: Environment = key("Environment variables, taken as text", {})
+    launch: Annotated[str, choice("ranks", "nodes", "once", synonyms=_LAUNCHES)] = key(
+        "Run once per rank, once per node, or once", "ranks"
+    )
+    inputs: Annotated[dict[str, InputKeys], DropNulls] = key("What the stage reads, by name", {})
+    outputs: Annotated[dict[str, OutputKeys], DropNulls] = key("What the stage commits, by name", {})
+    main_output: Line | None = key("The output that the stage's bare name stands for")
+    after: list[Line] = key("Stages that must be done first", [])
+    nodes: Positive = key("Nodes that do the work; the job asks for nodes + spares", 1)
+    spares: Spares = key("Idle nodes to swap in: a count, or a percentage of nodes", 0)
+    min_nodes: Positive | None = key("Go on with as few as this when the spares run out")
+    ranks_per_node: Positive | None = key("By default the site's")
+    walltime: Span = key("The length of each job", 3600.0)
+    queue: Line | None = key("By default the site's, or else the first that fits")
+    ahead: Whole = key("Jobs that `run` keeps queued behind the first", 0)
+    signal: Signal = key("Sent to the trainer when it should save and leave")
+    grace: Duration | None = key("How long before the deadline the trainer is asked to save")
+    checkpoints: CheckpointKeys | None = key("Where checkpoints are, and which to keep")
+    watchdog: WatchdogKeys | None = key("How long to wait before calling it a hang")
+    limits: LimitKeys | None = key("Budgets, each counted since the last progress")
+    exclude_for: Annotated[float | None, reading(_expiry, {"type": ["string", "number"]})] = key(
+        "How long a bad host stays excluded; by default for the campaign"
+    )
+    probe: Command = key("Your own check of a node; exit 0 means healthy")
+    signatures: list[SignatureKeys] = key("Your additions to the table of log messages", [])
+    drill: list[FaultKeys] = key("Failures to rehearse", [])
+    restart: Annotated[str, reading(_restart, {"enum": ["cold"]})] = key("How ranks start again", "cold")
+    guard: Annotated[None, reading(_guard, {"enum": [False, "off"]})] = key("Not built yet")
+
+
+class TierKeys(Written):
+    max_nodes: Positive = key("Jobs of up to this many nodes", ...)
+    max_walltime: Span = key("may run this long", ...)
+
+
+class QueueKeys(Written):
+    min_nodes: Positive = key("The smallest job", 1)
+    max_nodes: Positive | None = key("The largest job")
+    min_walltime: Duration = key("The shortest job", 0.0)
+    max_walltime: Span | None = key("The longest job")
+    tiers: list[TierKeys] = key("Where the longest job depends on its size", [])
+    max_jobs: Positive | None = key("Jobs that a user may have, running or queued")
+    chaining: Flag = key("Whether a job may submit another", True)
+    automatic: Flag = key("Whether it may be chosen when no queue is named", True)
+    qos: Flag = key("Slurm: it is a QOS and not a partition", False)
+
+
+_LAUNCHERS = ("local", "srun", "mpiexec", "pals", "mpich", "openmpi")
+
+
+class SiteKeys(Written):
+    shorthand = "name"
+    synonyms: ClassVar = {"partition": "queue", "project": "account", "file": "extends", "base": "extends"}
+
+    name: Line | None = key("A built-in site or a site file; in a site file, its own name")
+    extends: Line | None = key("The built-in site or site file to start from")
+    scheduler: Annotated[
+        str, choice("local", "slurm", "pbs", synonyms={"pbspro": "pbs", "openpbs": "pbs"})
+    ] = key("The batch system", "local")
+    launcher: Annotated[str, choice(*_LAUNCHERS)] | None = key("What starts ranks")
+    launcher_args: list[Text] = key("Added when ranks are launched", [])
+    cpu_bind: Line | None = key("The launcher's --cpu-bind")
+    account: Line | None = key("The project to charge")
+    needs_account: Flag = key("Whether jobs without an account are refused", False)
+    queue: Line | None = key("The queue of stages that name none")
+    queues: Annotated[dict[str, QueueKeys], DropNulls] = key("Queues and their limits, best first", {})
+    chaining: Flag = key("Whether a job may submit another", True)
+    directives: list[Line] = key("More #SBATCH or #PBS lines", [])
+    select: Text = key("PBS: resources of each chunk", "")
+    filesystems: list[Line] = key("PBS: the file systems that jobs need", [])
+    module_paths: list[Line] = key("Folders for `module use`", [])
+    modules: list[Line] = key("Modules to load", [])
+    setup: list[Text] = key("Shell lines that run after the modules are loaded", [])
+    env: Environment = key("Environment variables, taken as text", {})
+    ranks_per_node: Positive = key("For stages that do not say", 1)
+    devices_per_node: Whole = key("What a healthy node shows; 0 skips the check", 0)
+    node_local: Line | None = key("A folder on each node's own disk")
+    python: Line | None = key("Runs recipes and functions")
+    node_mtbf: Span | None = key("The assumed time between failures of one node")
+    survive_node_loss: Flag = key("Whether a job with spares asks to outlive a node", True)
+    defaults: StageKeys | None = key("Stage keys that lie under the campaign's own defaults")
+
+
+class ProfileKeys(Written):
+    name: Name | None = key("The campaign's name; by default the file's")
+    site: SiteKeys | None = key("The machine")
+    source: list[Line] | None = key("The paths to freeze, relative to this file")
+    defaults: StageKeys | None = key("Keys for every stage")
+    stages: dict[str, StageKeys] = key("The stages, by name", {})
+
+
+class CampaignKeys(ProfileKeys):
+    profiles: dict[str, ProfileKeys] = key("Changes that --profile NAME applies", {})

@@ -1,0 +1,2 @@
+# This machine, with virtual nodes.
+scheduler: local

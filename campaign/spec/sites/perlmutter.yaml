@@ -1,0 +1,21 @@
+# NERSC Perlmutter's GPU nodes. From NERSC's documentation; never run there.
+scheduler: slurm
+launcher: srun
+needs_account: true
+directives: [-C gpu, --gpus-per-node=4]
+queues:
+  regular: {qos: true, max_walltime: 48h}
+  debug: {qos: true, max_nodes: 8, max_walltime: 30m, max_jobs: 5, chaining: false, automatic: false}
+  preempt: {qos: true, min_walltime: 2h, max_walltime: 48h, automatic: false}
+  premium: {qos: true, max_walltime: 48h, automatic: false}
+
+ranks_per_node: 4
+devices_per_node: 4
+cpu_bind: cores
+launcher_args: [--cpus-per-task=32]
+modules: [pytorch]
+node_local: /tmp
+
+node_mtbf: 1y
+defaults:
+  watchdog: {startup: 30m}

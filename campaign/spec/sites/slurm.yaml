@@ -1,0 +1,3 @@
+# Any Slurm cluster. Requests are passed on unchecked.
+scheduler: slurm
+launcher: srun
