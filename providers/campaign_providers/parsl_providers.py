@@ -114,7 +114,7 @@ class JobProvider(ExecutionProvider, RepresentationMixin):
         try:
             job = self._submit(request)
         except SchedulerError as error:
-            raise SubmitException(name, str(error)) from error
+            raise SubmitException(name, str(error)) from error  # type: ignore[no-untyped-call]
         self._logs[job] = str(request.log)
         self.resources[job] = JobStatus(JobState.PENDING)
         return job
