@@ -1,0 +1,1 @@
+recipes/campaign_recipes/auroragpt.yaml

@@ -1,0 +1,70 @@
+"""When one rank thinks that it is time to save, or to leave."""
+
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_DEFAULT_SECONDS = 900.0
+_ASSUMED_BYTES_PER_SECOND = 50e6  # of one rank, until a save has been timed
+_EXIT_SECONDS = 2.0
+
+
+class Cadence:
+    def __init__(self, every_steps: int | None, every_seconds: float | None, *, leader: bool) -> None:
+        advised = _number("CAMPAIGN_CHECKPOINT_SECONDS")
+        self._every_steps = every_steps
+        self._every_seconds = every_seconds or advised or (None if every_steps else _DEFAULT_SECONDS)
+        self._deadline = _number("CAMPAIGN_DEADLINE")
+        # Only one rank looks, or a large job would flood the file system's metadata server.
+        self._stop_file = os.environ.get("CAMPAIGN_STOP_FILE") if leader else None
+        self._signalled = False
+        self._handlers: dict[int, Any] = {}
+        self.save_seconds = 0.0
+        self.restart()
+
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+
+    def close(self) -> None:
+        for number, handler in self._handlers.items():
+            if signal.getsignal(number) == self._on_signal:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._handlers = {}
+
+    def restart(self) -> None:
+        """Count from now: a checkpoint was just staged or loaded."""
+        self._last_save = self._last_step = time.monotonic()
+
+    def expect(self, size: int) -> None:
+        self.save_seconds = self.save_seconds or size / _ASSUMED_BYTES_PER_SECOND
+
+    def save_due(self, step: int) -> bool:
+        return bool(self._every_steps and step % self._every_steps == 0)
+
+    def time_is_up(self) -> bool:
+        return self._every_seconds is not None and time.monotonic() - self._last_save >= self._every_seconds
+
+    def should_stop(self) -> bool:
+        """Call once a step: the time between calls tells whether another step and a save still fit."""
+        now = time.monotonic()
+        needed = 2 * (now - self._last_step) + 2 * self.save_seconds + _EXIT_SECONDS
+        self._last_step = now
+        return (
+            self._signalled
+            or (self._deadline is not None and time.time() + needed >= self._deadline)
+            or bool(self._stop_file and os.path.exists(self._stop_file))
+        )
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._signalled = True
+        if callable(previous := self._handlers.get(number)):
+            previous(number, frame)
+
+
+def _number(name: str) -> float | None:
+    return float(os.environ.get(name) or 0) or None

@@ -1,0 +1,148 @@
+"""Writes a snapshot as DCP shards, hashing the bytes on their way out."""
+
+import contextlib
+import dataclasses
+import io
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch.distributed.checkpoint import state_dict_saver
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from campaign.artifacts.checksums import Sums
+from campaign.base.disk import sync
+from campaign.train.errors import CheckpointFailed, one_line
+from campaign.train.ranks import Ranks, first_cause
+from campaign.train.snapshot import Snapshot
+
+warnings.filterwarnings("ignore", message=r"torch\.distributed is .* assuming the intent is to")
+
+
+def write_shards(
+    snapshot: Snapshot, folder: Path, ranks: Ranks, node_local: Path | None, release: Callable[[], None]
+) -> Sums:
+    """Write this rank's share durably into `folder`. `release` is called once the snapshot has been read."""
+    writer = _Writer(folder, node_local, release)
+    try:
+        state_dict_saver.save(
+            dict(snapshot.state.tensors),
+            storage_writer=writer,
+            planner=_Planner(snapshot),
+            process_group=ranks.group,
+            no_dist=ranks.group is None,
+        )
+    except CheckpointException as error:
+        rank, cause = first_cause(error)
+        raise CheckpointFailed(f"{one_line(cause)} (rank {rank})") from None
+    return writer.files.sums
+
+
+class _Planner(DefaultSavePlanner):
+    """Plans from the live tensors' placements, and takes the values from the snapshot."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._copies, self._learned = snapshot.copies, snapshot.state.learned
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        return self._copies[index.fqn]
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        # DCP takes a replicated tensor from any rank, but under DDP it is rank 0's buffers that count.
+        taken: set[str] = set()
+        plans = []
+        for plan in all_plans:
+            items = [item for item in plan.items if item.index.fqn not in taken]
+            taken |= {item.index.fqn for item in items if item.type == WriteItemType.TENSOR} - self._learned
+            plans.append(dataclasses.replace(plan, items=items))
+        return super().create_global_plan(plans)
+
+
+class _HashedFile(io.BufferedWriter):
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self.digest = xxhash.xxh3_128()
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.error = self.error or error
+            raise
+
+
+class _HashedFiles(FileSystem):
+    def __init__(self) -> None:
+        self.sums: Sums = {}
+
+    @contextlib.contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
+        path = Path(path)
+        file = _HashedFile(path)
+        try:
+            with file:
+                yield file
+        except Exception as error:
+            # torch.save buries a full disk under an assertion about its own file position.
+            cause = file.error or error
+            if isinstance(cause, OSError):
+                raise OSError(cause.errno, cause.strerror, str(path)) from None
+            raise
+        if path.suffix == ".distcp":
+            self.sums[path.name] = {"size": path.stat().st_size, "xxh3_128": file.digest.hexdigest()}
+
+    def mkdir(self, path: str | os.PathLike[str]) -> None:
+        """Rank 0 made the folder. Making it again could revive one that a successor has withdrawn."""
+
+
+class _Writer(FileSystemWriter):
+    def __init__(self, folder: Path, node_local: Path | None, release: Callable[[], None]) -> None:
+        super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
+        self.fs = self.files = _HashedFiles()
+        self._folder, self._node_local, self._release = folder, node_local, release
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        local = self._node_local
+        try:
+            results = self._write_locally(plan, planner, local) if local else None
+            if local and results:
+                self._release()
+                for name in self.files.sums:
+                    shutil.copyfile(local / name, self._folder / name)
+            else:
+                results = super().write_data(plan, planner)
+                self._release()
+        finally:
+            if local:
+                shutil.rmtree(local, ignore_errors=True)
+        for name, written in self.files.sums.items():
+            sync(self._folder / name)
+            if (size := (self._folder / name).stat().st_size) != written["size"]:
+                raise OSError(f"{self._folder / name} took {size} of {written['size']} bytes")
+        return results
+
+    def _write_locally(
+        self, plan: SavePlan, planner: SavePlanner, local: Path
+    ) -> Future[list[WriteResult]] | None:
+        self.path = local
+        try:
+            local.mkdir(parents=True, exist_ok=True)
+            return super().write_data(plan, planner)
+        except OSError:
+            warnings.warn(f"{local} is unusable; writing straight to the shared disk", stacklevel=1)
+            return None
+        finally:
+            self.path = self._folder

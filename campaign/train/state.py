@@ -1,0 +1,165 @@
+"""A trainer's state as flat, named tensors, and back."""
+
+import io
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from campaign.base.errors import BadInput
+from campaign.train import optimizers
+from campaign.train.errors import CheckpointMismatch
+
+MODEL = "model."
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def rank_key(rank: int) -> str:
+    """Each rank needs a key of its own: DCP keeps one copy of whatever shares a name."""
+    return f"rank.{rank}"
+
+
+@dataclass(frozen=True)
+class Captured:
+    tensors: dict[str, Tensor]  # still the live ones
+    learned: frozenset[str]  # parameters and optimizer state; buffers may be infinite, or differ by rank
+
+
+class TrainingState:
+    def __init__(
+        self, model: nn.Module, optimizer_list: Sequence[Optimizer], extras: Mapping[str, Any]
+    ) -> None:
+        for name, extra in extras.items():
+            if not isinstance(extra, Stateful | dict):
+                raise BadInput(f"state[{name!r}] must be a dict, or have state_dict() and load_state_dict()")
+            if isinstance(extra, nn.Module | Optimizer):
+                raise BadInput(
+                    f"state[{name!r}] would be saved whole by every rank: "
+                    "pass several models as an nn.ModuleDict and several optimizers as a list"
+                )
+        self._model, self._optimizers, self._extras = model, optimizer_list, extras
+
+    def capture(self, rank: int) -> Captured:
+        weights, others = self._model_state()
+        names = self._parameter_names()
+        moments: dict[str, Tensor] = {}
+        outlines = [
+            optimizers.split(each, index, names, moments) for index, each in enumerate(self._optimizers)
+        ]
+        own = {
+            "weights": list(weights),
+            "model": others,
+            "optimizers": outlines,
+            "random": _random_state(),
+            "extras": {
+                name: extra.state_dict() if isinstance(extra, Stateful) else dict(extra)
+                for name, extra in self._extras.items()
+            },
+        }
+        parameters = (MODEL + _plain(name) for name, _ in self._bare.named_parameters(remove_duplicate=False))
+        return Captured(weights | moments | {rank_key(rank): _pack(own)}, frozenset((*parameters, *moments)))
+
+    def targets(self, own: Mapping[str, Any], metadata: Metadata) -> dict[str, Tensor]:
+        """The tensors to load into, once it is clear that the checkpoint fits."""
+        weights, _ = self._model_state()
+        check_fit(weights, metadata)
+        if unused := sorted(set(own["weights"]) - set(weights)):
+            raise CheckpointMismatch(f"it holds {unused[0]}, which this model lacks")
+        if missing := sorted(set(self._extras) - set(own["extras"])):
+            raise CheckpointMismatch(f"it has no state named {missing[0]!r}")
+        if self._optimizers and len(self._optimizers) != len(own["optimizers"]):
+            raise CheckpointMismatch(
+                f"it has {len(own['optimizers'])} optimizers, not {len(self._optimizers)}"
+            )
+        names = self._parameter_names()
+        for index, optimizer in enumerate(self._optimizers):
+            weights |= optimizers.allocate(optimizer, index, names, own["optimizers"][index])
+        return weights
+
+    def restore(self, own: Mapping[str, Any], loaded: Mapping[str, Tensor], *, same_rank: bool) -> None:
+        weights = {key.removeprefix(MODEL): value for key, value in loaded.items() if key.startswith(MODEL)}
+        set_model_state_dict(self._model, weights | own["model"])
+        names = self._parameter_names()
+        for index, optimizer in enumerate(self._optimizers):
+            optimizers.join(optimizer, index, names, own["optimizers"][index], loaded)
+        for name, extra in self._extras.items():
+            if isinstance(extra, Stateful):
+                extra.load_state_dict(own["extras"][name])
+            else:
+                extra.update(own["extras"][name])
+        if same_rank:  # a rank that did not exist keeps its own seed, rather than mirror another
+            _restore_random(own["random"])
+
+    @property
+    def _bare(self) -> nn.Module:
+        model = getattr(self._model, "_orig_mod", self._model)
+        return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+    def _model_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        weights, others = {}, {}
+        for name, value in get_model_state_dict(self._model).items():
+            if not isinstance(value, Tensor):
+                others[name] = value
+            elif type(value) in (Tensor, nn.Parameter) or isinstance(value, DTensor):
+                weights[MODEL + name] = value
+            else:
+                raise BadInput(f"{name} is a {type(value).__name__}; only tensors and DTensors can be saved")
+        return weights, others
+
+    def _parameter_names(self) -> dict[Tensor, str]:
+        return {parameter: _plain(name) for name, parameter in self._bare.named_parameters()}
+
+
+def check_fit(tensors: Mapping[str, Tensor], metadata: Metadata) -> None:
+    for key, tensor in tensors.items():
+        saved = metadata.state_dict_metadata.get(key)
+        if not isinstance(saved, TensorStorageMetadata):
+            raise CheckpointMismatch(f"it has no {key}, which this model needs")
+        if saved.size != tensor.shape:
+            raise CheckpointMismatch(f"its {key} has shape {list(saved.size)}, not {list(tensor.shape)}")
+
+
+def unpack(packed: Tensor) -> dict[str, Any]:
+    own: dict[str, Any] = torch.load(io.BytesIO(packed.numpy()), map_location="cpu", weights_only=False)
+    return own
+
+
+def _pack(own: dict[str, Any]) -> Tensor:
+    buffer = io.BytesIO()
+    torch.save(own, buffer)
+    return torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8)
+
+
+def _plain(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def _accelerator_in_use() -> Any:
+    """The module of the accelerator, such as `torch.cuda`, unless asking it would start it."""
+    device = torch.accelerator.current_accelerator()
+    module = device and torch.get_device_module(device)
+    return module if module and getattr(module, "is_initialized", module.is_available)() else None
+
+
+def _random_state() -> dict[str, Any]:
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    if module := _accelerator_in_use():
+        state[module.__name__] = module.get_rng_state()
+    return state
+
+
+def _restore_random(state: Mapping[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if (module := _accelerator_in_use()) and module.__name__ in state:
+        module.set_rng_state(state[module.__name__])

@@ -1,0 +1,102 @@
+"""A folder of `step-N` checkpoints: how one is begun, committed, found and retired."""
+
+import errno
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from campaign.artifacts.checksums import COMPLETE, OWN_SUMS, Sums, sum_files
+from campaign.base.disk import Record, sync, write_record
+from campaign.train.errors import CheckpointFailed
+
+BOOKKEEPING = "checkpoint.json"
+METADATA = ".metadata"
+
+_COMMITTED = re.compile(r"step-(\d+)")
+_PARTIAL = ".partial-"
+
+
+@dataclass(frozen=True)
+class Store:
+    """Only rank 0 calls the methods that change the folder."""
+
+    folder: Path
+    lease: Path | None = None  # the attempt's staging folder; a successor replaces it with a plain file
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def newest_first(self) -> list[tuple[int, Path]]:
+        try:
+            matches = [_COMMITTED.fullmatch(name) for name in os.listdir(self.folder)]
+        except FileNotFoundError:
+            return []
+        return sorted(((int(match[1]), self.folder / match[0]) for match in matches if match), reverse=True)
+
+    def begin(self, step: int) -> Path:
+        """A new folder from which one rename commits. Nothing is ever written over."""
+        self.check_lease()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for abandoned in self.folder.glob(f"{_PARTIAL}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        name = f"{_PARTIAL}{step}-{secrets.token_hex(6)}"
+        parent = (
+            self.lease if self.lease and _can_rename(self.lease / name, self.folder / name) else self.folder
+        )
+        (parent / name).mkdir()
+        return parent / name
+
+    def commit(
+        self, scratch: Path, step: int, shards: Sums, record: Record, files: Mapping[str, bytes]
+    ) -> Path:
+        for name, content in files.items():
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).write_bytes(content)
+        write_record(scratch / BOOKKEEPING, {"step": step, **record})
+        small = [METADATA, BOOKKEEPING, *files]
+        write_record(
+            scratch / OWN_SUMS, {"files": dict(sorted((shards | sum_files(scratch, small)).items()))}
+        )
+        (scratch / COMPLETE).touch()
+        written = {scratch / name for name in (*small, COMPLETE)}
+        for path in (*written, *{path.parent for path in written}):
+            sync(path)
+
+        self.check_lease()
+        target = self.path(step)
+        if target.exists():
+            self.set_aside(target, "replaced")
+        os.rename(scratch, target)
+        sync(self.folder)
+        return target
+
+    def set_aside(self, path: Path, why: str) -> Path:
+        return path.rename(self.folder / f"{why}-{path.name}-{secrets.token_hex(3)}")
+
+    def prune(self, keep: int, newest: int) -> None:
+        older = [path for step, path in self.newest_first() if step <= newest]
+        for path in older[keep:]:
+            # Renamed first, so that a kill never leaves half a checkpoint under its name.
+            shutil.rmtree(path.rename(self.folder / f"{_PARTIAL}{secrets.token_hex(6)}"))
+
+    def check_lease(self) -> None:
+        if self.lease and not self.lease.is_dir():
+            raise CheckpointFailed(f"a later attempt has taken over this stage ({self.lease} was withdrawn)")
+
+
+def _can_rename(source: Path, target: Path) -> bool:
+    """Try it: two mounts of one file system have the same device number, yet refuse a rename."""
+    source.mkdir()
+    try:
+        source.rename(target)
+    except OSError as error:
+        source.rmdir()
+        if error.errno == errno.EXDEV:
+            return False
+        raise
+    target.rmdir()
+    return True

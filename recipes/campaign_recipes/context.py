@@ -1,0 +1,171 @@
+"""What every recipe starts with: ranks, inputs, a tokenizer and a model."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from campaign.base.errors import BadInput
+from campaign.base.text import read_text
+from campaign.train import setup
+from campaign.train.ranks import Ranks
+from campaign_recipes import demo
+from campaign_recipes.catalog import Common, Sampling
+from campaign_recipes.data.encoding import PLAIN_TEMPLATE, Encoder, Sample
+from campaign_recipes.data.examples import Example
+from campaign_recipes.data.files import DataFile, Kind, Row, find_files
+from campaign_recipes.data.rows import Rows
+from campaign_recipes.layout import Layout
+from campaign_recipes.model import build, source, weights
+from campaign_recipes.model.policy import Policy
+
+T = TypeVar("T")
+
+_SMALL = 5_000_000  # parameters; such a model gets the demo's defaults
+_LONGEST_DEFAULT = 2048
+
+
+class Context:
+    def __init__(self, arguments: Common, config: dict[str, Any] | str | None, tokenizer: str | None) -> None:
+        self.arguments = arguments
+        self.layout = Layout(setup(), arguments.tensor_parallel, arguments.shards)
+        self.ranks = Ranks()
+        self.say = self.ranks.say
+        # One rank reads the small files, and asks the hub, for all.
+        self.source = self.ranks.first(lambda: self._open_source(config, tokenizer))
+        self.encoder = Encoder(self.source.tokenizer)
+        self.parameters = sum(each.numel() for each in build.skeleton(self.source.config).parameters())
+        self.small = self.parameters < _SMALL
+        if self.small:
+            torch.set_num_threads(1)  # more would only wait for each other
+        self.seq_len = self._seq_len()
+        self._said_cut = False
+
+    def policy(self, *, resuming: bool = False, recompute: bool = False) -> Policy:
+        """The starting model. When `resuming`, its weights are left for the checkpoint to fill."""
+        torch.manual_seed(self.arguments.seed)
+        model, dtype, stored = build.skeleton(self.source.config), self._dtype(), self.source.weights
+        build.materialize(model, self.layout, dtype, initialize=not (resuming or stored), recompute=recompute)
+        if stored and not resuming:
+            weights.load(model, stored, self.ranks)
+        return Policy(model.eval(), self.layout, dtype, self.arguments.micro_batch_size)
+
+    def data_files(self, demo_split: str, kinds: tuple[Kind, ...]) -> list[DataFile]:
+        root = _input("data")
+        if root is None:
+            self.say("no data input: using the built-in demo task, sorting six digits")
+            content = demo.jsonl(demo_split)
+            return [DataFile(Path(f"demo-{demo_split}.jsonl"), len(content), "jsonl", content=content)]
+        files = self.ranks.first(lambda: find_files(root, self.arguments.files, kinds))
+        names = ", ".join(file.path.name for file in files[:3]) + (
+            f" and {len(files) - 3} more" * (len(files) > 3)
+        )
+        self.say(f"data: {names} ({sum(file.size for file in files):,} bytes)")
+        return files
+
+    def rows(self, demo_split: str, interpret: Callable[[Row], T]) -> Rows[T]:
+        return Rows(self.data_files(demo_split, ("jsonl",)), interpret, self.ranks)
+
+    def lesson(self, rows: Rows[Any], index: int, example: Example) -> Sample:
+        with _located(rows, index):
+            sample = self.encoder.lesson(example)
+        self._note_cut(rows, index, len(sample.tokens), self.seq_len)
+        return sample.cut(self.seq_len)
+
+    def prompt(self, rows: Rows[Any], index: int, example: Example, answer_length: int) -> list[int]:
+        with _located(rows, index):
+            tokens = self.encoder.prompt(example)
+        room = self.seq_len - answer_length
+        self._note_cut(rows, index, len(tokens), room)
+        return tokens[-room:]
+
+    def answer_length(self, arguments: Sampling) -> int:
+        length = arguments.max_new_tokens or min(16 if self.small else 256, self.seq_len // 2)
+        if length >= self.seq_len:
+            raise BadInput(
+                f"max_new_tokens is {length}, which leaves no room for a prompt in {self.seq_len} tokens"
+            )
+        return length
+
+    def text(self, answer: list[int]) -> str:
+        body = answer[:-1] if answer[-1] in self.source.stop_tokens else answer
+        return str(
+            self.source.tokenizer.decode(body, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
+
+    def _note_cut(self, rows: Rows[Any], index: int, length: int, room: int) -> None:
+        if length > room and not self._said_cut:
+            self._said_cut = True
+            self.say(
+                f"{rows.where(index)} has {length} tokens; it and others like it are cut to {room} (see seq_len)"
+            )
+
+    def _open_source(self, config: dict[str, Any] | str | None, tokenizer: str | None) -> source.Source:
+        folder = _input("model")
+        if not folder and not config:
+            self.say("no model input and no config: starting a tiny Llama from random weights")
+        opened = source.trained(folder) if folder else source.new(config, tokenizer)
+        if self.arguments.chat_template:
+            opened.tokenizer.chat_template = read_text(Path(self.arguments.chat_template))
+        opened.tokenizer.chat_template = opened.tokenizer.chat_template or PLAIN_TEMPLATE
+        return opened
+
+    def _seq_len(self) -> int:
+        limit: int | None = getattr(self.source.config.get_text_config(), "max_position_embeddings", None)
+        wanted = self.arguments.seq_len
+        if wanted and limit and wanted > limit:
+            raise BadInput(f"seq_len is {wanted}, but the model has only {limit} positions")
+        return wanted or min(limit or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
+
+    def _dtype(self) -> torch.dtype:
+        kind, precision = self.layout.device.type, self.arguments.precision
+        if precision == "auto" and kind in ("cuda", "xpu"):
+            precision = "bf16" if torch.get_device_module(kind).is_bf16_supported(False) else "fp32"
+        return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+@contextlib.contextmanager
+def started(
+    arguments: Common, config: dict[str, Any] | str | None = None, tokenizer: str | None = None
+) -> Iterator[Context]:
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    joined_before = dist.is_initialized()
+
+    context = Context(arguments, config, tokenizer)
+
+    def leave() -> None:
+        # A process group that lives until the interpreter ends can abort it, which would read as a crash.
+        if dist.is_initialized() and not joined_before:
+            dist.destroy_process_group()
+
+    try:
+        yield context
+    except SystemExit:  # all ranks agreed to stop; after any other error, they may be anywhere
+        leave()
+        raise
+    leave()
+
+
+def output(name: str) -> Path:
+    variable = f"CAMPAIGN_OUTPUT_{name.upper()}"
+    if not os.environ.get(variable):
+        raise BadInput(f"{variable} is not set: a recipe runs as a stage of a campaign")
+    return Path(os.environ[variable])
+
+
+def _input(name: str) -> Path | None:
+    value = os.environ.get(f"CAMPAIGN_INPUT_{name.upper()}")
+    return Path(value) if value else None
+
+
+@contextlib.contextmanager
+def _located(rows: Rows[Any], index: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise BadInput(f"{rows.where(index)}: {error}") from None

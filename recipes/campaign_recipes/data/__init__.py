@@ -1,0 +1,1 @@
+"""Readers for text, JSONL and token files, and their encoding as training sequences."""

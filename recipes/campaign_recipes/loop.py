@@ -1,0 +1,110 @@
+"""The loop that pretrain, sft and grpo share."""
+
+import math
+import os
+import random
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from campaign.train import Checkpointer
+from campaign_recipes.catalog import Training
+from campaign_recipes.context import Context, output
+from campaign_recipes.data.encoding import Sample
+from campaign_recipes.model.export import export
+from campaign_recipes.optimizer import Learner
+
+Metrics = dict[str, float]
+
+_SMALL_SAVE_EVERY = 50
+_SMALL_LOG_EVERY = 10
+_LONGEST_SILENCE = 5.0  # seconds, unless the user set `log_every`
+
+
+def new_learner(context: Context, arguments: Training, *, lr: float, small_lr: float) -> Learner:
+    output("hf")  # fail now rather than after training
+    resuming = bool(os.environ.get("CAMPAIGN_RESUME") and os.environ.get("CAMPAIGN_CHECKPOINTS"))
+    policy = context.policy(resuming=resuming, recompute=arguments.activation_checkpointing)
+    return Learner(policy, arguments, arguments.lr or (small_lr if context.small else lr))
+
+
+def imitate(learner: Learner, samples: list[Sample]) -> Metrics:
+    """One update towards the samples' scored tokens."""
+    policy = learner.policy
+    if not policy.model.training:
+        policy.model.train()
+    return learner.update(policy.batches(samples), lambda batch: -policy.log_probs(batch))
+
+
+def train(
+    context: Context, arguments: Training, learner: Learner, data: Any, advance: Callable[[int], Metrics]
+) -> None:
+    """Resume, call `advance` for each remaining step, and export. `data` holds the position in the data."""
+    policy = learner.policy
+    context.say(
+        f"training {context.source.config.model_type} with {context.parameters:,} parameters on {context.layout}: "
+        f"{arguments.steps} steps of {arguments.batch_size} rows, peak rate {learner.peak_lr:g}, {policy.dtype}"
+    )
+    log = _Log(context, arguments)
+    with Checkpointer(
+        policy.model,
+        learner.optimizer,
+        {"data": data, "threads": _Threads(context.layout.device)},
+        every_steps=arguments.save_every or (_SMALL_SAVE_EVERY if context.small else None),
+        files=context.ranks.each(lambda: context.source.files() if context.ranks.rank == 0 else {}),
+    ) as checkpointer:
+        for step in checkpointer.steps(arguments.steps):
+            _seed(arguments.seed, step, context.layout.data_rank)
+            lr = learner.begin(step)
+            log.record(step, advance(step) | {"lr": lr})
+        # Still inside, so that a late stop signal does not cut the export short.
+        dtype = torch.bfloat16 if arguments.export_precision == "bf16" else torch.float32
+        export(policy.model, context.source, output("hf"), dtype, context.ranks)
+    context.say(f"exported checkpoint-{arguments.steps}-hf")
+
+
+def _seed(seed: int, step: int, data_rank: int) -> None:
+    """Randomness follows from the step, so tensor-parallel neighbours agree on it even after resharding."""
+    mixed = int(np.random.SeedSequence([seed, step, data_rank]).generate_state(1)[0])
+    random.seed(mixed)
+    np.random.seed(mixed)
+    torch.manual_seed(mixed)
+
+
+class _Threads:
+    """On a CPU the number of threads sets the order of sums, so a resumed run keeps the first attempt's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._matters = device.type == "cpu"
+
+    def state_dict(self) -> dict[str, int | None]:
+        return {"count": torch.get_num_threads() if self._matters else None}
+
+    def load_state_dict(self, state: dict[str, int | None]) -> None:
+        if self._matters and state["count"] and state["count"] <= (os.cpu_count() or 1):
+            torch.set_num_threads(state["count"])
+
+
+class _Log:
+    def __init__(self, context: Context, arguments: Training) -> None:
+        self._say, self._arguments = context.say, arguments
+        self._every = arguments.log_every or (_SMALL_LOG_EVERY if context.small else 1)
+        self._since: float | None = None
+        self._tokens = 0.0
+
+    def record(self, step: int, metrics: Metrics) -> None:
+        now = time.monotonic()
+        self._tokens += metrics.pop("tokens")
+        finite = math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])
+        overdue = self._since is None or (
+            not self._arguments.log_every and now - self._since > _LONGEST_SILENCE
+        )
+        if overdue or not finite or step % self._every == 0 or step == self._arguments.steps:
+            line = f"step: {step}  " + "  ".join(f"{name}: {value:.5g}" for name, value in metrics.items())
+            self._say(line + (f"  tokens/s: {self._tokens / (now - self._since):.0f}" if self._since else ""))
+            self._since, self._tokens = now, 0.0
+        if not finite:
+            raise FloatingPointError(f"the loss or its gradient is NaN or infinite at step {step}")

@@ -1,0 +1,76 @@
+"""Reward functions: the built-in one, and how a user's is found and called."""
+
+import inspect
+import math
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
+
+from campaign.base.errors import BadInput
+from campaign_recipes.data.examples import Example, describe_keys
+
+_PLURALS = {"completions": "completion", "prompts": "prompt"}
+
+
+def exact_match(completion: str, answer: str) -> float:
+    """1 for the row's answer, apart from surrounding white space."""
+    return float(completion.strip() == answer.strip())
+
+
+class Reward:
+    """Calls `module:function` with the arguments that it names.
+
+    They are `completion`, `prompt`, `answer`, `row` and the row's own keys. A function that takes `completions`,
+    as TRL's do, is called once with a list for each.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        try:
+            self._function = pkgutil.resolve_name(name)
+            parameters = inspect.signature(self._function).parameters.values()
+        except (ImportError, AttributeError, TypeError) as error:
+            raise BadInput(f"reward {name}: {type(error).__name__}: {error}") from None
+        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        self._named = {each.name for each in named}
+        self._required = {each.name for each in named if each.default is each.empty}
+        self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._batched = "completions" in self._named
+        if not self._named & {"completion", "completions"}:
+            raise BadInput(f"reward {name} needs a parameter named completion (or completions, for a list)")
+
+    def check(self, example: Example) -> Example:
+        """Raises ValueError if the row cannot supply what the function needs."""
+        if missing := sorted(self._required - set(self._offer(example, ""))):
+            raise ValueError(
+                f"reward {self._name} needs `{missing[0]}`, and the row has {describe_keys(example.row)}"
+            )
+        return example
+
+    def __call__(self, examples: Sequence[Example], completions: Sequence[str]) -> list[float]:
+        offers = [self._offer(*pair) for pair in zip(examples, completions, strict=True)]
+        if self._batched and offers:
+            keys = {key for offer in offers for key in offer}
+            scores = list(self._function(**{key: [offer.get(key) for offer in offers] for key in keys}))
+        else:
+            scores = [self._function(**offer) for offer in offers]
+        if len(scores) != len(offers):
+            raise BadInput(f"reward {self._name} returned {len(scores)} scores for {len(offers)} completions")
+        return [self._number(*pair) for pair in zip(scores, completions, strict=True)]
+
+    def _offer(self, example: Example, completion: str) -> dict[str, Any]:
+        offer = example.row | {"row": example.row, "prompt": example.prompt, "completion": completion}
+        if example.answer_text is not None and not isinstance(example.row.get("answer"), list | dict):
+            offer["answer"] = example.answer_text
+        if self._batched:
+            if not isinstance(example.prompt, str):
+                offer["completion"] = [{"role": "assistant", "content": completion}]
+            offer |= {plural: offer.pop(singular) for plural, singular in _PLURALS.items()}
+        return offer if self._takes_all else {key: offer[key] for key in self._named & set(offer)}
+
+    def _number(self, score: Any, completion: str) -> float:
+        if not hasattr(score, "__float__") or not math.isfinite(score):
+            raise BadInput(
+                f"reward {self._name} returned {score!r} for {completion[:80]!r}, not a finite number"
+            )
+        return float(score)
