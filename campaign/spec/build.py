@@ -116,7 +116,7 @@ def _json_arguments(arguments: Keys, problems: Problems) -> dict[str, Any]:
     plain: dict[str, Any] = to_python(arguments)
     for name, value in plain.items():
         try:
-            json.dumps(value, allow_nan=False)
+            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
         except (TypeError, ValueError):
             message = "arguments are stored as JSON: use text, finite numbers, booleans, lists and mappings"
             problems.add(arguments.places[name], message)

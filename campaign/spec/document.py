@@ -1,7 +1,7 @@
 """Reads YAML 1.2 into a tree, within limits, with errors that name the line."""
 
 import re
-import sys
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from campaign.base.errors import BadInput
 from campaign.base.text import read_text
 from campaign.spec.tree import MAX_DEPTH, Bare, Items, Keys, is_null
 
-MAX_BYTES = 4 * 2**20
+MAX_BYTES = 2 * 2**20
 MAX_VALUES = 500_000  # with aliases expanded
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -22,6 +22,9 @@ _RADIX = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(_[0-9]+)*(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.inf|\.nan", re.IGNORECASE)
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]")
+_LOOKALIKE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\uff1a]")
+_STRAY_TABS = re.compile(r"(^[ \t]++(?=[^#\n]))|\t+", re.MULTILINE)  # the group is indentation
+_CURLY_QUOTES = ("\u201c\u201d", "\u2018\u2019")
 _CORE_TAG = re.compile(r"tag:yaml.org,2002:(str|int|float|bool|null|map|seq)")
 
 
@@ -62,7 +65,7 @@ def parse(text: str, place: Callable[[int, str], str]) -> Any:
         line = text.count("\n", 0, control.start()) + 1
         raise BadInput(f"{place(line, '')}: remove the control character U+{ord(control[0]):04X}")
     try:
-        return _Builder(_events(text), place).document()
+        return _Builder(_events(_without_stray_tabs(text)), place).document()
     except MarkedYAMLError as error:
         line, message = _explain(error, text.split("\n"))
         raise BadInput(f"{place(line, '')}: {message}") from None
@@ -73,15 +76,37 @@ def parse(text: str, place: Callable[[int, str], str]) -> Any:
 
 
 def _events(text: str) -> Iterator[Any]:
-    return iter(YAML(typ="safe", pure=True).parse(text))
+    yield from YAML(typ="safe", pure=True).parse(text)
+
+
+def _without_stray_tabs(text: str) -> str:
+    """Make spaces of tabs that neither indent nor belong to a value. YAML allows them; ruamel does not."""
+    if "\t" not in text:
+        return text
+    spaced = _STRAY_TABS.sub(lambda run: run[1] or " " * len(run[0]), text)
+    pieces, end, depth = [], 0, 0
+    for event in _events(spaced):
+        depth += isinstance(event, events.CollectionStartEvent) - isinstance(event, events.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            break
+        if isinstance(event, events.ScalarEvent) and event.value:
+            start = event.start_mark.index
+            pieces += [spaced[end:start], text[start : event.end_mark.index]]
+            end = event.end_mark.index
+    return "".join([*pieces, spaced[end:]])
 
 
 def _explain(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
     problem, context = str(error.problem), str(error.context or "")
     index = min(error.problem_mark.line, len(lines) - 1)
     opened = error.context_mark.line if error.context_mark else index
+    for suspect in (index, opened, max(index - 1, 0)):
+        if odd := _LOOKALIKE.search(lines[suspect]):
+            return suspect + 1, _retype(odd[0])
+    if lines[index].startswith("```"):
+        return index + 1, "remove the Markdown fence (```)"
     if "'\\t'" in problem or re.match(r" *\t", lines[index]):
-        return index + 1, "a tab is not allowed here; indent with spaces"
+        return index + 1, "a tab is not allowed here; indent with spaces, and quote a value that holds a tab"
     if "quoted scalar" in context:
         hint = "use single quotes around a backslash" if "escape" in problem else "close the quote"
         return opened + 1, f"{problem} in a quoted value; {hint}"
@@ -97,6 +122,10 @@ def _explain(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
             "and that the key above has a colon and a space"
         )
     return index + 1, f"{problem}; check the indentation, and quote the whole of a value or none of it"
+
+
+def _retype(character: str) -> str:
+    return f"YAML does not take the {unicodedata.name(character).lower()} (U+{ord(character):04X}); retype it"
 
 
 class _Anchored(NamedTuple):
@@ -127,7 +156,9 @@ class _Builder:
         return tree
 
     def _refuse(self, event: Any, key: str, message: str) -> BadInput:
-        return BadInput(f"{self._place(event.start_mark.line + 1, key[:120])}: {message}")
+        return BadInput(
+            f"{self._place(event.start_mark.line + 1, key if len(key) < 80 else key[:60] + '...')}: {message}"
+        )
 
     def _grow(self, event: Any, key: str, size: int, depth: int) -> None:
         self._size += size
@@ -154,8 +185,7 @@ class _Builder:
         value: Any
         if isinstance(event, events.ScalarEvent):
             self._grow(event, key, 1 + len(event.value) // 100, depth)
-            is_text = event.tag.endswith(":str") if event.tag else bool(event.style)
-            value = event.value if is_text else bare_scalar(event.value)
+            value = self._scalar(event, key)
         else:
             self._grow(event, key, 1, depth)
             build = self._mapping if isinstance(event, events.MappingStartEvent) else self._sequence
@@ -164,6 +194,18 @@ class _Builder:
             self._anchors[event.anchor] = _Anchored(value, self._size - size_before, self._deepest - depth)
         self._deepest = max(self._deepest, deepest_before)
         return value
+
+    def _scalar(self, event: Any, key: str) -> str | Bare:
+        text: str = event.value
+        if not text.isascii():
+            if not event.style and (_LOOKALIKE.match(text) or text[0] + text[-1] in _CURLY_QUOTES):
+                raise self._refuse(event, key, _retype(text[0]))
+            try:  # JSON writes an emoji as two escapes
+                text = text.encode("utf-16", "surrogatepass").decode("utf-16")
+            except UnicodeError:
+                raise self._refuse(event, key, "an escape here is half of a surrogate pair") from None
+        is_text = event.tag.endswith(":str") if event.tag else bool(event.style)
+        return text if is_text else bare_scalar(text)
 
     def _sequence(self, start: Any, key: str, depth: int) -> Items:
         items = Items()
@@ -193,7 +235,7 @@ class _Builder:
                 if not all(isinstance(parent, Keys) for parent in inherited):
                     raise self._refuse(event, inner, "only mappings can be merged")
                 continue
-            keys.put(sys.intern(name), value, self._place(lines[name], inner))
+            keys.put(name, value, self._place(lines[name], inner))
             if isinstance(value, Keys) and value.place.endswith(inner):
                 value.place = keys.places[name]  # a mapping is known by its key's line
         for parent in inherited:

@@ -25,6 +25,11 @@ class Sources:
     def __init__(self, stages: Mapping[str, Stage], folder: Path) -> None:
         self.stages = stages
         self.folder = folder
+        self._guesses: dict[str, str | None] = {}
+
+    @functools.cached_property
+    def _outputs(self) -> dict[str, str]:
+        return {f"{stage.name}.{name}": name for stage in self.stages.values() for name in stage.outputs}
 
     @functools.cached_property
     def _artifacts(self) -> dict[str, list[tuple[str, str]]]:
@@ -80,13 +85,15 @@ class Sources:
 
     def _refuse_near_miss(self, text: str, tail: str, reader: Stage) -> None:
         """A missing path may be on the cluster, but a misspelt reference is not."""
-        others = [stage for stage in self.stages.values() if stage.name != reader.name]
-        outputs = [f"{stage.name}.{name}" for stage in others for name in stage.outputs]
-        artifacts = [output.name for stage in others for output in stage.outputs.values()]
-        close = nearest(text, [*(stage.name for stage in others), *outputs, *artifacts], 0.75)
-        like_reference = re.match(r"checkpoint-\d", text) or any(tail in stage.outputs for stage in others)
+        if text not in self._guesses:
+            self._guesses[text] = nearest(text, [*self.stages, *self._outputs, *self._artifacts], 0.75)
+        close = self._guesses[text]
+        like_reference = re.match(r"checkpoint-\d", text) or tail in self._outputs.values()
+        if close == text:  # only the reader's own output has this name
+            close = None
         if close or like_reference or reader.site.scheduler == "local":
-            choices = f"; the outputs are {listing(outputs)}" if outputs else ""
+            others = [name for name in self._outputs if not name.startswith(f"{reader.name}.")]
+            choices = f"; the outputs are {listing(others)}" if others else ""
             raise ValueError(
                 f"{text} is not a stage, an output or an artifact, and {self.folder / text} does not exist"
                 + (f"; did you mean {close}?" if close else choices)

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from campaign.spec import values
 from campaign.spec.model import Model
-from campaign.spec.tree import is_blank, is_null
+from campaign.spec.tree import Bare, is_blank, is_null
 from campaign.spec.values import (
     ArtifactType,
     Command,
@@ -56,7 +56,7 @@ def key(description: str, default: Any = None, alias: str | None = None) -> Any:
 
 def _reference(value: Any) -> Any:
     """Text, or what the Python API passes: an `Input`, an artifact or a path."""
-    return values.text(value) if isinstance(value, str | values.Bare | dict | list) else value
+    return values.text(value) if isinstance(value, str | Bare | dict | list) else value
 
 
 class InputKeys(Written):
@@ -117,6 +117,7 @@ _FAULTS = {
     **dict.fromkeys(("stall", "wedge"), "hang"),
     **dict.fromkeys(("frozen", "frozen-host", "freeze-host", "freeze-node", "sigstop"), "freeze"),
 }
+FAULT_WORDS = ("abort", "hang", "freeze", *_FAULTS)
 
 
 class FaultKeys(Written):
@@ -173,6 +174,7 @@ class StageKeys(Written):
         **dict.fromkeys(("args", "arguments", "params"), "did you mean with?"),
         **dict.fromkeys(("cmd", "run", "script"), "did you mean command?"),
         **dict.fromkeys(("time", "timeout"), "did you mean walltime?"),
+        **dict.fromkeys(("steps", "lr", "seed", "batch_size"), "a recipe's arguments go under `with`"),
         "retries": "did you mean limits.attempts?",
     }
 

@@ -47,7 +47,7 @@ def _named_like(entries: Keys, earlier: Keys) -> Keys:
 def overlay(campaign: Keys, layer: Keys, problems: Problems) -> Keys:
     """Apply a profile, or one `--set`, to a campaign."""
     site, new_site = campaign.section("site"), layer.section("site")
-    if new_site.replaces and values.word(new_site["name"]) == values.word(site.get("name", new_site["name"])):
+    if new_site.replaces and _may_be(site, new_site["name"]):
         layer = layer.without()
         layer["site"] = new_site.without()  # naming the same site again keeps its settings
     result = merge(campaign, layer.without("stages"))
@@ -67,6 +67,11 @@ def overlay(campaign: Keys, layer: Keys, problems: Problems) -> Keys:
             stages[name] = overlay_stage(stages.section(name), change)
     result.put("stages", stages, stages.place)
     return result
+
+
+def _may_be(site: Keys, name: Any) -> bool:
+    said = [site[key] for key in ("extends", "name", "scheduler") if key in site]
+    return not said or values.word(said[0]) == values.word(name)
 
 
 def apply_overrides(campaign: Keys, overrides: Sequence[str], problems: Problems) -> Keys:
@@ -113,6 +118,8 @@ def _split(override: str) -> tuple[list[str], Any, str]:
     if not equals or not all(path) or len(path) > MAX_DEPTH:
         raise BadInput(f"{place}: expected KEY=VALUE, such as sft.with.lr=1e-5")
     is_variable = len(path) > 1 and path[-2].lower() == "env"
+    if not (text.strip() or is_variable or "with" in path[:-1]):  # most likely an unset shell variable
+        raise BadInput(f"{place}: has no value; give one, or write null for the default")
     may_be_text = is_variable or path[-1].lower() in ("command", "probe")
     if text.lstrip().startswith(("'", '"') if is_variable else ("[", "{", "'", '"')):
         try:

@@ -1,5 +1,6 @@
 """From a campaign file, or a stage's keys, to what jobs run. Bad input raises `BadInput`."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -53,7 +54,7 @@ def load_plan(file: Path, profile: str | None = None, overrides: Sequence[str] =
     # After a fault in the site, one that refuses nothing lets the stages' own faults be found.
     stages = _stages(campaign, site or Site(scheduler="slurm", python="python"), folder, problems)
     problems.check()
-    name = (top and top.name) or re.sub(r"[^A-Za-z0-9_]+", "-", file.stem).strip("-")[:100] or "campaign"
+    name = (top and top.name) or values.safe_name(file.stem) or "campaign"
     return Plan(name=name, folder=folder, source=source, stages=stages)
 
 
@@ -78,8 +79,8 @@ def _source(paths: list[str], campaign: Keys, folder: Path, problems: Problems) 
             problems.add(place, f"{typed} is outside {folder}; only what lies beside the file can be frozen")
         elif os.path.exists(folder / relative):
             found[relative] = None
-        elif matches := sorted(folder.glob(relative)) if re.search(r"[*?]", relative) else []:
-            found.update(dict.fromkeys(str(match.relative_to(folder)) for match in matches))
+        elif matches := glob.glob(relative, root_dir=folder, recursive=True):
+            found.update(dict.fromkeys(sorted(matches)))
         else:
             problems.add(place, f"{folder / relative} does not exist")
     return tuple(found)

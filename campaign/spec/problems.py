@@ -1,7 +1,9 @@
 """Gathers what is wrong with an input, so that the user hears all of it at once."""
 
 import difflib
+import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -30,7 +32,7 @@ class Problems:
 
     def check(self) -> None:
         if self._found:
-            raise BadInput("\n".join(self._found))
+            raise BadInput("\n".join(sorted(self._found, key=_line)))
 
     def validate(self, model: type[M], keys: Keys, data: object = None) -> M | None:
         """`keys`, or `data` made from them, as a `model`; None after noting why not."""
@@ -49,9 +51,14 @@ class Problems:
             return None
 
 
+def _line(problem: str) -> float:
+    found = re.match(r"(?!--set).*?:(\d+): ", problem)
+    return int(found[1]) if found else math.inf
+
+
 def fold(word: str) -> str:
     """The form in which spellings compare: `Ranks-Per-Node` is `ranks_per_node`."""
-    return _SEPARATORS.sub("", word).lower()
+    return _SEPARATORS.sub("", unicodedata.normalize("NFKC", word)).lower()
 
 
 def spelled(word: str, choices: Iterable[str]) -> str | None:

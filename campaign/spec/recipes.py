@@ -16,7 +16,7 @@ from campaign.spec.problems import Problems, advice, spelled
 from campaign.spec.recipe import Recipe
 from campaign.spec.spelling import shapes
 from campaign.spec.stage import Stage
-from campaign.spec.tree import Bare, Keys, to_python
+from campaign.spec.tree import Bare, Keys, is_blank, is_null, to_python
 
 GROUP = "campaign.recipes"
 
@@ -54,6 +54,8 @@ def respell_arguments(given: Keys, schema: type[BaseModel], problems: Problems) 
         if name and known[name].kind == "model" and isinstance(value, Keys):
             value = respell_arguments(value, known[name].inner, problems)
         elif name:
+            if is_null(value) and not is_blank(value) and type(None) not in _options(annotations[name]):
+                continue  # null asks for the default
             value = _as_meant(value, annotations[name])
         arguments.put(name or typed, value, given.places[typed])
     return arguments

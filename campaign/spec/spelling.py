@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel
 
 from campaign.spec import values
-from campaign.spec.keys import FaultKeys, ProfileKeys, QueueKeys, StageKeys, Written
+from campaign.spec.keys import FAULT_WORDS, ProfileKeys, QueueKeys, StageKeys, Written
 from campaign.spec.problems import Problems, advice, fold, nearest, spelled
 from campaign.spec.tree import Items, Keys, is_blank, is_null
 
@@ -114,7 +114,7 @@ def _faults(value: Any, place: str) -> Any:
 
 def _spread(item: Keys) -> list[Keys]:
     step_keys = [typed for typed in item if fold(typed) in ("step", "steps", "at", "atstep", "atsteps")]
-    named = [typed for typed in item if not spelled(typed, (*shapes(FaultKeys), *FaultKeys.synonyms))]
+    named = [typed for typed in item if typed.isdecimal() or spelled(typed, FAULT_WORDS)]
     leads = step_keys[:1] or named
     faults = []
     for lead in leads:

@@ -78,9 +78,9 @@ def locate(keys: Keys, path: Iterable[str | int]) -> str:
     node: Any = keys
     place = keys.place
     for part in path:
-        if (isinstance(node, Keys) and isinstance(part, str) and part in node) or (
-            isinstance(node, Items) and isinstance(part, int) and part < len(node)
-        ):
+        if isinstance(node, Keys) and part in node:
+            node, place = node[str(part)], node.places[str(part)]
+        elif isinstance(node, Items) and isinstance(part, int) and part < len(node):
             node, place = node[part], node.places[part]
         elif isinstance(node, Keys):
             return f"{place}: {part}"

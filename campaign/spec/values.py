@@ -4,6 +4,7 @@ import math
 import os
 import re
 import signal
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from typing import Annotated, Any
@@ -37,8 +38,8 @@ def text(value: Any) -> str:
     if not isinstance(value, str | int | float | os.PathLike):
         raise ValueError(f"expected text, not {shown(value)}; quote text that holds brackets or `: `")
     typed = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-    if "\0" in typed:
-        raise ValueError("cannot hold a NUL character")
+    if re.search("[\0\ud800-\udfff]", typed):
+        raise ValueError("holds a NUL, or bytes that are not UTF-8")
     return str(typed)
 
 
@@ -56,10 +57,16 @@ def word(value: Any) -> str:
     return text(value).strip().lower() if isinstance(value, Bare | str | int | float) else ""
 
 
+def safe_name(typed: str) -> str:
+    """The nearest name that `name` accepts, or nothing."""
+    unaccented = unicodedata.normalize("NFKD", typed).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", unaccented).strip("-")[:100]
+
+
 def name(value: Any) -> str:
     typed = text(value)
     if not re.fullmatch(NAME_PATTERN, typed):
-        safe = re.sub(r"[^A-Za-z0-9_]+", "-", typed).strip("-")[:100]
+        safe = safe_name(typed)
         raise ValueError(
             f"{typed!r:.60} is not a safe name: use up to 100 letters, digits, _ and -, with no - in front"
             + (f", such as {safe}" if safe else "")

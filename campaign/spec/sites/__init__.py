@@ -135,6 +135,6 @@ def _no_such_site(target: str, file: Path, *, in_file: bool) -> str:
     close = nearest(target, builtin_sites())
     return (
         f"unknown site {target}; "
-        + (f"did you mean {close}? " if close else "")
-        + f"The built-in sites are {listing(builtin_sites())}; a site file's path works too"
+        + (f"did you mean {close}? Otherwise " if close else "")
+        + f"choose from {listing(builtin_sites())}, or give a site file's path"
     )

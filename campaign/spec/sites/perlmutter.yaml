@@ -3,9 +3,9 @@ scheduler: slurm
 launcher: srun
 needs_account: true
 directives: [-C gpu, --gpus-per-node=4]
-queues:
+queues:  # NERSC's table of limits could not be read: 48h and 5 jobs are unconfirmed
   regular: {qos: true, max_walltime: 48h}
-  debug: {qos: true, max_nodes: 8, max_walltime: 30m, max_jobs: 5, chaining: false, automatic: false}
+  debug: {qos: true, max_jobs: 5, chaining: false, automatic: false}
   preempt: {qos: true, min_walltime: 2h, max_walltime: 48h, automatic: false}
   premium: {qos: true, max_walltime: 48h, automatic: false}
 
