@@ -98,7 +98,9 @@ def _stages(campaign: Keys, site: Site, folder: Path, problems: Problems) -> dic
         keys.place = place
         if written[name] is None and problems.count:  # it was not a mapping, which has been said
             continue
-        if not bodies(keys) and (close := nearest(name, [other for other in written if other != name])):
+        # A misspelt `--set` must not add a stage that runs the default command.
+        has_body = bodies(written.section(name) if place.startswith("--set") else keys)
+        if not has_body and (close := nearest(name, [other for other in written if other != name])):
             problems.add(place, f"needs a command, a recipe or a function; or did you mean {close}?")
         elif draft := draft_stage(name, keys, site, folder, problems):
             drafts[name] = draft

@@ -110,3 +110,7 @@ def test_defaults_do_not_make_a_stage_wait_for_itself(load):
 def test_default_arguments_pass_over_commands(load):
     stages = load(FILE, "defaults.with.seed=7").stages
     assert (stages["prep"].arguments, stages["sft"].arguments["seed"]) == ({}, 7)
+
+
+def test_a_misspelt_override_adds_no_stage(refusal):
+    assert "did you mean sft?" in refusal(FILE, "defaults.command=x", "stages.sftt.nodes=2")
