@@ -1,7 +1,7 @@
 """Optimizer state keyed by parameter name, so that it survives resharding.
 
-torch's `get_state_dict` takes a dummy step on an optimizer with no state, and its counterpart restores only what
-the new optimizer already has. Here the checkpoint says which tensors exist, and exactly those are allocated.
+torch's `get_state_dict` takes a dummy step on an optimizer with no state, and its counterpart restores only
+what the new optimizer already has. Here the checkpoint says which tensors exist, and those are allocated.
 """
 
 from collections.abc import Mapping

@@ -41,7 +41,7 @@ def setup(device: str | None = None, backend: str | None = None, *, timeout: flo
     if backend:
         dist.init_process_group(
             backend,
-            store=dist.HashStore() if world_size == 1 else None,
+            store=dist.HashStore() if world_size == 1 else None,  # type: ignore[attr-defined]
             rank=rank,
             world_size=world_size,
             timeout=timedelta(seconds=timeout),

@@ -129,7 +129,7 @@ def check_fit(tensors: Mapping[str, Tensor], metadata: Metadata) -> None:
 
 
 def unpack(packed: Tensor) -> dict[str, Any]:
-    own: dict[str, Any] = torch.load(io.BytesIO(packed.numpy()), map_location="cpu", weights_only=False)
+    own: dict[str, Any] = torch.load(io.BytesIO(packed.numpy().data), map_location="cpu", weights_only=False)
     return own
 
 

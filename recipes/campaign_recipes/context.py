@@ -101,9 +101,7 @@ class Context:
     def _note_cut(self, rows: Rows[Any], index: int, length: int, room: int) -> None:
         if length > room and not self._said_cut:
             self._said_cut = True
-            self.say(
-                f"{rows.where(index)} has {length} tokens; it and others like it are cut to {room} (see seq_len)"
-            )
+            self.say(f"{rows.where(index)} has {length} tokens; such rows are cut to {room} (see seq_len)")
 
     def _open_source(self, config: dict[str, Any] | str | None, tokenizer: str | None) -> source.Source:
         folder = _input("model")

@@ -14,7 +14,7 @@ Number = TypeVar("Number", int, float)
 
 
 class Layout:
-    """Ranks form a grid of replicas x shards x tensor_parallel. Neighbours on the last axis see the same data."""
+    """A grid of replicas x shards x tensor_parallel. Neighbours on the last axis see the same data."""
 
     def __init__(self, runtime: Runtime, tensor_parallel: int, shards: int | None) -> None:
         self.device, self.world_size, self.tensor_parallel = (

@@ -45,8 +45,9 @@ def train(
     """Resume, call `advance` for each remaining step, and export. `data` holds the position in the data."""
     policy = learner.policy
     context.say(
-        f"training {context.source.config.model_type} with {context.parameters:,} parameters on {context.layout}: "
-        f"{arguments.steps} steps of {arguments.batch_size} rows, peak rate {learner.peak_lr:g}, {policy.dtype}"
+        f"training {context.source.config.model_type} with {context.parameters:,} parameters "
+        f"in {policy.dtype} on {context.layout}: "
+        f"{arguments.steps} steps of {arguments.batch_size} rows, peak rate {learner.peak_lr:g}"
     )
     log = _Log(context, arguments)
     with Checkpointer(

@@ -20,8 +20,8 @@ def exact_match(completion: str, answer: str) -> float:
 class Reward:
     """Calls `module:function` with the arguments that it names.
 
-    They are `completion`, `prompt`, `answer`, `row` and the row's own keys. A function that takes `completions`,
-    as TRL's do, is called once with a list for each.
+    They are `completion`, `prompt`, `answer`, `row` and the row's own keys. A function that takes
+    `completions`, as TRL's do, is called once with a list for each.
     """
 
     def __init__(self, name: str) -> None:

@@ -8,7 +8,8 @@ from campaign_recipes.data.examples import Example, Messages
 # For tokenizers that have no template. It is saved with the model, so later stages prompt it the same way.
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
-    "{{ message.role }}:\n{{ message.content }}{{ eos_token if message.role == 'assistant' else '' }}{{ '\n' }}"
+    "{{ message.role }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '' }}{{ '\n' }}"
     "{% endfor %}{% if add_generation_prompt %}assistant:{{ '\n' }}{% endif %}"
 )
 
@@ -27,7 +28,7 @@ class Sample:
         return sum(self.scored[1:])
 
     def cut(self, length: int) -> "Sample":
-        """At most `length` tokens. The end goes first; the start too, if otherwise no answer would be left."""
+        """At most `length` tokens. The end goes first; the start too, if no answer would be left."""
         first = self.scored.index(True) if True in self.scored else 0
         begin = 0 if first < length else min(first - length // 2, len(self.tokens) - length)
         return Sample(self.tokens[begin : begin + length], self.scored[begin : begin + length])

@@ -1,8 +1,8 @@
 """A corpus of any size as an endless stream of full sequences.
 
 The corpus is cut into blocks of bytes. Each row of the global batch is a lane that reads block after block,
-and the lanes start evenly spread. So nothing is indexed or skipped through, a batch mixes the whole corpus, and
-the position is two numbers a lane, however many ranks share the lanes.
+and the lanes start evenly spread. So nothing is indexed or skipped through, a batch mixes the whole corpus,
+and the position is two numbers a lane, however many ranks share the lanes.
 """
 
 import bisect
@@ -87,7 +87,7 @@ class Corpus:
         if len(wrong := np.flatnonzero((ids < 0) | (ids >= self._form.vocabulary))):
             raise BadInput(
                 f"{file.path}: token {begin // stored.itemsize + wrong[0]} is {ids[wrong[0]]}, outside the "
-                f"vocabulary of {self._form.vocabulary}; check the tokenizer, and token_dtype ({stored.dtype})"
+                f"vocabulary of {self._form.vocabulary}; check tokenizer and token_dtype ({stored.dtype})"
             )
         return ids
 

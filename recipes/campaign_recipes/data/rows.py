@@ -45,7 +45,7 @@ class Rows(Generic[T]):
         return self._read(file, offset, row)
 
     def where(self, index: int) -> str:
-        number, offset, _ = self._index[index].tolist()
+        number, offset, _ = map(int, self._index[index])
         return self._files[number].where(offset)
 
     def shuffled(self, position: int, seed: int) -> int:

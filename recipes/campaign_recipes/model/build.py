@@ -29,7 +29,7 @@ def skeleton(config: Any) -> Any:
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     build: Any = AutoModelForCausalLM.from_config
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         try:
             return build(copy.deepcopy(config), dtype=torch.float32)
         except ValueError as error:
@@ -68,7 +68,7 @@ def materialize(model: Any, layout: Layout, dtype: torch.dtype, *, initialize: b
         if layout.tensor_mesh:
             tensor_parallel.apply(layer, plan, layout.tensor_mesh)
         if recompute:
-            layer.forward = functools.partial(_recomputed, layer.forward)  # type: ignore[method-assign]
+            layer.forward = functools.partial(_recomputed, layer.forward)
         if layout.data_mesh:
             fully_shard(layer, mesh=layout.data_mesh, mp_policy=policy)
     if layout.data_mesh:

@@ -1,6 +1,6 @@
 """Generation on a sharded model.
 
-`generate()` would apply the model's own sampling settings, such as top-k, which GRPO's gradient knows nothing of.
+`generate()` would apply the model's own sampling settings, such as top-k, which GRPO's gradient ignores.
 """
 
 import contextlib
@@ -28,8 +28,8 @@ def complete(
 ) -> list[list[int]]:
     """Each prompt's continuation, with its stop token.
 
-    `draws` holds a uniform number for each prompt and position, so that a sample does not depend on which rank
-    makes it. Without them the likeliest token is taken.
+    `draws` holds a uniform number for each prompt and position, so that a sample does not depend on which
+    rank makes it. Without them the likeliest token is taken.
     """
     answers: list[list[int]] = []
     with _gathered(policy), policy.precision():

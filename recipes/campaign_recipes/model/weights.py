@@ -50,7 +50,9 @@ def _load_hugging_face(targets: Mapping[str, Tensor], prefix: str, folder: Path)
         for path in _safetensors(folder):
             file: Any = stack.enter_context(safe_open(path, "pt"))
             stored |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        sources = {name: stored.get(name, stored.get(name.removeprefix(f"{prefix}."))) for name in targets}
+        sources: dict[str, Any] = {
+            name: stored.get(name, stored.get(name.removeprefix(f"{prefix}."))) for name in targets
+        }
         if any(
             source is None or source.get_shape() != list(targets[name].shape)
             for name, source in sources.items()
@@ -84,7 +86,8 @@ def _safetensors(folder: Path) -> list[Path]:
 
 def _converted(folder: Path) -> dict[str, Any]:
     """Weights that transformers has to rename or fuse as it loads. Every rank then holds the whole model."""
-    whole, report = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
+    open_model: Any = AutoModelForCausalLM.from_pretrained
+    whole, report = open_model(folder, dtype="auto", output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise BadInput(f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}")
     return dict(whole.state_dict())
