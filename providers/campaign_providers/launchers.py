@@ -111,9 +111,10 @@ def _pals(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> l
 
 
 def _mpich(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
-    command = [_program("mpich", env), *_layout(placement, "-ppn"), "-genvall"]
+    command = [_program("mpich", env), *_layout(placement, "-ppn"), "-genvall", "-disable-auto-cleanup"]
     if placement.cpu_bind and not placement.helper:
         command += ["-bind-to", placement.cpu_bind]
+    argv = ("/bin/sh", "-c", f"exec {shlex.join(argv)} </dev/null")  # its ranks' stdin never ends
     return [_launch(command, placement, argv, _for_inner_srun(env))]
 
 
@@ -125,11 +126,8 @@ def _openmpi(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -
     for name in env:  # other nodes get only what is named; Slurm sets its own there
         if name.isidentifier() and not name.startswith(("SLURM", "OMPI_MCA_", "PMIX_")):
             command += ["-x", name]
-    defaults = {
-        "OMPI_MCA_orte_abort_on_non_zero_status": "0",
-        "PRTE_MCA_state_base_error_non_zero_exit": "0",
-    }
-    return [_launch(command, placement, argv, defaults | _for_inner_srun(env))]
+    # It can be told to spare the other ranks when one fails, but then exits 0.
+    return [_launch(command, placement, argv, _for_inner_srun(env))]
 
 
 def _mpiexec(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:

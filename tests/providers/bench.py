@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 import sys
 import uuid
 
@@ -9,8 +10,10 @@ import pytest
 
 from campaign_providers.clients import scheduler_client
 from campaign_providers.jobs import JobRequest, SchedulerError
+from campaign_providers.local.processes import identify
 from tests.support.waiting import wait_for
 
+SLURM_MARKS = [pytest.mark.slurm, pytest.mark.xdist_group("providers-slurm")]
 PRINT_ALLOCATION = """
 import dataclasses, json, pathlib, sys
 from campaign_providers.clients import scheduler_client
@@ -77,6 +80,22 @@ class Bench:
 
 def on(*kinds):
     """Run a test with the `bench` fixture on each of these schedulers."""
-    shared = [pytest.mark.slurm, pytest.mark.xdist_group("providers-slurm")]
-    params = [pytest.param(kind, marks=shared if kind == "slurm" else []) for kind in kinds]
+    params = [pytest.param(kind, marks=SLURM_MARKS if kind == "slurm" else []) for kind in kinds]
     return pytest.mark.parametrize("bench", params, indirect=True)
+
+
+def fake_client(folder, monkeypatch, name, script):
+    """Put a shell script first on PATH, in place of a scheduler's command."""
+    (folder / "fakes").mkdir(exist_ok=True)
+    path = folder / "fakes" / name
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    monkeypatch.setenv("PATH", str(path.parent), prepend=":")
+
+
+def replying(code, out="", err=""):
+    return f"printf %s {shlex.quote(out)}; printf %s {shlex.quote(err)} >&2; exit {code}"
+
+
+def is_gone(pid):
+    return identify(int(pid)) is None

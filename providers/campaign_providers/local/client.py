@@ -10,13 +10,12 @@ from pathlib import Path
 
 from campaign_providers.environment import LOCAL_JOB, outside_local_job
 from campaign_providers.jobs import Allocation, Deferred, JobInfo, JobRequest, Refused, Unanswered
-from campaign_providers.local.processes import here, identify
+from campaign_providers.local.processes import KEEPER, here, identify
 from campaign_providers.local.state import Job, Record
 from campaign_providers.script import job_script
 
 # The shell leaves at once, so the keeper is nobody's child and belongs to no caller's session.
 _DETACH = 'exec 3<&0; "$@" <&3 3<&- >/dev/null & echo $!'
-_KEEPER = "import sys; sys.path.append(sys.argv[2]); from campaign_providers.local.keeper import main; main()"
 
 
 class LocalScheduler:
@@ -92,7 +91,7 @@ class LocalScheduler:
 
     def _start_keeper(self, job: Job, request: JobRequest) -> None:
         """The job exists from the moment its record is written. Without one, the keeper leaves."""
-        keeper = [sys.executable, "-P", "-c", _KEEPER, str(job.folder), str(Path(__file__).parents[2])]
+        keeper = [sys.executable, "-P", "-c", KEEPER, str(job.folder), str(Path(__file__).parents[2])]
         with (
             (job.folder / "keeper.log").open("ab") as log,
             subprocess.Popen(

@@ -17,6 +17,7 @@ import psutil
 from campaign_providers.environment import LOCAL_JOB
 
 KILL_AFTER = 5.0  # seconds from TERM to KILL
+KEEPER = "import sys; sys.path.append(sys.argv[2]); from campaign_providers.local.keeper import main; main()"
 _HAS_PROC = sys.platform == "linux"
 
 
@@ -71,7 +72,7 @@ def identify(pid: int) -> Process | None:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return None
-        return Process(pid, f"{process.create_time():.3f}")
+        return Process(pid, str(hash(process)))  # of the kernel's start time, which create_time() adjusts
     except (FileNotFoundError, ProcessLookupError, IndexError, psutil.NoSuchProcess):
         return None
 
@@ -99,6 +100,8 @@ def _members(mark: str, session: int | None, known: set[Process]) -> set[Process
     for pid in psutil.pids():
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
+            if KEEPER in process.cmdline():  # another job, even if one of ours has adopted it
+                continue
             children.setdefault(process.ppid(), []).append(pid)
             if os.getsid(pid) == session or process.environ().get(LOCAL_JOB) == mark:
                 pids.add(pid)

@@ -96,7 +96,7 @@ class Job:
         if self.read() != record:  # the keeper's last words came between our two looks
             return self._info()
         ending: Ending = "cancelled" if cancelled else "failed"
-        return JobInfo(self.id, "ended", record.name, ending, reason="its keeper process was killed")
+        return JobInfo(self.id, "ended", record.name, ending, reason="its keeper process died")
 
     def _info_from_afar(self, record: Record) -> JobInfo:
         if record.place.host == here().host:

@@ -39,6 +39,7 @@ _GONE = r"unknown job id|job has finished"
 _NOT_QUEUED = rf"{_GONE}|invalid for state|while job (is )?running"
 _JOB_ID = re.compile(r"^\s*(\d+(?:\.[\w.@-]+)?)\s*$", re.MULTILINE)
 _JSON = ("-F", "json")
+_RELEASE_SECONDS = 1.0
 
 # A job's attributes, why there is no answer, or None if the server has no trace of it.
 Answer = Attributes | SchedulerError | None
@@ -165,7 +166,8 @@ class PbsScheduler:
         others = [parent for parents in waiting.values() for parent in parents if number(parent) not in known]
         known |= {number(job): answer for job, answer in self._ask(others).items()}
         suspects = [job for job in waiting if all(_is_over(known[number(parent)]) for parent in waiting[job])]
-        # Look again, since a parent may have ended normally after its child was read.
+        if suspects:  # a parent may have ended normally just now, so give PBS a moment and look again
+            time.sleep(_RELEASE_SECONDS)
         return [job for job, answer in self._ask(suspects).items() if _awaited(answer)]
 
     def _ids_named(self, name: str) -> list[str]:
@@ -184,7 +186,9 @@ class PbsScheduler:
         """JSON can be invalid or stop after the first job, so ask in other ways about those left out."""
         answers: dict[str, Answer] = {}
         pending = list(dict.fromkeys(ids))
-        rounds = [(pending, _JSON), (pending, ()), *(([job], _JSON) for job in pending if len(pending) > 1)]
+        rounds = [(pending, ("-x", "-f", *_JSON)), (pending, ("-x", "-f"))]
+        rounds += [([job], ("-x", "-f", *_JSON)) for job in pending if len(pending) > 1]
+        rounds += [([job], ("-f", *_JSON)) for job in pending]
         failure: SchedulerError = Unanswered("qstat left it out of its reply")
         for batch, options in rounds:
             if not (missing := [job for job in batch if job not in answers]):
@@ -203,7 +207,8 @@ class PbsScheduler:
         return {job: answers.get(job, failure) for job in pending}
 
     def _qstat(self, ids: list[str], options: tuple[str, ...]) -> Reply:
-        reply = run(["qstat", *(["-x"] if self._has_history else []), "-f", *options, *ids], _environment())
+        options = tuple(option for option in options if option != "-x" or self._has_history)
+        reply = run(["qstat", *options, *ids], _environment())
         if self._has_history and reply.says(_NO_HISTORY):  # with -x it then lists nothing, and exits 0
             self._has_history = False
             return self._qstat(ids, options)

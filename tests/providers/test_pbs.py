@@ -1,0 +1,121 @@
+"""Traps of PBS. Those that need no switch also run against a real server."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from campaign_providers.clients import scheduler_client
+from campaign_providers.jobs import Deferred, Unanswered
+from tests.providers.bench import fake_client, on
+from tests.support.waiting import wait_for
+
+pytestmark = on("pbs")
+
+
+def test_walltime_ends_a_job_and_its_successor_runs(bench):
+    first = bench.submit("sleep 300", walltime=1)
+    assert bench.ended(bench.submit(after=first)).ending == "completed"
+    assert bench.ended(first).ending == "walltime"
+
+
+def test_a_hold_is_stuck_only_when_nothing_will_lift_it(bench):
+    first = bench.start_gated()
+    second = bench.submit(after=first)
+    third = bench.submit(after=second)
+    assert not bench.info(third).stuck
+    assert [row[:2] for row in bench.cluster.queue()] == sorted([(first, "R"), (second, "H"), (third, "H")])
+    bench.cluster.client("qhold", second)
+    assert bench.info(second).held
+    bench.cancel(second)
+    stranded = bench.info(third)
+    assert (stranded.state, stranded.stuck, stranded.held) == ("queued", True, False)
+
+
+def test_a_job_is_not_rerun_and_site_directives_cannot_undo_that(bench):
+    job = bench.start_gated(directives=("-r y", "-l place=scatter", "-l walltime=00:00:30"))
+    listing = bench.cluster.client("qstat", "-f", job)
+    for line in ("Rerunable = False", "place = scatter\n", "walltime = 00:05:00"):
+        assert line in listing
+
+
+def test_without_history_live_jobs_are_seen_and_dependencies_still_work(bench):
+    bench.cluster.history = False
+    first = bench.start_gated()
+    assert bench.info(first).state == "running"
+    bench.open_gate()
+    wait_for(lambda: bench.info(first).state == "ended", "the job to be forgotten")
+    second = bench.submit("echo ran", after=first)
+    wait_for(lambda: not bench.cluster.queue(), "the successor to end")
+    assert bench.log(second) == "ran\n"
+
+
+def test_a_parent_that_is_forgotten_during_the_submission_loses_no_job(bench, monkeypatch):
+    bench.cluster.history = False
+    first = bench.start_gated()
+    end_parent = f"touch gate; while qstat -f {first} >/dev/null 2>&1; do sleep 0.05; done"
+    fake_client(bench.folder, monkeypatch, "qsub", f'{end_parent}; exec {shutil.which("qsub")} "$@"')
+    second = bench.submit("echo ran", after=first)
+    wait_for(lambda: not bench.cluster.queue(), "the successor to end")
+    assert bench.log(second) == "ran\n"
+
+
+def test_extra_nodes_stay_within_the_queue_and_the_machine(bench):
+    def size(job):
+        return bench.cluster.server.jobs[job].nodes
+
+    bench.cluster.max_nodes = None
+    first, hosts = bench.start_gated(), tuple("abcdef")
+    assert size(bench.submit(after=first, nodes=2, exclude=hosts)) == 4
+    assert size(bench.submit(after=first, nodes=2, exclude=hosts, max_nodes=3)) == 3
+    bench.cluster.max_nodes = 3
+    job = bench.submit(after=first, nodes=2, exclude=hosts)
+    assert size(job) == 3
+
+    client = scheduler_client("pbs", bench.folder, account="Project")
+    client.exclude(job, replace(bench.requests[job], exclude=(), select="system=polaris"))
+    assert bench.cluster.server.calls[-1] == ["qalter", "-A", "Project", "-l", "select=2:system=polaris", job]
+    client.exclude(job, bench.requests[job])
+    assert size(job) == 3
+
+
+def test_a_queue_limit_defers(bench):
+    bench.cluster.max_queued = 1
+    with pytest.raises(Deferred, match="per-user limit"):
+        bench.submit(after=bench.start_gated())
+
+
+def test_an_outage_is_not_an_ending(bench):
+    job = bench.start_gated()
+    bench.cluster.outage = True
+    assert bench.info(job).state == "unknown"
+    with pytest.raises(Unanswered):
+        bench.client.find(bench.requests[job].name)
+    with pytest.raises(Unanswered):
+        bench.cancel(job)
+    with pytest.raises(Deferred):
+        bench.submit()
+    bench.cluster.outage = False
+    assert bench.info(job).state == "running"
+
+
+def test_a_submission_that_timed_out_is_found_by_name(bench, monkeypatch):
+    bench.cluster.frozen = True
+    with monkeypatch.context() as patch:
+        patch.setenv("CAMPAIGN_SCHEDULER_TIMEOUT", "1")
+        with pytest.raises(Unanswered):
+            bench.submit("sleep 300", name="late")
+    bench.cluster.frozen = False
+    (row,) = bench.cluster.queue()
+    assert [info.id for info in bench.client.find("late")] == [row[0]]
+    fake_client(bench.folder, monkeypatch, "qselect", "exit 127")
+    assert [info.id for info in bench.client.find("late")] == [row[0]]
+
+
+def test_a_job_without_clients_still_knows_its_hosts(bench):
+    bench.cluster.clients_on_nodes = False
+    bench.cluster.hosts = ("a.hsn.example.test", "b.hsn.example.test")
+    job = bench.submit_reporter(nodes=2)
+    assert bench.report(job) == {
+        "pbs": {"job": job, "hosts": ["a.hsn.example.test", "b.hsn.example.test"], "deadline": None}
+    }
