@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from campaign.policy.logs.findings import Finding
 from campaign.policy.logs.origin import Origin, Placement
 from campaign.policy.logs.table import Kind
 
 VICTIM = (Kind.ROUTE, Kind.TIMEOUT, Kind.LOST, Kind.AWAITED)
-SIGILL, SIGABRT, SIGBUS, SIGKILL, SIGSEGV, SIGTERM = -4, -6, -7, -9, -11, -15
+SIGABRT, SIGKILL, SIGSEGV, SIGTERM = -6, -9, -11, -15
 _SENT_BY_LAUNCHER = (SIGTERM, -1, -2, -13)
 
 
@@ -43,15 +44,14 @@ class Scene:
         everyone = len(self.placement.hosts) or len(self.reporters(self.findings) | hosts)
         return len(hosts) >= (2 if self.placement.hosts else 3) and 2 * len(hosts) > everyone
 
+    def before_teardown(self, kind: Kind) -> list[Finding]:
+        ending = (Kind.TEARDOWN, Kind.WALLTIME, Kind.PREEMPTED)
+        earlier = takewhile(lambda each: each.kind not in ending, self.findings)
+        return [each for each in earlier if each.kind is kind and not each.tentative]
+
     def own_exits(self) -> list[Finding]:
         """The processes that ended before anyone began to end them."""
-        exits = []
-        for finding in self.findings:
-            if finding.kind in (Kind.TEARDOWN, Kind.WALLTIME, Kind.PREEMPTED):
-                break
-            if finding.kind is Kind.EXIT and finding.status not in _SENT_BY_LAUNCHER:
-                exits.append(finding)
-        return exits
+        return [each for each in self.before_teardown(Kind.EXIT) if each.status not in _SENT_BY_LAUNCHER]
 
     def author(self, finding: Finding) -> set[str]:
         """Who printed an unlabelled error: the only host, or the only one that then failed by itself."""
@@ -68,11 +68,20 @@ class Scene:
     def lone_death(self) -> Finding | None:
         """The exit of a rank that was killed or aborted on one host, with the others only reacting."""
         exits = [each for each in self.own_exits() if self.reporter(each)]
-        deaths = [each for each in exits if each.status in (SIGKILL, SIGABRT, SIGBUS, SIGILL)]
+        deaths = [each for each in exits if each.status in (SIGKILL, SIGABRT)]
         victims = self.of(*VICTIM)
         reacting = self.reporters(victims)
+        waiting = {self.placement.rank_of(each.origin) for each in victims if self.reporter(each)}
+        # A killed rank's neighbours on its host are victims too, if they are known to be other ranks.
         suspects = [
-            each for each in deaths if self.reporter(each) not in reacting or self._only_neighbours(each)
+            each
+            for each in deaths
+            if self.reporter(each) not in reacting
+            or (
+                each.status == SIGKILL
+                and waiting.isdisjoint({None, self.placement.rank_of(each.origin)})
+                and self.placement.rank_of(each.origin) is not None
+            )
         ]
         if self._incomplete or len(self.reporters(suspects)) != 1:
             return None
@@ -86,14 +95,6 @@ class Scene:
         if earlier - reacting - {self.reporter(death)}:
             return None
         return death
-
-    def _only_neighbours(self, death: Finding) -> bool:
-        """Whether the victims on a dead rank's host are all known to be other ranks."""
-        host, rank = self.reporter(death), self.placement.rank_of(death.origin)
-        ranks = {
-            self.placement.rank_of(each.origin) for each in self.of(*VICTIM) if self.reporter(each) == host
-        }
-        return death.status == SIGKILL and rank is not None and ranks.isdisjoint({None, rank})
 
     def common_end(self) -> set[str]:
         """The one host that is an end of every failed route, when there are several routes."""

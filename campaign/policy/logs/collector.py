@@ -6,14 +6,20 @@ from dataclasses import dataclass
 from campaign.policy.logs.findings import Finding, Findings, Trail, quote
 from campaign.policy.logs.lines import readable
 from campaign.policy.logs.origin import NOWHERE, Origin, Placement, expand, numbers
-from campaign.policy.logs.table import Kind, Table
+from campaign.policy.logs.table import Kind, Rule, Table
 
 _WARNING = re.compile(r"\b(?:WARN(?:ING)?|[wW]arning|INFO|DEBUG|\w+Warning)\b|^\[?W\d{0,4}[ \]]|\]\[[WID]\]")
 _HANDLED = re.compile(
     r"(?i)\bretrying\b|\bwill (?:retry|try again)|\bwillRetry=1|\b(?:retry|attempt) \d+ ?(?:/|of) ?\d|\bskipping\b|"
     r"\bignor(?:ing|ed)\b|\bfalling back\b|\bcontinuing\b|\bnon-?fatal\b|\brecovered\b"
 )
-_RAISED = re.compile(r"\s*(?:[\w.]*(?:Error|Exception|Unreadable)|what\(\)):")
+_RAISED = re.compile(
+    r"(?:.{0,120}?\]:? ?)??\s*(?:[\w.]{1,120}(?:Error|Exception|Unreadable)|what\(\))(?::|$)"
+)
+_ANY_EXCEPTION = Rule(
+    Kind.EXCEPTION, r"(?:\w+\.)+[A-Z]\w+(?:: |$)|(?:[A-Z][a-z]+){2,}(?:: |$)|Exception\b", ()
+)
+_TRACEBACK_LINES = 500
 _SOURCE_CODE = re.compile(r"\s+(?:raise|except|assert|if|return|print|logger|warnings)\b[ (.]|\s*\++ \w")
 _SIGNALS = {
     "Killed": 9,
@@ -52,20 +58,38 @@ class Collector:
         self._table = table
         self._threads: dict[Origin, _Thread] = {}
         self._in_worker = False
+        self._lines_to_follow = 0
 
     def read(self, block: str) -> None:
         done = 0
         for start, end in self._table.sieve.spans(block):
+            done = self._follow_tracebacks(block, done, start)
             self._read_steps(block[done : end + 1])
             self._read_line(readable(block[start:end]))
             done = end + 1
-        self._read_steps(block[done:])
+        self._read_steps(block[self._follow_tracebacks(block, done, len(block)) :])
+
+    def _follow_tracebacks(self, block: str, start: int, stop: int) -> int:
+        """Read every line for a while, since an exception may have any name. Returns how far it got."""
+        while self._lines_to_follow and start < stop:
+            end = block.index("\n", start) + 1
+            self._lines_to_follow -= 1
+            self._read_steps(block[start:end])
+            line = readable(block[start : end - 1])
+            label, body = self.placement.split(line)
+            thread = self._threads.get(label)
+            if thread and thread.traceback and _ANY_EXCEPTION.regex.match(body):
+                finding = Finding(Kind.EXCEPTION, _ANY_EXCEPTION, quote(line), quote(body), label)
+                self._add_error(finding, thread, body, 0)
+            start = end
+        return start
 
     def _read_steps(self, block: str) -> None:
         for _ in range(self.trail.read(block)):
             self.findings.step()
             self.transfer, self.training, self._in_worker = None, True, False
             self._threads.clear()
+            self._lines_to_follow = 0
 
     def _read_line(self, line: str) -> None:
         label, body = self.placement.split(line)
@@ -93,7 +117,7 @@ class Collector:
             case Kind.ADDRESS:
                 self.placement.learn_address(groups["host"], origin)
             case Kind.TRACEBACK:
-                thread.traceback = origin
+                thread.traceback, self._lines_to_follow = origin, _TRACEBACK_LINES
                 finding.kind, finding.tentative = Kind.CRASH, True
                 self.findings.add(finding)
             case Kind.IGNORED:
@@ -142,10 +166,12 @@ class Collector:
         self.findings.add(finding)
 
     def _add_error(self, finding: Finding, thread: _Thread, body: str, start: int) -> None:
-        raised = bool(_RAISED.match(body)) or finding.kind is Kind.EXCEPTION
+        warned = _WARNING.search(
+            body, 0, start + 12 if start else _prefix_length(body)
+        ) and not _LOUD_WARNING.search(body)
+        raised = (_RAISED.match(body) and not warned) or (finding.kind is Kind.EXCEPTION and thread.traceback)
         if not raised and not finding.rule.custom:
-            warned = _WARNING.search(body, 0, start + 12) and not _LOUD_WARNING.search(body)
-            finding.tentative = bool(warned or _HANDLED.search(body))
+            finding.tentative = bool(warned or (finding.kind is not Kind.LINK and _HANDLED.search(body)))
         if finding.kind is Kind.CORRUPT and self._loading_checkpoint():
             finding.kind = Kind.CHECKPOINT
         if not raised:
@@ -166,6 +192,12 @@ class Collector:
     def _loading_checkpoint(self) -> bool:
         saving = self.transfer is not None and self.transfer.kind is Kind.SAVING
         return not (self.training or saving or self._in_worker)
+
+
+def _prefix_length(body: str) -> int:
+    """Where a logger's own words end: at the name of an exception, or soon."""
+    found = body.find("Error")
+    return found if 0 <= found < 160 else 12
 
 
 def _named(groups: dict[str, str]) -> tuple[Origin, ...]:

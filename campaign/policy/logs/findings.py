@@ -1,7 +1,6 @@
 """The recognised lines that training has not outlived."""
 
 import math
-import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache
@@ -38,11 +37,7 @@ def quote(text: str, focus: int = 0) -> str:
     """The text, cut to a readable length around `focus`."""
     start = focus - _QUOTE // 4 if len(text) > _QUOTE and focus > _QUOTE // 2 else 0
     cut = text[start : start + _QUOTE]
-    return (
-        ("..." if start else "")
-        + re.sub(r"\s+", " ", cut).strip()
-        + ("..." if text[start + _QUOTE :] else "")
-    )
+    return ("..." if start else "") + " ".join(cut.split()) + ("..." if text[start + _QUOTE :] else "")
 
 
 class Findings:
@@ -117,7 +112,9 @@ class Trail:
             return 0
         for line in losses.lines(block, backwards=True):
             if (parsed := parse(line)) and parsed.reading.loss is not None:
-                self.lost_loss = None if math.isfinite(parsed.reading.loss) else quote(line)
+                loss, grad_norm = parsed.reading.loss, parsed.reading.grad_norm or 0.0
+                hidden = loss == 0 and math.isnan(grad_norm)  # HF's Trainer logs a NaN loss as 0
+                self.lost_loss = quote(line) if hidden or not math.isfinite(loss) else None
                 break
         new = len(marks) - (marks[-1] == self._mark)
         self._mark = marks[0]

@@ -12,7 +12,8 @@ _LABEL = re.compile(
         \[rank(?P<rank>\d{{1,7}})\]:                     # torch.distributed
       | \[\d+,(?P<mpi_rank>\d{{1,7}})\]<std\w+>:         # Open MPI
       | \[(?P<hydra_rank>\d{{1,7}})\](?=\s)              # MPICH
-      | \[[a-z_]+\d+\]:                                  # torchrun; a local rank
+      | \[(?P<role>[a-z_]+)\d+\]:                        # torchrun; a local rank
+      | \[(?P<role_host>{_NAME}):\d{{1,2}}\]:?            # torchrun --role "$(hostname):"
       | (?P<task>\d{{1,7}}):(?=\s|\[|$)                  # srun
       | (?P<host>{_NAME})(?:\ (?P<pals_rank>\d{{1,7}}))?:(?=\s|$)  # PALS, pdsh
       | \(\w[\w.]*\ pid=\d+(?:,\ ip=(?P<address>[\d.]+))?\)        # Ray
@@ -89,7 +90,10 @@ class Placement:
                 if not self._is_host(name):
                     break
                 host = name
+            if (name := label["role_host"]) and self._is_host(name):
+                host = name
             host = host or label["address"]
+            self.tasks_are_nodes |= bool(label["role"])
             if number := label["rank"]:
                 rank = int(number)
             elif number := label["mpi_rank"] or label["hydra_rank"] or label["pals_rank"] or label["task"]:
@@ -132,8 +136,10 @@ class Placement:
 
     def host_of(self, origin: Origin) -> str | None:
         """The host as the job spells it; None when it is unknown or not one of the job's."""
-        if origin.host is not None:
-            return self.named(origin.host)
+        if origin.host is not None and (host := self.named(origin.host)):
+            return host
+        if origin.host is not None and not _ADDRESS.fullmatch(origin.host):
+            return None  # another machine's name: ranks cannot be trusted to be this job's
         if origin.task in self._tasks:
             return self.named(self._tasks[origin.task])
         if origin.rank in self._ranks:

@@ -10,7 +10,7 @@ __all__ = ["ProgressReader", "Reading"]
 
 _SAVED = r"(?:check ?point|ckpt|model|state|weights|snapshot|optimizer|shard)"
 _WORD = r"(?<![\w/.=-])(?:{})(?![\w/=-]|\.\w)".format
-_PHASE_HINT = r"(?:[sS]av|SAV)(?:ing|ed|e |ING|ED)|[wW]rit(?:ing|ten)|[wW]rote|[cC]heckpoint(?:ing| )"
+_PHASE_HINT = r"(?:[sS]av|SAV)(?:ing|ed|e |ING|ED)|[wW]riting (?:[a-z]+ )?(?:model|state|weights|snapshot|ckpt)|[cC]heckpoint"
 _PHASE_HINTS = (
     _PHASE_HINT,
     "[eE]val|EVAL|[vV]alidat|VALIDAT|val_loss|val loss",

@@ -17,7 +17,7 @@ _COUNT = r"\d{1,3}(?:,\d{3}){1,3}(?!\d)|\d{1,12}"
 _NUMBER = r"([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b))"
 _VALUE = rf"""["']?\s*[:=]?\s*["']?(?:tensor\()?{_NUMBER}"""
 _STEP = re.compile(
-    r"(?<![\w/.-])(?P<key>(?:(?:train(?:ing|er)?|global|Global|optim(?:izer)?|current)[_/]){0,2}"
+    r"(?=[tgGocsSiInu])(?<![\w/.-])(?P<key>(?:(?:train(?:ing|er)?|global|Global|optim(?:izer)?|current)[_/]){0,2}"
     r"(?:[sS]teps?|STEP|[iI]ter(?:ation)?|ITER(?:ATION)?|num_updates|update))"
     rf"""["']?\s*(?P<sign>[:=#])?\s*["'\[]?\s*(?P<step>{_COUNT})(?:\.0+)?(?![\w%]|[.:-]\d| ?m?s\b(?!=))"""
     rf"(?:\s*(?:/|of)\s*(?P<total>{_COUNT}))?"
@@ -89,6 +89,8 @@ def _loss(line: str) -> tuple[float | None, bool]:
     """The training loss, and whether the line holds a validation loss."""
     validation = False
     for match in _LOSS.finditer(line):
+        if not line[max(0, match.start() - 2) : match.start()].strip(" '\"{|,0123456789"):
+            return float(match[1]), validation
         before = _LAST_WORD.search(line, max(0, match.start() - 40), match.start())
         word = before[0] if before else ""
         if _OTHER_LOSS.match(word):
@@ -103,9 +105,14 @@ def _counter(line: str, measured: bool) -> re.Match[str] | None:
     best = None
     for match in _STEP.finditer(line):
         before = line[max(0, match.start() - 120) : match.start()]
-        if _QUALIFIED.search(before[-16:]):
+        if (
+            before[-2:-1].isalpha()
+            and _QUALIFIED.search(before[-16:])
+            and not (measured and before.endswith("of "))
+        ):
             continue
-        if best is None and _VALIDATION.search(before):
+        lower = before.lower()
+        if best is None and ("val" in lower or "test" in lower) and _VALIDATION.search(before):
             return None
         if not measured:
             plain = match["sign"] or match["total"] or not before[-2:].strip()[-1:].isalpha()
@@ -115,6 +122,8 @@ def _counter(line: str, measured: bool) -> re.Match[str] | None:
             best = match
             break
         best = best or match
+        if "lobal" not in line:
+            break
     if best and not measured and (_NOT_TRAINING.search(line) or _VALIDATION.search(line)):
         return None
     return best

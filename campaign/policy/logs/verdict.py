@@ -21,6 +21,10 @@ _HOST_FAULTS: dict[Kind, tuple[Scope, str]] = {
     Kind.FAULT: ("hardware", "A device faulted"),
     Kind.MOUNT: ("storage", "A folder could not be reached"),
 }
+_WARNINGS: dict[Scope, tuple[Kind, ...]] = {
+    "storage": (Kind.QUOTA, Kind.STORAGE, Kind.DETACHED),
+    "fabric": (*VICTIM, Kind.LINK),
+}
 _PLAIN_CAUSES: dict[Kind, tuple[Scope, Cause, str]] = {
     Kind.WALLTIME: ("scheduler", Cause.WALLTIME, "The job reached its time limit"),
     Kind.PREEMPTED: ("scheduler", Cause.PREEMPTED, "The scheduler took the job away"),
@@ -158,7 +162,7 @@ def _detached_host(scene: Scene) -> Diagnosis | None:
     findings = scene.of(Kind.DETACHED)
     hosts = {host for each in findings + scene.of(Kind.STORAGE) for host in scene.accused(each) or {""}}
     certain = len({each.origin for each in findings}) > 1 or any(
-        each.named or not each.fatal for each in findings
+        each.named or " kernel: " in each.line for each in findings
     )
     if len(hosts) != 1 or "" in hosts or not certain or len(scene.placement.hosts) == 1:
         return None
@@ -175,7 +179,7 @@ def _own_error(scene: Scene, log: Collector) -> Diagnosis | None:
         Kind.CHECKPOINT, Kind.CORRUPT
     )
     if not findings:
-        return _plain(_first_exceptions(scene))
+        return _plain(sorted(_first_exceptions(scene), key=lambda each: not each.fatal))
     first = findings[0]
     if first.kind not in local:
         same = [each for each in findings if each.kind is first.kind]
@@ -200,6 +204,8 @@ def _own_error(scene: Scene, log: Collector) -> Diagnosis | None:
 def _first_exceptions(scene: Scene) -> list[Finding]:
     """Unrecognised exceptions, without those that follow a lost peer, a death or a teardown."""
     death = scene.lone_death()
+    late_counts = bool(scene.own_exits()) and not scene.of(*VICTIM, Kind.LIBRARY)  # output lags behind exits
+    any_victim = bool(scene.of(*VICTIM))
     reacting = set()
     exceptions = []
     for finding in scene.findings:
@@ -208,10 +214,12 @@ def _first_exceptions(scene: Scene) -> list[Finding]:
         if finding.kind in VICTIM and any(part is not None for part in finding.origin):
             reacting.add(finding.origin)
         elif finding.kind is Kind.EXCEPTION and finding.origin not in reacting:
+            if not finding.fatal and (death or any_victim):
+                continue  # a stray "Error:" line is weaker than either
             exceptions.append(finding)
-        elif finding is death and death.status == SIGKILL:
-            break
-        elif finding.kind is Kind.TEARDOWN and scene.of(*VICTIM, Kind.LIBRARY):
+        elif (finding is death and death.status == SIGKILL) or (
+            finding.kind is Kind.TEARDOWN and not late_counts
+        ):
             break
     return exceptions
 
@@ -237,7 +245,7 @@ def _lone_death(scene: Scene, exit_code: int | None) -> Diagnosis | None:
 
 def _scheduler(scene: Scene) -> Diagnosis | None:
     """A job that hung or crashed before the scheduler ended it is not the scheduler's doing."""
-    if scene.of(Kind.TIMEOUT, Kind.ROUTE, Kind.AWAITED):
+    if scene.of(Kind.TIMEOUT, Kind.ROUTE, Kind.AWAITED) or (scene.of(Kind.LOST) and scene.own_exits()):
         return None
     return _plain(scene.of(Kind.WALLTIME) or scene.of(Kind.PREEMPTED))
 
@@ -275,22 +283,18 @@ def _network(scene: Scene) -> Diagnosis | None:
 
 
 def _unexplained(scene: Scene, log: Collector, exit_code: int | None) -> Diagnosis:
-    crashes = scene.of(Kind.CRASH) + scene.own_exits()
+    crashes = scene.before_teardown(Kind.CRASH) + scene.own_exits()
     # Retries that never ended in another step are the best lead.
-    for kinds, scope in (
-        ((Kind.QUOTA, Kind.STORAGE, Kind.DETACHED), "storage"),
-        ((*VICTIM, Kind.LINK), "fabric"),
-    ):
+    for scope, kinds in _WARNINGS.items():
         if not crashes and (warnings := scene.of(*kinds, tentative=True)):
-            scopes: dict[str, Scope] = {"storage": "storage", "fabric": "fabric"}
-            return _diagnosis(scopes[scope], Cause.UNEXPLAINED, "The run ended after a warning", warnings)
+            return _diagnosis(scope, Cause.UNEXPLAINED, "The run ended after a warning", warnings)
     if exit_code == IDLE_WATCHDOG and not crashes:
         if log.transfer:
             return _diagnosis("storage", Cause.UNEXPLAINED, "Output stopped at a checkpoint", [log.transfer])
         if line := log.trail.last_step:
             return Diagnosis("fabric", Cause.UNEXPLAINED, f'Output stopped after "{line}"', evidence=(line,))
         return Diagnosis("fabric", Cause.UNEXPLAINED, "Output stopped before the first step, with no error.")
-    signalled = exit_code in (SIGTERM, 128 - SIGTERM) and not crashes
+    signalled = not crashes and (exit_code in (SIGTERM, 128 - SIGTERM) or bool(scene.of(Kind.TEARDOWN)))
     scope_of_ending: Scope = "scheduler" if signalled else "software"
     summary = "The run was ended from outside" if signalled else "The run failed with no known error"
     if evidence := crashes or scene.of(Kind.EXIT, Kind.TEARDOWN, Kind.CRASH, tentative=True):
