@@ -111,6 +111,9 @@ class Context:
         if self.arguments.chat_template:
             opened.tokenizer.chat_template = read_text(Path(self.arguments.chat_template))
         opened.tokenizer.chat_template = opened.tokenizer.chat_template or PLAIN_TEMPLATE
+        # A base model's template often ends a reply with a token at which its generation would not stop.
+        if (closer := Encoder(opened.tokenizer).turn_end()) not in (None, *opened.stop_tokens):
+            opened.generation.eos_token_id = [*opened.stop_tokens, closer]
         return opened
 
     def _seq_len(self) -> int:

@@ -63,6 +63,20 @@ class Encoder:
             prompt + _replies(example), 0 if example.row.get("messages") else len(prompt), example
         )
 
+    def turn_end(self) -> int | None:
+        """The special token with which the chat template closes a reply, if it has one."""
+        example = Example([{"role": "user", "content": "a"}], "b", {})
+        try:
+            sample = self.lesson(example)
+        except (
+            ValueError,
+            NotImplementedError,
+            KeyError,
+        ):  # this model cannot chat, and may never be asked to
+            return None
+        last = [token for token, scored in zip(sample.tokens, sample.scored, strict=True) if scored][-1:]
+        return last[0] if last and last[0] in self._tokenizer.added_tokens_decoder else None
+
     def document(self, text: str) -> Sample:
         tokens = [*self._opened(self._ids(text)), self._end]
         return Sample(tokens, [True] * len(tokens))
