@@ -24,10 +24,23 @@ from campaign_providers.clients import scheduler_client
 from campaign_providers.jobs import JobRequest
 here = pathlib.Path.cwd()
 command = ("sh", "-c", "until [ -e gate ]; do sleep 0.1; done; echo $MINE")
-print(scheduler_client("local", here / "jobs").submit(JobRequest("a", command, 1, 99, here / "log", here)), flush=True)
+request = JobRequest("a", command, 1, 99, here / "log", here)
+print(scheduler_client("local", here / "jobs").submit(request), flush=True)
 os.killpg(0, signal.SIGKILL)
 """
-DETACH = f'{sys.executable} -c \'import subprocess as s; print(s.Popen(["sleep", "300"], start_new_session=True).pid)\''
+DAEMON = 'import subprocess; print(subprocess.Popen(["sleep", "300"], start_new_session=True).pid)'
+DETACH = f"{sys.executable} -c '{DAEMON}'"
+ADOPT_SUCCESSOR = """
+import ctypes, pathlib, time
+from campaign_providers.clients import scheduler_client
+from campaign_providers.jobs import JobRequest
+ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+here = pathlib.Path.cwd()
+client = scheduler_client("local", here / "jobs")
+request = JobRequest("next", ("true",), 1, 99, here / "log", here, after=client.allocation().job)
+print(client.submit(request), flush=True)
+time.sleep(300)
+"""
 
 
 def files(bench, job):
@@ -64,6 +77,14 @@ def test_leftovers_end_with_the_job(bench):
     job = bench.submit(f"{DETACH}; env -i sleep 300 & echo $!")
     assert bench.ended(job).ending == "completed"
     assert [is_gone(pid) for pid in bench.log(job).split()] == [True, True]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
+def test_a_successor_is_no_leftover_of_the_job_that_submitted_it(bench):
+    first = bench.submit((sys.executable, "-c", ADOPT_SUCCESSOR))
+    second = wait_for(lambda: bench.log(first).strip(), "the submission")
+    bench.cancel(first)
+    assert bench.ended(second).ending == "completed"
 
 
 def test_a_job_runs_on_without_its_keeper_and_its_successor_follows(bench):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from campaign_providers.clients import scheduler_client
-from campaign_providers.jobs import Deferred, Unanswered
+from campaign_providers.jobs import Deferred, Refused, Unanswered
 from tests.providers.bench import fake_client, on
 from tests.support.waiting import wait_for
 
@@ -20,23 +20,29 @@ def test_walltime_ends_a_job_and_its_successor_runs(bench):
 
 
 def test_a_hold_is_stuck_only_when_nothing_will_lift_it(bench):
-    first = bench.start_gated()
-    second = bench.submit(after=first)
-    third = bench.submit(after=second)
-    assert not bench.info(third).stuck
-    assert [row[:2] for row in bench.cluster.queue()] == sorted([(first, "R"), (second, "H"), (third, "H")])
-    bench.cluster.client("qhold", second)
-    assert bench.info(second).held
-    bench.cancel(second)
-    stranded = bench.info(third)
+    parent = bench.submit(directives=("-h",))
+    child = bench.submit(after=parent)
+    assert (bench.info(parent).held, bench.info(child).stuck) == (True, False)
+    assert [row[:2] for row in bench.cluster.queue()] == sorted([(parent, "H"), (child, "H")])
+    bench.cancel(parent)
+    stranded = bench.info(child)
     assert (stranded.state, stranded.stuck, stranded.held) == ("queued", True, False)
 
 
-def test_a_job_is_not_rerun_and_site_directives_cannot_undo_that(bench):
-    job = bench.start_gated(directives=("-r y", "-l place=scatter", "-l walltime=00:00:30"))
+def test_deleting_a_waiting_successor_takes_those_behind_it(bench):
+    second = bench.submit(after=bench.start_gated())
+    fourth = bench.submit(after=bench.submit(after=second))
+    bench.cancel(second)
+    assert bench.ended(fourth).ending == "cancelled"
+
+
+def test_site_directives_choose_the_placement_but_cannot_undo_the_chain(bench):
+    job = bench.start_gated(directives=("-r y", "-l place=scatter"))
     listing = bench.cluster.client("qstat", "-f", job)
-    for line in ("Rerunable = False", "place = scatter\n", "walltime = 00:05:00"):
-        assert line in listing
+    assert "Rerunable = False" in listing
+    assert "place = scatter\n" in listing
+    with pytest.raises(Refused, match="cannot set walltime"):
+        bench.submit(directives=("-l filesystems=home,walltime=00:00:30",))
 
 
 def test_without_history_live_jobs_are_seen_and_dependencies_still_work(bench):

@@ -47,7 +47,10 @@ def qsub(server, arguments, cwd):
     job = Job(f"{len(server.jobs) + 1}.pbs-01", Path(path).name, {})
     for option, value in _directives(script.decode(errors="replace")) + given:
         if option == "-l":
-            job.resources |= _resources(value)
+            first_counts = (option, value) not in given  # among directives; the command line beats them
+            job.resources = (
+                _resources(value) | job.resources if first_counts else job.resources | _resources(value)
+            )
         elif option == "-W" and value.startswith("depend=afterany:"):
             job.after = value.partition(":")[2]
         elif option == "-N":

@@ -108,8 +108,17 @@ class Server:
     def delete(self, job):
         if job.state == "R":
             self._terminate(job, 271)
+        elif job.after:
+            self._remove(job)
         else:  # its children stay held
             job.state, job.substate = "F", 91
+
+    def _remove(self, job):
+        """A job that goes while it still has a dependency takes its descendants along."""
+        job.state, job.substate = "F", 92
+        for child in self.jobs.values():
+            if child.after == job.id and child.state == "H":
+                self._remove(child)
 
     def cycle(self):
         for job in self.jobs.values():

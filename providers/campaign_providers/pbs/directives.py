@@ -1,13 +1,19 @@
 """A request as a qsub script."""
 
 import math
+import re
 
-from campaign_providers.jobs import JobRequest
+from campaign_providers.jobs import JobRequest, Refused
 from campaign_providers.script import directive_value, is_plain, job_script
 
 
 def qsub_script(request: JobRequest) -> str:
-    # The last of two directives wins, so the site's own come after defaults and before what a chain needs.
+    # Of two options the last counts, so ours follow the site's. Of two resources the first does.
+    for line in request.directives:
+        if clash := re.search(r"(?:-l\s*|,)['\"]?(select|nodes|walltime)=", line):
+            raise Refused(
+                f"a directive cannot set {clash[1]}; use nodes, select and walltime instead: {line!r}"
+            )
     lines = [] if any("place=" in line for line in request.directives) else ["-l place=scatter:excl"]
     lines += request.directives
     # The script writes the log itself. PBS gets a file of its own, which it may overwrite when the job ends.
