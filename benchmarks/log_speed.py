@@ -11,18 +11,16 @@ from campaign.policy.logs.progress import ProgressReader
 from campaign.policy.logs.reader import LogReader
 
 FAULT = b"[rank9]: RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
-WORDS = (
-    "the model read a batch of tokens from shard and wrote it to buffer rank memory time INFO data".split()
-)
+WORDS = "the model read a batch of tokens from shard and wrote it to buffer rank memory time INFO data"
 CHANCE = random.Random(0)
 
 
 def chatter(n):
-    return f"[2031-03-02 04:11:{n % 60:02}] {' '.join(CHANCE.choices(WORDS, k=30))}"
+    return f"[2031-03-02 04:11:{n % 60:02}] {' '.join(CHANCE.choices(WORDS.split(), k=30))}"
 
 
 def step(n):
-    return f"[2031-03-02 04:11:{n % 60:02}] step: {n}  loss: {2 + 1 / (n + 1):.5f}  grad_norm: 0.2210  tps: 5,914"
+    return f"[2031-03-02 04:11:{n % 60:02}] step: {n}  loss: {2 + 1 / (n + 1):.5f}  grad_norm: 0.2210"
 
 
 STREAMS = {
@@ -79,9 +77,7 @@ def main(megabytes):
                 for index in range(megabytes):
                     file.write(FAULT + data if index == megabytes // 2 else data)
             loop, ours = (cpu_seconds(lambda: work(path)) for work in (plain_loop, explain))  # noqa: B023
-            print(
-                f"explain, {megabytes} MB of {name}: {ours:.2f} s, {ours / loop:.1f} x a plain loop's {loop:.2f} s"
-            )
+            print(f"explain, {megabytes} MB of {name}: {ours:.2f} s, {ours / loop:.1f} x a plain loop")
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MB")
 
 

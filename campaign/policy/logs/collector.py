@@ -8,10 +8,10 @@ from campaign.policy.logs.lines import readable
 from campaign.policy.logs.origin import NOWHERE, Origin, Placement, expand, numbers
 from campaign.policy.logs.table import Kind, Rule, Table
 
-_WARNING = re.compile(r"\b(?:WARN(?:ING)?|[wW]arning|INFO|DEBUG|\w+Warning)\b|^\[?W\d{0,4}[ \]]|\]\[[WID]\]")
+_WARNING = re.compile(r"\b(?:WARN(?:ING)?|[wW]arning|INFO|DEBUG)\b|Warning\b|^\[?W\d{0,4}[ \]]|\]\[[WID]\]")
 _HANDLED = re.compile(
-    r"(?i)\bretrying\b|\bwill (?:retry|try again)|\bwillRetry=1|\b(?:retry|attempt) \d+ ?(?:/|of) ?\d|\bskipping\b|"
-    r"\bignor(?:ing|ed)\b|\bfalling back\b|\bcontinuing\b|\bnon-?fatal\b|\brecovered\b"
+    r"(?i)\bretrying\b|\bwill (?:retry|try again)|\bwillRetry=1|\b(?:retry|attempt) \d+ ?(?:/|of) ?\d|"
+    r"\bskipping\b|\bignor(?:ing|ed)\b|\bfalling back\b|\bcontinuing\b|\bnon-?fatal\b|\brecovered\b"
 )
 _RAISED = re.compile(
     r"(?:.{0,120}?\]:? ?)??\s*(?:[\w.]{1,120}(?:Error|Exception|Unreadable)|what\(\))(?::|$)"
@@ -34,6 +34,7 @@ _SIGNALS |= {"SIGKILL": 9, "SIGABRT": 6, "SIGTERM": 15, "SIGSEGV": 11, "SIGBUS":
 _LOUD_WARNING = re.compile(r"[NR]CCL WARN|kernel:|NVRM")
 _FALLOUT = (Kind.LOST, Kind.TIMEOUT, Kind.ROUTE, Kind.TEARDOWN)
 _MOST_ORIGINS = 20_000
+_MOST_NAMED = 64
 
 
 @dataclass(slots=True)
@@ -42,10 +43,12 @@ class _Thread:
 
     traceback: Origin | None = None  # of a traceback that has not reached its exception yet
     ignored: bool = False
+    background: bool = False
     chained: bool = False
     raised: Finding | None = None
     in_summary: bool = False
     summary_host: str | None = None
+    dead_next: Finding | None = None
 
 
 class Collector:
@@ -58,6 +61,7 @@ class Collector:
         self._table = table
         self._threads: dict[Origin, _Thread] = {}
         self._in_worker = False
+        self._loaded = False
         self._lines_to_follow = 0
 
     def read(self, block: str) -> None:
@@ -122,17 +126,27 @@ class Collector:
                 self.findings.add(finding)
             case Kind.IGNORED:
                 thread.ignored = True
+            case Kind.BACKGROUND:
+                thread.background = True
             case Kind.CHAINED:
                 thread.chained = True
             case Kind.WORKER:
                 self._in_worker = True
             case Kind.SETTLED:
+                self._loaded = "load" in body.lower()
                 self.transfer = None
             case Kind.LOADING | Kind.SAVING:
-                self.transfer = finding
+                self.transfer, self._loaded = finding, False
                 self.training &= rule.kind is Kind.SAVING
             case Kind.SUMMARY:
                 thread.in_summary = True
+            case Kind.DEAD_NEXT:
+                thread.dead_next = finding
+            case Kind.SUMMARY_HOST if thread.dead_next:
+                finding.kind, finding.named = Kind.DEAD, _named(groups)
+                finding.message = f"{thread.dead_next.message} {finding.message}"
+                self.findings.add(finding)
+                thread.dead_next = None
             case Kind.SUMMARY_HOST:
                 thread.summary_host = groups["host"]
             case Kind.SUMMARY_EXIT:
@@ -178,7 +192,7 @@ class Collector:
             self.findings.add(finding)
             return
         finding.tentative = thread.ignored or (thread.traceback is None and bool(_HANDLED.search(body)))
-        finding.fatal = not finding.tentative
+        finding.fatal = not (finding.tentative or thread.background)
         if finding.origin == NOWHERE and thread.traceback:
             finding.origin = thread.traceback
         if thread.chained and thread.raised and finding.kind is Kind.EXCEPTION:
@@ -188,10 +202,11 @@ class Collector:
                 finding.kind = Kind.CRASH
         thread.raised = self.findings.add(finding)
         thread.traceback, thread.ignored, thread.chained = None, False, False
+        thread.background = False
 
     def _loading_checkpoint(self) -> bool:
         saving = self.transfer is not None and self.transfer.kind is Kind.SAVING
-        return not (self.training or saving or self._in_worker)
+        return not (self.training or saving or self._loaded or self._in_worker)
 
 
 def _prefix_length(body: str) -> int:
@@ -202,5 +217,7 @@ def _prefix_length(body: str) -> int:
 
 def _named(groups: dict[str, str]) -> tuple[Origin, ...]:
     if "host" in groups:
-        return tuple(Origin(host=host) for host in expand(groups["host"])[:256])
-    return tuple(Origin(rank=int(rank)) for rank in numbers(groups.get("rank", ""))[:256])
+        return tuple(Origin(host=host) for host in expand(groups["host"])[:_MOST_NAMED])
+    if "rank" in groups:  # a user's group may have caught something else, and then names nobody
+        return tuple(Origin(rank=int(rank)) for rank in numbers(groups["rank"])[:_MOST_NAMED]) or (NOWHERE,)
+    return ()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from campaign.policy.logs.lines import Sieve
@@ -31,6 +31,9 @@ class Finding:
     fatal: bool = False  # the end of a traceback, or a launcher's word
     position: int = 0
     age: int = 0  # steps since
+
+    def __deepcopy__(self, memo: object) -> "Finding":
+        return replace(self)  # its fields are immutable
 
 
 def quote(text: str, focus: int = 0) -> str:
@@ -90,13 +93,19 @@ class Trail:
 
     def __init__(self) -> None:
         self.last_step: str | None = None  # the line
-        self.lost_loss: str | None = None  # the last line with a loss, if that is NaN or infinite
-        self._mark: object = None
+        self._lost_loss: str | None = None  # the last line with a loss, if that is NaN or infinite
+        self._recent: list[tuple[object, bool]] = []  # the last few steps, and whether each norm is NaN
+
+    @property
+    def diverged(self) -> str | None:
+        """The line that shows it. One NaN gradient is routine under loss scaling."""
+        stuck = sum(nan for _, nan in self._recent) > OUTLIVED_AFTER
+        return self._lost_loss or (self.last_step if stuck else None)
 
     def read(self, block: str) -> int:
         """How many new steps the block holds; exact up to OUTLIVED_AFTER."""
         steps, losses = _sieves()
-        marks: list[object] = []
+        marks: list[tuple[object, bool]] = []
         for line in steps.lines(block, backwards=True):
             if not (parsed := parse(line)):
                 continue
@@ -104,8 +113,8 @@ class Trail:
             mark = repr(reading.loss) if reading.step is None else reading.step
             if not marks:
                 self.last_step = quote(line)
-            if mark not in marks[-1:]:
-                marks.append(mark)
+            if not marks or mark != marks[-1][0]:
+                marks.append((mark, math.isnan(reading.grad_norm or 0.0)))
             if len(marks) > OUTLIVED_AFTER:
                 break
         if not marks:
@@ -114,11 +123,11 @@ class Trail:
             if (parsed := parse(line)) and parsed.reading.loss is not None:
                 loss, grad_norm = parsed.reading.loss, parsed.reading.grad_norm or 0.0
                 hidden = loss == 0 and math.isnan(grad_norm)  # HF's Trainer logs a NaN loss as 0
-                self.lost_loss = quote(line) if hidden or not math.isfinite(loss) else None
+                self._lost_loss = quote(line) if hidden or not math.isfinite(loss) else None
                 break
-        new = len(marks) - (marks[-1] == self._mark)
-        self._mark = marks[0]
-        return min(new, OUTLIVED_AFTER)
+        repeated = bool(self._recent) and marks[-1][0] == self._recent[0][0]
+        self._recent = (marks + self._recent[repeated:])[: OUTLIVED_AFTER + 1]
+        return min(len(marks) - repeated, OUTLIVED_AFTER)
 
 
 @cache

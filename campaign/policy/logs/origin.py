@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from campaign.node.names import short_host
 
-_NAME = r"[A-Za-z][\w.-]{0,200}"
+_NAME = r"[A-Za-z0-9][\w.-]{0,200}"
 _LABEL = re.compile(
     rf"""\s*(?:
         \[rank(?P<rank>\d{{1,7}})\]:                     # torch.distributed
@@ -21,7 +21,7 @@ _LABEL = re.compile(
     re.VERBOSE,
 )
 _HOST_LIKE = re.compile(
-    r"(?!(?i:rank|gpu|worker|step|epoch|python|cuda|iter|mlx|hsn|cxi|ib)[\d_.]*$)[a-z][\w.-]*\d"
+    r"(?!(?i:rank|step|epoch|python|cuda|iter|mlx|hsn|cxi|ib)[\d_.]*$)[a-z][\w.-]*\d[a-z]?"
 )
 _SELF_NAMED = re.compile(
     rf"""(?:^|\s)(?P<nccl>{_NAME}):\d+:\d+\ \[\d+\]\ [NR]CCL
@@ -104,9 +104,9 @@ class Placement:
     def refine(self, origin: Origin, body: str, message_start: int) -> Origin:
         """Add what the program's own prefix says. Names inside the message may be peers, and are left out."""
         host, rank, task = origin
-        if host is None and (named := _SELF_NAMED.search(body, 0, 400)):
-            host = named[named.lastgroup or 0]
-            host = host if self._is_host(host) else None
+        if (host is None or _ADDRESS.fullmatch(host)) and (named := _SELF_NAMED.search(body, 0, 400)):
+            name = named[named.lastgroup or 0]
+            host = name if self._is_host(name) else host
         prefix = body[: min(message_start, 300)]
         if host is None and self.hosts:
             named_hosts = {short_host(token) for token in _TOKEN.findall(prefix)} & self._spelling.keys()

@@ -3,18 +3,17 @@
 import re
 from dataclasses import replace
 
-from campaign.policy.logs.lines import Blocks, Sieve
+from campaign.policy.logs.lines import Blocks, Sieve, readable
 from campaign.policy.logs.steps import HINTS, Parsed, Reading, parse
 
 __all__ = ["ProgressReader", "Reading"]
 
 _SAVED = r"(?:check ?point|ckpt|model|state|weights|snapshot|optimizer|shard)"
 _WORD = r"(?<![\w/.=-])(?:{})(?![\w/=-]|\.\w)".format
-_PHASE_HINT = r"(?:[sS]av|SAV)(?:ing|ed|e |ING|ED)|[wW]riting (?:[a-z]+ )?(?:model|state|weights|snapshot|ckpt)|[cC]heckpoint"
+# A sieve uses vector instructions only for a few dozen plain beginnings, so these have one of their own.
 _PHASE_HINTS = (
-    _PHASE_HINT,
-    "[eE]val|EVAL|[vV]alidat|VALIDAT|val_loss|val loss",
-    "[cC]ompil|[aA]utotun|AUTOTUNE",
+    "saving|Saving|SAVING|saved|Saved|SAVED|heckpoint|riting model|riting weights|riting state",
+    "eval|Eval|EVAL|alidat|ALIDAT|val_loss|val loss|ompil|utotun|AUTOTUNE",
 )
 _SUBJECTS = {
     "save": re.compile(
@@ -49,7 +48,7 @@ class ProgressReader:
     def __init__(self) -> None:
         self.announced: str | None = None
         self._blocks = Blocks()
-        self._sieve = Sieve((*HINTS, *_PHASE_HINTS))
+        self._steps = Sieve(HINTS)
         self._phases = Sieve(_PHASE_HINTS)
         self._step: int | None = None
         self._bar: Reading | None = None  # the untitled bar that is taken for training
@@ -59,15 +58,17 @@ class ProgressReader:
     def feed(self, chunk: bytes) -> list[Reading]:
         readings = []
         for block in self._blocks.feed(chunk):
-            for line in self._sieve.lines(block):
-                parsed = parse(line)
+            steps, phases = set(self._steps.spans(block)), set(self._phases.spans(block))
+            for span in sorted(steps | phases):
+                line = readable(block[span[0] : span[1]])
+                parsed = parse(line) if span in steps else None
                 reading = self._in_context(parsed) if parsed else None
                 if reading:
                     readings.append(reading)
                     if reading.step is None or reading.step != self._step:  # not a redraw, or another rank
                         self.announced = None
                     self._step = reading.step
-                if self._phases.matches(line):
+                if span in phases:
                     self._note_phase(line.lower(), beside_step=reading is not None)
         return readings
 

@@ -42,10 +42,10 @@ class LogReader:
     def attribute(self, rank: int, stderr_tail: str) -> None:
         """Say that text which was already fed is the last output of a rank that failed by itself."""
         placement = self._log.placement
-        tail = Collector(self._table, Placement(placement.hosts, placement.ranks_per_node, {}))
+        origin = Origin(placement.host_of(Origin(rank=rank)), rank)
+        tail = Collector(self._table, Placement([origin.host] if origin.host else [], 1, {}))
         for block in Blocks().feed(stderr_tail.encode("utf-8", "replace") + b"\n"):
             tail.read(block)
-        origin = Origin(placement.host_of(Origin(rank=rank)), rank)
         if len(self._attributed) < _MOST_ATTRIBUTED:
             self._attributed += [
                 replace(each, origin=origin) for each in tail.findings.in_order() if not each.age

@@ -44,7 +44,7 @@ _NOT_TRAINING = re.compile(
     r"(?:pre)?process(?:ing)|prepar\w+|install\w*|build\w*|compil\w+|fetch\w+|convert\w+|generat\w+|config\w*|"
     r"namespace|\w*arguments|args|\w*error|failed|slurm\w*|srun|waiting|retry\w*)\b(?![_/.]\w|=\d)"
 )
-_LABELS = re.compile(r"(?:\s*(?:\[[^\]]*\]:?|<std\w+>:|\d+:|[\w.-]+ \d+:))*\s*")
+_LABELS = re.compile(r"(?:\s*(?:\[[^\]]*\]:?|<std\w+>:|\d+:|[\w.-]*\d[\w.-]* \d+:))*\s*")
 _TRAINING_BAR = re.compile(
     r"(?i)\b(?:train(?:ing)?|steps?|epoch|iter\w*|fine-?tuning|pretraining|sft|grpo)\b"
 )

@@ -26,6 +26,7 @@ class Kind(StrEnum):
     PREEMPTED = auto()
     QUOTA = auto()
     SOFTWARE = auto()
+    SHELL = auto()  # a shell's complaint, after which scripts often go on
     UNUSABLE = auto()  # the reporter cannot open a device; on most hosts, the set-up is wrong
     FAULT = auto()  # a device fault that either bad hardware or a bad kernel can cause
     MOUNT = auto()  # the reporter cannot see a folder; on most hosts, the path is wrong
@@ -42,8 +43,10 @@ class Kind(StrEnum):
     TEARDOWN = auto()  # the ranks are being ended, so later deaths prove nothing
     CRASH = auto()  # something failed, but the line does not say why
     SUMMARY = auto()  # torchrun's failure summary reaches its root cause
-    SUMMARY_HOST = auto()
-    SUMMARY_EXIT = auto()
+    DEAD_NEXT = auto()  # the host on a line of its own, below, is down
+    SUMMARY_HOST = auto()  # a host on a line of its own
+    SUMMARY_EXIT = auto()  # how the root cause ended
+    BACKGROUND = auto()  # the next exception ends only a thread
     IGNORED = auto()  # the next exception does not end the process
     CHAINED = auto()  # the next exception follows from the last
     TRACEBACK = auto()

@@ -35,6 +35,7 @@ _PLAIN_CAUSES: dict[Kind, tuple[Scope, Cause, str]] = {
     Kind.CHECKPOINT: ("storage", Cause.BAD_CHECKPOINT, "The checkpoint would not load"),
     Kind.CORRUPT: ("storage", Cause.STORAGE, "A file could not be read or written"),
     Kind.SOFTWARE: ("software", Cause.SOFTWARE, "The program failed"),
+    Kind.SHELL: ("software", Cause.SOFTWARE, "The command failed"),
     Kind.EXCEPTION: ("software", Cause.SOFTWARE, "The program failed"),
 }
 
@@ -45,7 +46,7 @@ def decide(log: Collector, findings: Sequence[Finding], exit_code: int | None) -
 
     scene = scene_of(each for each in findings if not each.age)
     if not _failed(scene, exit_code):
-        return _lost_loss(log) or Diagnosis("none", Cause.NONE, "The log shows no failure.")
+        return _diverged(log) or Diagnosis("none", Cause.NONE, "The log shows no failure.")
     diagnosis = _explain(scene, log, exit_code)
     stalled_later = exit_code == IDLE_WATCHDOG and not scene.of(*VICTIM, Kind.EXIT)
     if diagnosis.cause in (Cause.UNEXPLAINED, Cause.LONE_RANK) and not stalled_later:
@@ -94,11 +95,12 @@ def _explain(scene: Scene, log: Collector, exit_code: int | None) -> Diagnosis:
     """The first explanation that fits, from the most specific evidence to the least."""
     return (
         _host_fault(scene, scene.of(Kind.DEAD) + _device_errors(scene) + scene.of(Kind.LINK))
-        or _lost_loss(log)
+        or _diverged(log)
         or _plain(scene.of(Kind.DIVERGED) or scene.of(Kind.QUOTA))
         or _detached_host(scene)
         or _own_error(scene, log)
         or _lone_death(scene, exit_code)
+        or _shell_error(scene, exit_code)
         or _scheduler(scene)
         or _network(scene)
         or _unexplained(scene, log, exit_code)
@@ -123,11 +125,11 @@ def _plain(findings: Sequence[Finding]) -> Diagnosis | None:
     return _diagnosis(*_PLAIN_CAUSES[findings[0].kind], findings) if findings else None
 
 
-def _lost_loss(log: Collector) -> Diagnosis | None:
-    line = log.trail.lost_loss
+def _diverged(log: Collector) -> Diagnosis | None:
+    line = log.trail.diverged
     if line is None:
         return None
-    return Diagnosis("dynamics", Cause.DIVERGED, f'The loss is no longer finite: "{line}"', evidence=(line,))
+    return Diagnosis("dynamics", Cause.DIVERGED, f'Training diverged: "{line}"', evidence=(line,))
 
 
 def _host_fault(scene: Scene, findings: Sequence[Finding]) -> Diagnosis | None:
@@ -142,7 +144,7 @@ def _host_fault(scene: Scene, findings: Sequence[Finding]) -> Diagnosis | None:
         else:
             culprits = accused | culprits
     if not culprits and not widespread:
-        culprits = {host: findings[0] for host in scene.author(findings[0])}
+        culprits = dict.fromkeys(scene.author(findings[0]), findings[0])
     if scene.most(set(culprits)) and not scene.of(Kind.DEAD, Kind.DEVICE):
         culprits, widespread = {}, True
     evidence = [*sorted(culprits.values(), key=lambda each: each.position), *findings]
@@ -241,6 +243,13 @@ def _lone_death(scene: Scene, exit_code: int | None) -> Diagnosis | None:
     summary = "A rank was killed" if death.status == SIGKILL else "A rank aborted"
     evidence = [*errors, death, *scene.of(*VICTIM)]
     return _diagnosis("fabric" if errors else "hardware", Cause.LONE_RANK, summary, evidence, hosts)
+
+
+def _shell_error(scene: Scene, exit_code: int | None) -> Diagnosis | None:
+    """The last complaint, unless the program evidently ran on after it."""
+    cannot_run = not {126, 127}.isdisjoint([exit_code, *(each.status for each in scene.own_exits())])
+    ran_on = exit_code == IDLE_WATCHDOG or scene.of(Kind.TIMEOUT, Kind.ROUTE, *_SCHEDULER)
+    return None if ran_on and not cannot_run else _plain(scene.of(Kind.SHELL)[::-1])
 
 
 def _scheduler(scene: Scene) -> Diagnosis | None:

@@ -1,0 +1,166 @@
+import re
+import tracemalloc
+
+import pytest
+
+from campaign.policy.diagnosis import Cause
+from campaign.policy.logs.literals import required_literals
+from campaign.policy.logs.reader import LogReader
+from campaign.policy.logs.table import Kind, built_in_rules
+from campaign.spec.stage import Signature
+
+HOSTS = ["a1.site", "a2.site", "a3.site", "a4.site"]
+STEPS = "step=1 loss=3\nstep=2 loss=2\n"
+MORE_STEPS = "step=3 loss=2\nstep=4 loss=2\n"
+TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 1, in <module>\n'
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
+ZIP = "RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central directory\n"
+DCP = "torch.distributed.checkpoint.api.CheckpointException: CheckpointException ranks:dict_keys([0])\n"
+LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.2]:24726\n"
+
+
+def read(log, hosts=HOSTS, **options):
+    reader = LogReader(hosts, **options)
+    reader.feed(log.encode())
+    return reader
+
+
+@pytest.mark.parametrize(
+    ("log", "exit_code", "cause"),
+    [
+        ("", 0, Cause.NONE),
+        ("", None, Cause.NONE),
+        (STEPS, 75, Cause.NONE),
+        ("", 3, Cause.UNEXPLAINED),
+        (STEPS, 124, Cause.UNEXPLAINED),
+        (STEPS, 143, Cause.UNEXPLAINED),
+        ("a2: rank 1 died from signal 11\n", 143, Cause.UNEXPLAINED),
+        ("a2: rank 1 died from signal 6\n", 143, Cause.LONE_RANK),
+        ("bash: line 1: trian: command not found\n", 127, Cause.SOFTWARE),
+        ("job.sh: line 3: module: command not found\n", 0, Cause.NONE),
+        ("job.sh: line 3: module: command not found\n", 124, Cause.UNEXPLAINED),
+        (STEPS + "Exception in thread T:\n" + TRACEBACK + "KeyError: 1\n", 0, Cause.NONE),
+        ("train.py: error: unrecognized arguments: --x\n", 2, Cause.SOFTWARE),
+        (TRACEBACK + "ValueError: no\n", 0, Cause.SOFTWARE),
+        (TRACEBACK + "ValueError: no\n" + STEPS, 0, Cause.NONE),
+        (TRACEBACK + "ValueError: no\nTraining completed\n", 0, Cause.NONE),
+        (STEPS + "Exception ignored in: <f>\n" + TRACEBACK + "OSError: closed\n", 0, Cause.NONE),
+        (STEPS + "WARNING: upload failed: TimeoutError: slow\n", 0, Cause.NONE),
+        (STEPS + "Error: could not reach the tracker\n", 0, Cause.NONE),
+        (STEPS + "[rank1]: " + ECC + MORE_STEPS, 1, Cause.UNEXPLAINED),
+        (STEPS + "[rank1]: " + ECC + "step=3 loss=2\n", 1, Cause.BAD_HOST),
+        ("".join(f"[rank{rank}]: {ECC}" for rank in range(3)), 1, Cause.UNEXPLAINED),
+        (STEPS + "step=3 loss=nan\n", 0, Cause.DIVERGED),
+        ("step=0 loss=nan\n" + STEPS, 0, Cause.NONE),
+        ("OSError: [Errno 122] Disk quota exceeded\n", 1, Cause.QUOTA),
+        ("OSError: [Errno 28] No space left on device: '/dev/shm/x'\n", 1, Cause.SOFTWARE),
+        ("campaign.train.CheckpointUnreadable: step-5 is torn\n", 1, Cause.BAD_CHECKPOINT),
+        (TRACEBACK + ZIP, 1, Cause.BAD_CHECKPOINT),
+        (TRACEBACK + DCP, 1, Cause.BAD_CHECKPOINT),
+        (TRACEBACK + DCP + "OSError: [Errno 5] Input/output error\n", 1, Cause.STORAGE),
+        (TRACEBACK + DCP + "RuntimeError: Missing key in checkpoint state_dict: w.\n", 1, Cause.SOFTWARE),
+        ("Saving checkpoint\n" + TRACEBACK + DCP, 1, Cause.STORAGE),
+        (STEPS + TRACEBACK + ZIP, 1, Cause.STORAGE),
+        ("Loaded checkpoint step-5\n" + TRACEBACK + ZIP, 1, Cause.STORAGE),
+        ("Caught RuntimeError in DataLoader worker process 0.\n" + ZIP, 1, Cause.STORAGE),
+        ("=>> PBS: job killed: walltime 48 exceeded limit 30\n" + LOST, 143, Cause.WALLTIME),
+        ("*** JOB 5 ON a1 CANCELLED AT 2031 DUE TO PREEMPTION ***\n", 143, Cause.PREEMPTED),
+    ],
+)
+def test_cause(log, exit_code, cause):
+    assert read(log).diagnose(exit_code).cause is cause
+
+
+def test_the_reason_quotes_the_error_and_not_its_fallout():
+    error = "ModuleNotFoundError: No module named 'x'"
+    diagnosis = read(f"{LOST}{TRACEBACK}{error}\n{TRACEBACK}errors.ChildFailedError:\n").diagnose(1)
+    assert error in diagnosis.reason
+    assert (diagnosis.evidence[0], diagnosis.blame) == (error, ())
+
+
+def test_attribution_names_the_host_of_an_unlabelled_error():
+    reader = read(STEPS + ECC + LOST, ranks_per_node=2)
+    assert reader.diagnose(1).blame == ()
+    reader.attribute(5, ECC)
+    reader.attribute(0, LOST)
+    assert reader.diagnose(1).blame == ("a3.site",)
+
+
+def test_a_failed_ranks_last_error_counts_although_others_went_on():
+    tail = TRACEBACK + "KeyError: 'x'\n"
+    reader = read(tail + STEPS + MORE_STEPS)
+    reader.attribute(1, tail)
+    assert "KeyError: 'x'" in reader.diagnose(1).reason
+
+
+def test_a_lost_peer_is_blamed_only_if_it_reported_nothing():
+    addresses = {"10.0.0.2": "a2"}
+    assert read(f"[rank0]: {LOST}", addresses=addresses).diagnose(1).blame == ("a2.site",)
+    assert read(f"[rank0]: {LOST}[rank1]: {LOST}", addresses=addresses).diagnose(1).blame == ()
+
+
+def test_without_hosts_the_log_names_the_culprit():
+    log = "ping failed on x1c0: No reply from x2c0.mgmt.site after 87s\n"
+    assert read(log, hosts=()).diagnose(1).blame == ("x2c0",)
+    assert read(log).diagnose(1).blame == ()
+
+
+def test_diagnosing_in_the_middle_of_a_line_changes_nothing():
+    reader = read("srun: error: Node failure on a1")
+    assert reader.diagnose(1).blame == ("a1.site",)
+    reader.feed(b"7\n")
+    assert reader.diagnose(1).blame == ()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "scope", "blame"),
+    [
+        (r"PUMP failed on (?P<host>\S+)", "hardware", ("a2.site",)),
+        (r"(?i)pump FAILED.*rank (?P<rank>\w+)", "fabric", ("a4.site",)),
+        (r"(PUMP|FAN)\s", "storage", ()),
+        (r"PUMP (?P<rank>\w+)", "hardware", ()),
+    ],
+)
+def test_a_users_signature(pattern, scope, blame):
+    reader = read("PUMP failed on a2 for rank 3\n", signatures=[Signature(pattern=pattern, scope=scope)])
+    assert (reader.diagnose(1).scope, reader.diagnose(1).blame) == (scope, blame)
+
+
+def test_a_users_signature_silences_a_built_in_one():
+    assert read(ECC, signatures=[Signature(pattern="ECC", scope="none")]).diagnose(0).cause is Cause.NONE
+
+
+def test_an_endless_line_takes_bounded_memory_and_keeps_its_end():
+    reader, chunk = read(""), b"." * 100_000
+    tracemalloc.start()
+    for _ in range(200):
+        reader.feed(chunk)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    reader.feed(b" Disk quota exceeded")
+    assert peak < 2_000_000
+    assert "Disk quota exceeded" in reader.diagnose(1).reason
+
+
+@pytest.mark.parametrize(
+    ("pattern", "literals"),
+    [
+        (r"abc?d", ("ab",)),
+        (r"a\.b(xxxx|y)c|de+", ("a.b", "de")),
+        (r"[|(]ab\d{2,}", ("ab",)),
+        (r"ab|\d", ()),
+        (r"(?x) a b", ()),
+    ],
+)
+def test_required_literals(pattern, literals):
+    assert required_literals(pattern) == literals
+
+
+def test_every_built_in_pattern_has_text_that_ordinary_lines_lack():
+    ordinary = (
+        "[2031-03-02 04:11:52] INFO step: 10 loss: 2.6 grad_norm: 0.2 the checkpoint of the training run"
+    )
+    for rule in built_in_rules():
+        re.compile(rule.pattern)
+        assert rule.literals, rule.pattern
+        assert rule.kind is Kind.HARMLESS or not any(text in ordinary for text in rule.literals), rule.pattern
