@@ -104,6 +104,11 @@ class Stage(Model):
     drill: tuple[Fault, ...] = ()
 
     @property
+    def is_template(self) -> bool:
+        """It does not run itself, but stands for one run on each of another stage's checkpoints."""
+        return any(source.kind == "every" for source in self.inputs.values())
+
+    @property
     def parents(self) -> frozenset[str]:
         return frozenset(self.after).union(source.stage for source in self.inputs.values() if source.stage)
 

@@ -1,0 +1,125 @@
+"""What has happened, as a pure fold over the journal's events."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from campaign.journal.events import Event
+
+
+@dataclass
+class Attempt:
+    number: int
+    generation: int
+    revision: int
+    link: int
+    job: str
+    hosts: tuple[str, ...]
+    order: int  # the last order given before it started
+    started: float
+    spares: tuple[str, ...] = ()
+    unheard: int = 0  # nodes whose heartbeats did not get through
+    resumed_from: int | None = None
+    progressed: bool = False
+    ended: float | None = None
+    scope: str = "none"
+    cause: str = "none"
+    blame: tuple[str, ...] = ()
+    reason: str = ""
+    evidence: tuple[str, ...] = ()
+    action: str | None = None
+    decision: str = ""  # why that action
+    step: int | None = None  # the last one logged
+    longest_gap: float = 0  # between two signs of progress
+    counts: bool = False  # against the budgets
+
+
+@dataclass
+class Generation:
+    """One run of a stage, from step 0."""
+
+    checkpoints: dict[int, str] = field(default_factory=dict)  # trusted ones: step to path in their folder
+    committed_at: dict[int, float] = field(default_factory=dict)
+    lost: dict[int, str] = field(default_factory=dict)  # those that were set aside or deleted, and why
+    setbacks: list[dict[str, object]] = field(default_factory=list)  # trusted checkpoints that were set aside
+    highest: int | None = None
+    progress_link: int = 0  # the last link whose job made progress
+    failure: Event | None = None
+    drilled: dict[int, str] = field(default_factory=dict)  # index of the fault to the host that took it
+
+
+@dataclass
+class StageHistory:
+    attempts: list[Attempt] = field(default_factory=list)
+    generations: defaultdict[int, Generation] = field(default_factory=lambda: defaultdict(Generation))
+    departures: dict[int, Event] = field(default_factory=dict)  # by link: why its job left
+
+
+class History:
+    def __init__(self) -> None:
+        self.stages: defaultdict[str, StageHistory] = defaultdict(StageHistory)
+        self.accusations: defaultdict[str, list[Event]] = defaultdict(list)  # by host
+
+    def apply(self, event: Event) -> None:
+        """Events of a kind that this release does not know are passed over."""
+        kind = event["event"]
+        stage = self.stages[event["stage"]]
+        generation = stage.generations[event["generation"]]
+        if kind == "attempt-started":
+            stage.attempts.append(_started(event))
+        elif kind == "attempt-ended":
+            _end(stage, event)
+        elif kind == "checkpoint":
+            generation.checkpoints[event["step"]] = event["path"]
+            generation.committed_at[event["step"]] = event["time"]
+            generation.lost.pop(event["step"], None)
+            if generation.highest is None or event["step"] > generation.highest:
+                generation.highest = event["step"]
+                _progress(stage, generation, event)
+        elif kind == "progress":
+            _progress(stage, generation, event)
+        elif kind == "checkpoint-lost":
+            generation.checkpoints.pop(event["step"], None)
+            generation.lost[event["step"]] = event["reason"]
+            if "place" in event:
+                generation.setbacks.append({key: event[key] for key in ("step", "reason", "place", "time")})
+        elif kind == "failed":
+            generation.failure = event
+        elif kind == "drill":
+            generation.drilled[event["index"]] = event["host"]
+        elif kind == "job-left":
+            stage.departures[event["link"]] = event
+        elif kind == "host":
+            self.accusations[event["host"]].append(event)
+
+
+def _started(event: Event) -> Attempt:
+    return Attempt(
+        number=event["attempt"],
+        generation=event["generation"],
+        revision=event["revision"],
+        link=event["link"],
+        job=event["job"],
+        hosts=tuple(event["hosts"]),
+        order=event["order"],
+        started=event["time"],
+        spares=tuple(event["spares"]),
+        unheard=event["unheard"],
+        resumed_from=event["resumed_from"],
+    )
+
+
+def _end(stage: StageHistory, event: Event) -> None:
+    """The first word on an attempt stands: a cut-off job's own may come after its successor's."""
+    attempt = next((old for old in reversed(stage.attempts) if old.number == event["attempt"]), None)
+    if attempt and attempt.ended is None:
+        attempt.ended = event.get("last_seen", event["time"])
+        attempt.blame, attempt.evidence = tuple(event["blame"]), tuple(event["evidence"])
+        for key in ("scope", "cause", "reason", "action", "decision", "step", "longest_gap", "counts"):
+            setattr(attempt, key, event[key])
+
+
+def _progress(stage: StageHistory, generation: Generation, event: Event) -> None:
+    """Checkpoints that lay there before the first attempt are nobody's progress."""
+    if stage.attempts and stage.attempts[-1].generation == event["generation"]:
+        stage.attempts[-1].progressed = True
+        generation.progress_link = stage.attempts[-1].link
