@@ -1,0 +1,86 @@
+"""Is this node fit to train?"""
+
+from __future__ import annotations
+
+import glob
+import math
+import os
+import random
+import signal
+import socket
+import subprocess
+import tempfile
+
+from campaign.node.wire import Message
+
+USER_PROBE_SECONDS = 120
+
+
+def _wrong_sum() -> bool:
+    """Two sums with closed forms, one in integers and one in floating point."""
+    count = 20_000
+    cubes = sum(number**3 for number in range(count + 1))
+    circle = math.fsum(math.sin(angle) ** 2 + math.cos(angle) ** 2 for angle in range(count))
+    return cubes != (count * (count + 1) // 2) ** 2 or abs(circle - count) > 1e-6
+
+
+def device_count() -> int:
+    return max(len(glob.glob(pattern)) for pattern in ("/dev/nvidia[0-9]*", "/dev/dri/renderD*"))
+
+
+def _run_users_probe(argv: list[str], cwd: str, env: dict[str, str]) -> str | None:
+    with tempfile.TemporaryFile() as output:
+        probe = subprocess.Popen(
+            argv,
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        try:
+            status = probe.wait(USER_PROBE_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(probe.pid, signal.SIGKILL)
+            return f"the stage's probe did not finish in {USER_PROBE_SECONDS} s"
+        output.seek(max(0, output.tell() - 300))
+        lines = output.read().decode(errors="replace").strip().splitlines()
+    return (
+        f"the stage's probe exited with {status}" + "".join(f": {line}" for line in lines[-1:])
+        if status
+        else None
+    )
+
+
+def find_fault(host: str, request: Message) -> str | None:
+    """The first thing that is wrong with this node, if anything is."""
+    try:
+        for path in request["paths"]:
+            os.stat(path)
+        if device_count() < request["devices"]:
+            return f"it shows {device_count()} of its {request['devices']} devices"
+        if _wrong_sum():
+            return "it got a known sum wrong"
+        if request["argv"]:
+            env = {**os.environ, **request["env"], "CAMPAIGN_HOST": host}
+            return _run_users_probe(request["argv"], request["cwd"], env)
+    except OSError as error:
+        return f"it cannot reach {error.filename}: {error.strerror}"
+    return None
+
+
+def random_port() -> int:
+    """Below the range from which the kernel picks, so that no outgoing connection takes it."""
+    return random.SystemRandom().randrange(20_000, 32_000)
+
+
+def free_port() -> int:
+    for _ in range(100):
+        with socket.socket() as listener:
+            try:
+                listener.bind(("", random_port()))
+            except OSError:
+                continue
+            return int(listener.getsockname()[1])
+    return random_port()

@@ -1,0 +1,109 @@
+"""Finding, measuring and ending the processes of an attempt. Uses /proc where there is one, else `ps`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+MARK = "CAMPAIGN_ATTEMPT_MARK"  # in the environment of everything that an attempt starts
+
+_HAS_PROC = os.path.exists("/proc/self/stat")
+
+
+class Process(NamedTuple):
+    parent: int
+    state: str  # R, S, D, T and so on
+    cpu: float  # seconds
+
+
+Table = dict[int, Process]
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _ps(*options: str) -> list[str]:
+    return subprocess.run(["ps", *options], capture_output=True, errors="replace").stdout.splitlines()
+
+
+def table() -> Table:
+    """Every live process."""
+    found = {}
+    if _HAS_PROC:
+        ticks = os.sysconf("SC_CLK_TCK")
+        for pid in _pids():
+            fields = _read(pid, "stat").rpartition(b")")[2].split()
+            if fields:
+                found[pid] = Process(int(fields[1]), fields[0].decode(), sum(map(int, fields[11:15])) / ticks)
+    else:
+        for row in _ps("-axo", "pid=,ppid=,state=,time="):
+            own, parent, state, clock = row.split()
+            parts = reversed(clock.rpartition("-")[2].split(":"))
+            cpu = sum(float(part) * 60**place for place, part in enumerate(parts))
+            found[int(own)] = Process(int(parent), state[0], cpu)
+    return {pid: process for pid, process in found.items() if process.state != "Z"}
+
+
+def family(roots: Iterable[int], processes: Table) -> list[int]:
+    """The roots that are alive, and all their descendants."""
+    children: dict[int, list[int]] = {}
+    for pid, process in processes.items():
+        children.setdefault(process.parent, []).append(pid)
+    members = [pid for pid in roots if pid in processes]
+    for pid in members:
+        members.extend(children.pop(pid, ()))
+    return list(dict.fromkeys(members))
+
+
+def marked(mark: str) -> list[int]:
+    """Processes that carry the mark, even those that left their parent and their session."""
+    entry = f"{MARK}={mark}"
+    if _HAS_PROC:
+        return [pid for pid in _pids() if entry.encode() in _read(pid, "environ").split(b"\0")]
+    return [int(row.split()[0]) for row in _ps("-axwwE", "-o", "pid=,command=") if entry in row.split()]
+
+
+def bytes_moved(pid: int) -> int:
+    """How much the process has read and written."""
+    rows = (row.split() for row in _read(pid, "io").splitlines())
+    return sum(int(row[1]) for row in rows if row[0] in (b"rchar:", b"wchar:", b"read_bytes:"))
+
+
+def catches(pid: int, number: int) -> bool:
+    for row in _read(pid, "status").splitlines():
+        if row.startswith(b"SigCgt:"):
+            return bool(int(row.split()[1], 16) >> (number - 1) & 1)
+    return False
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def end_all(mark: str | None, roots: Iterable[int] = (), patience: float = 5) -> bool:
+    """Kill what carries the mark or descends from the roots. False if something would not die."""
+    deadline = time.monotonic() + patience
+    doomed = list(roots)
+    while doomed := family([*doomed, *(marked(mark) if mark else ())], table()):
+        doomed = [pid for pid in doomed if pid != os.getpid()]
+        if not doomed or time.monotonic() > deadline:
+            break
+        send(doomed, signal.SIGKILL)
+        time.sleep(0.01)
+    return not doomed

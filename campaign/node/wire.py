@@ -1,0 +1,67 @@
+"""Messages between ranks, agents and the supervisor: one JSON object a line."""
+
+from __future__ import annotations
+
+import json
+import socket
+from typing import Any
+
+Message = dict[str, Any]
+
+LONGEST_MESSAGE = 4 << 20
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+class Channel:
+    """A socket that never blocks. A peer that stops reading, or talks nonsense, closes it."""
+
+    def __init__(self, sock: socket.socket, longest: int = LONGEST_MESSAGE) -> None:
+        sock.setblocking(False)
+        self.sock = sock
+        self.longest = longest
+        self.broken = False
+        self._incoming = b""
+        self._outgoing = b""
+
+    def fileno(self) -> int:
+        return self.sock.fileno()
+
+    def send(self, message: Message) -> None:
+        self._outgoing += encode(message)
+        self.flush()
+
+    def flush(self) -> bool:
+        """Send what the socket takes now. True when nothing is left."""
+        try:
+            while self._outgoing:
+                self._outgoing = self._outgoing[self.sock.send(self._outgoing) :]
+        except BlockingIOError:
+            self.broken |= len(self._outgoing) > LONGEST_MESSAGE
+        except OSError:
+            self.broken, self._outgoing = True, b""
+        return not self._outgoing
+
+    def receive(self) -> list[Message]:
+        try:
+            data = self.sock.recv(1 << 16)
+        except BlockingIOError:
+            return []
+        except OSError:
+            data = b""
+        *lines, self._incoming = (self._incoming + data).split(b"\n")
+        self.broken |= not data or len(self._incoming) > self.longest
+        try:
+            messages = [json.loads(line) for line in lines]
+        except (ValueError, RecursionError):
+            self.broken = True
+            return []
+        return [message for message in messages if isinstance(message, dict)]
+
+
+def agent_address(prefix: str, host: str) -> str:
+    """Where a host's ranks find their agent. A leading `@` is Linux's namespace without files."""
+    address = f"{prefix}-{host}"
+    return "\0" + address[1:] if address.startswith("@") else address

@@ -1,0 +1,166 @@
+"""What to do after an attempt has failed."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from campaign.journal.history import Attempt
+from campaign.policy.diagnosis import Cause, Diagnosis
+from campaign.policy.hosts import EXCLUDING_SUSPICION
+from campaign.spec.stage import Limits
+
+Action = Literal["finish", "relaunch", "swap", "rollback", "handover", "stop"]
+
+LONGEST_BACKOFF = 60
+STORAGE_PATIENCE = 5  # times the usual backoff
+UNRELATED_AFTER = 3600  # an attempt that ran this long does not repeat the crash before it
+
+_SOFTWARE = (Cause.SOFTWARE, Cause.DIVERGED, Cause.BAD_CHECKPOINT)
+
+
+@dataclass(frozen=True)
+class Situation:
+    """`attempts` are those since a person last continued the stage; the last is the one that just ended."""
+
+    attempts: Sequence[Attempt]
+    spares: Sequence[str] = ()  # most trusted first
+    fewest_nodes: int = 1
+    suspicion: Mapping[str, float] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+    can_fall_back: bool = False  # to a checkpoint before the one that it resumed from
+
+    @property
+    def active(self) -> tuple[str, ...]:
+        return self.attempts[-1].hosts
+
+    @property
+    def barren(self) -> list[Attempt]:
+        """The failed attempts since the last one that made progress."""
+        start = max((place + 1 for place, old in enumerate(self.attempts) if old.progressed), default=0)
+        return [attempt for attempt in self.attempts[start:] if attempt.counts]
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    reason: str
+    exclude: tuple[str, ...] = ()
+    strike: tuple[str, ...] = ()
+    bench: tuple[str, ...] = ()  # swapped out, but kept as spares
+    fall_back: bool = False
+    delay: float = 0
+
+
+def decide(diagnosis: Diagnosis, situation: Situation) -> Decision:
+    decision = _remedy(diagnosis, situation)
+    barren = len(situation.barren)
+    if decision.action == "stop":
+        return decision
+    if barren >= situation.limits.attempts:
+        return replace(decision, action="stop", reason=f"{barren} attempts in a row made no progress")
+    if decision.action != "relaunch" or decision.fall_back or not barren:
+        return decision
+    patience = STORAGE_PATIENCE if diagnosis.cause == Cause.STORAGE else 1
+    return replace(decision, delay=patience * min(LONGEST_BACKOFF, 2 ** (barren - 1) / 2))
+
+
+def _remedy(diagnosis: Diagnosis, situation: Situation) -> Decision:
+    cause = diagnosis.cause
+    if cause == Cause.BAD_HOST:
+        return _replace_hosts(diagnosis.blame, situation)
+    if cause in (Cause.WALLTIME, Cause.PREEMPTED):
+        return Decision("handover", "the successor takes over")
+    if cause == Cause.QUOTA:
+        return Decision("stop", "retrying cannot free space")
+    if cause == Cause.STORAGE:
+        return Decision("relaunch", "storage errors often pass")
+    if cause in _SOFTWARE:
+        repeats = sum(attempt.cause in _SOFTWARE for attempt in situation.barren)
+        if repeats >= situation.limits.repeats:
+            return Decision("stop", f"{repeats} attempts failed in software without progress")
+        if cause == Cause.BAD_CHECKPOINT and situation.can_fall_back:
+            return Decision("relaunch", "the checkpoint before that one is tried", fall_back=True)
+        return Decision("relaunch", "no host is at fault")
+    if cause == Cause.LONE_RANK:
+        return _strike(diagnosis.blame, situation)
+    if cause == Cause.UNEXPLAINED:
+        return _eliminate(situation)
+    return Decision("relaunch", "it has more to do")
+
+
+def _replace_hosts(bad: tuple[str, ...], situation: Situation) -> Decision:
+    left = len(set(situation.active).union(situation.spares).difference(bad))
+    if left < situation.fewest_nodes:
+        return Decision("handover", "no spare is left, so the successor runs without the bad hosts", bad)
+    if not set(situation.spares).difference(bad):
+        return Decision("relaunch", f"no spare is left, so it goes on with {left} nodes", bad)
+    return Decision("swap", "a spare takes its place", bad)
+
+
+def _same_step(situation: Situation) -> list[Attempt]:
+    """The latest attempts without progress that all failed at one step, if there are enough to matter."""
+    barren = situation.barren
+    differing = (place + 1 for place, old in enumerate(barren) if old.step != barren[-1].step)
+    run = barren[max(differing, default=0) :]
+    return run if len(run) >= situation.limits.repeats else []
+
+
+def _stop_at_same_step(run: list[Attempt]) -> Decision:
+    where = "before its first logged step" if run[-1].step is None else f"at step {run[-1].step}"
+    return Decision("stop", f"{len(run)} attempts failed {where} without progress")
+
+
+def _strike(culprits: tuple[str, ...], situation: Situation) -> Decision:
+    scores = {host: situation.suspicion.get(host, 0) + 1 for host in culprits}
+    trusted = [host for host in situation.spares if situation.suspicion.get(host, 0) < min(scores.values())]
+    replaceable = len(trusted) >= len(culprits)
+    if run := _same_step(situation):
+        if len({attempt.blame for attempt in run}) >= situation.limits.repeats:
+            return _stop_at_same_step(run)  # on any host, so no host's fault
+        if not situation.spares:
+            return replace(_stop_at_same_step(run), strike=culprits)
+    if not replaceable:
+        return Decision("relaunch", "no better spare is free", strike=culprits)
+    out = tuple(host for host in culprits if scores[host] >= EXCLUDING_SUSPICION)
+    reason = "it has failed repeatedly, and a spare takes its place" if out else "a spare takes its place"
+    return Decision("swap", reason, exclude=out, strike=culprits, bench=culprits)
+
+
+def _unexplained_run(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """The latest attempts that all failed naming nobody, newest first."""
+    run = []
+    for attempt in reversed(attempts):
+        if attempt.cause != Cause.UNEXPLAINED:
+            break
+        run.append(attempt)
+        if (attempt.ended or attempt.started) - attempt.started > UNRELATED_AFTER:
+            break
+    return run
+
+
+def _eliminate(situation: Situation) -> Decision:
+    """A host that sat out one of the crashes is cleared, and comes back as a spare."""
+    run = _unexplained_run(situation.attempts)
+    always_there = set(situation.active).intersection(*(attempt.hosts for attempt in run))
+    suspects = [host for host in situation.active if host in always_there]
+    suspects.sort(key=lambda host: -situation.suspicion.get(host, 0))
+    spares = len(situation.spares)
+    rounds_left = situation.limits.attempts - len(situation.barren)
+    searchable = bool(suspects and spares) and math.ceil(len(suspects) / spares) <= rounds_left
+    if (repeated := _same_step(situation)) and not searchable:
+        return _stop_at_same_step(repeated)
+    if len(run) < 2 or not suspects or not spares:
+        return Decision("relaunch", "nothing points to a host")
+    return Decision(
+        "swap", "it recurs and names nobody, so other hosts are tried", bench=tuple(suspects[:spares])
+    )
+
+
+def implicated_by_recovery(attempts: Sequence[Attempt]) -> tuple[str, ...]:
+    """The hosts whose blind removal let the last attempt make progress, after none had."""
+    *earlier, last = attempts
+    run = _unexplained_run(earlier)
+    if not last.progressed or len(run) < 2 or run[0].action != "swap" or last.cause == Cause.UNEXPLAINED:
+        return ()
+    return tuple(sorted(set(run[0].hosts).intersection(*(old.hosts for old in run)).difference(last.hosts)))

@@ -1,0 +1,82 @@
+"""The job's log: the command's output as it comes, and the supervisor's notes."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from campaign.policy.diagnosis import Diagnosis
+from campaign.policy.endings import RankExit
+from campaign.policy.logs.progress import ProgressReader, Reading
+from campaign.policy.logs.reader import LogReader
+
+NOTE_PREFIX = "[campaign] "
+
+
+class JobLog:
+    """A log that cannot be written does not stop the training."""
+
+    def __init__(self, path: Path, echo: bool = False) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._echo = echo
+        self._at_line_start = True
+        self._lock = threading.Lock()
+
+    def write(self, data: bytes) -> None:
+        self._write(data, sys.stdout.fileno() if self._echo else None)
+
+    def note(self, text: str) -> None:
+        line = f"{NOTE_PREFIX}{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n"
+        fresh = "" if self._at_line_start else "\n"
+        self._write((fresh + line).encode(errors="replace"), sys.stderr.fileno() if self._echo else None)
+
+    def _write(self, data: bytes, echo: int | None) -> None:
+        with self._lock:
+            self._at_line_start = data.endswith(b"\n")
+            for descriptor in filter(None, (self._descriptor, echo)):
+                with contextlib.suppress(OSError):
+                    left = memoryview(data)
+                    while left:
+                        left = left[os.write(descriptor, left) :]
+
+
+class Output:
+    """Reads one attempt's output in a thread, and keeps what the supervisor needs of it."""
+
+    def __init__(self, log: JobLog, reader: LogReader, on_reading: Callable[[Reading], None]) -> None:
+        self.bytes_read = 0
+        self._log, self._reader, self._on_reading = log, reader, on_reading
+        self._progress = ProgressReader()
+        self._lock = threading.Lock()
+        self._source, self.sink = os.pipe()
+        self._thread = threading.Thread(target=self._pump, name="output", daemon=True)
+        self._thread.start()
+
+    @property
+    def announced(self) -> str | None:
+        return self._progress.announced
+
+    def _pump(self) -> None:
+        with open(self._source, "rb", buffering=0) as source:
+            while chunk := source.read(1 << 20):
+                with self._lock:
+                    self.bytes_read += len(chunk)
+                    self._reader.feed(chunk)
+                    for reading in self._progress.feed(chunk):
+                        self._on_reading(reading)
+                self._log.write(chunk)
+
+    def drain(self, seconds: float) -> None:
+        """Wait for the end of the output, which a process left behind can put off for ever."""
+        self._thread.join(seconds)
+
+    def diagnose(self, exit_code: int | None, exits: list[RankExit]) -> Diagnosis:
+        with self._lock:
+            for ending in exits:
+                if ending.failed and ending.stderr:
+                    self._reader.attribute(ending.rank, ending.stderr)
+            return self._reader.diagnose(exit_code)

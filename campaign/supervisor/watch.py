@@ -1,0 +1,91 @@
+"""Feeds an attempt's signs of life to the watchdog, and looks at the ranks when they stop coming."""
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from campaign.policy.culprits import RankState, Stragglers
+from campaign.policy.logs.progress import Reading
+from campaign.policy.watchdog import Watchdog
+from campaign.supervisor.fleet import Fleet
+
+MEASURE_SECONDS = 5  # between two looks at the ranks, over which their CPU and disk use is judged
+
+
+@dataclass
+class Progress:
+    step: int | None = None
+    total: int | None = None
+    loss: float | None = None
+    first_step: int | None = None
+
+
+class Watch:
+    def __init__(self, fleet: Fleet, hosts: Sequence[str], mark: str, watchdog: Watchdog) -> None:
+        self.progress = Progress()
+        self.watchdog = watchdog
+        self._fleet, self._hosts, self._mark = fleet, hosts, mark
+        self._readings: collections.deque[Reading] = collections.deque(maxlen=64)
+        self._stragglers = Stragglers()
+        self._collectives = self._output = self._checkpoints = 0
+        self._looked: float | None = None
+        self._beats_read = 0.0
+
+    def take_reading(self, reading: Reading) -> None:
+        """Called on the thread that reads the output."""
+        progress = self.progress
+        if reading.step is not None:
+            progress.step = reading.step
+            progress.first_step = reading.step if progress.first_step is None else progress.first_step
+        progress.total = reading.total or progress.total
+        progress.loss = progress.loss if reading.loss is None else reading.loss
+        if reading.step is None or not self._readings or self._readings[-1].step != reading.step:
+            self._readings.append(reading)
+
+    def observe(self, now: float, output: int, checkpoints: int, phases: Sequence[str]) -> None:
+        """`output` and `checkpoints` are counts so far."""
+        if output != self._output:
+            self.watchdog.saw_output(now)
+        while self._readings:
+            self.watchdog.saw_step(now, self._readings.popleft().step)
+        if checkpoints != self._checkpoints:
+            self.watchdog.saw_checkpoint(now)
+        self._output, self._checkpoints = output, checkpoints
+        for phase in phases:
+            self.watchdog.saw_phase(phase)
+        if self.progress.total and self.progress.step == self.progress.total:
+            self.watchdog.saw_phase("export")
+
+    def read_beats(self, now: float) -> dict[str, str]:
+        """Returns the hosts newly found to be stragglers, each with the reason."""
+        if now - self._beats_read < self._fleet.beat:
+            return {}
+        self._beats_read = now
+        nodes = self._fleet.hub.nodes()
+        beats = {host: nodes[host].beat for host in self._hosts if host in nodes and nodes[host].beat}
+        before, self._collectives = self._collectives, sum(beat["collectives"] for beat in beats.values())
+        self.watchdog.saw_collectives(
+            now, self._collectives, sum(beat["counting"] for beat in beats.values())
+        )
+        if self._collectives <= before:
+            return {}
+        waited = {host: beat["waited"] for host, beat in beats.items() if beat["waited"] is not None}
+        return self._stragglers.observe(now, waited)
+
+    def hang(self, now: float) -> str | None:
+        left = self.watchdog.seconds_left(now)
+        if left > MEASURE_SECONDS:
+            self._looked = None
+        elif self._looked is None:
+            self._looked = now
+            self.inspect(timeout=MEASURE_SECONDS)
+        elif left <= 0 and (now - self._looked >= MEASURE_SECONDS or self.watchdog.limits.step is not None):
+            self._looked = now
+            ranks, answered = self.inspect(timeout=MEASURE_SECONDS)
+            return self.watchdog.verdict(now, ranks if len(answered) == len(self._hosts) else None)
+        return None
+
+    def inspect(self, timeout: float) -> tuple[list[RankState], set[str]]:
+        """The state of every rank that can be seen, and the hosts that answered."""
+        answers = self._fleet.ask(self._hosts, {"do": "inspect", "mark": self._mark}, timeout)
+        return [RankState(host, **row) for host in self._hosts for row in answers.get(host, ())], set(answers)
