@@ -1,0 +1,68 @@
+"""The command line and the variables that a stage's command gets."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from campaign.journal.declarations import Declaration
+from campaign.journal.state import State
+from campaign.node import call
+from campaign.spec.stage import Stage
+
+
+def variable(kind: str, name: str) -> str:
+    return f"CAMPAIGN_{kind}_{name.upper().replace('-', '_')}"
+
+
+def as_argv(command: str | tuple[str, ...], signal: str | None = None) -> tuple[str, ...]:
+    """A string goes through bash, which must outlive the signal that its trainer is to handle."""
+    if not isinstance(command, str):
+        return command
+    trap = f"trap : {signal}; " if signal and sys.platform != "linux" else ""
+    return ("bash", "-c", trap + command)
+
+
+def command_line(stage: Stage) -> tuple[str, ...]:
+    if stage.command is not None:
+        return as_argv(stage.command, stage.signal)
+    assert stage.function
+    return (stage.site.python or sys.executable, call.__file__, stage.function, json.dumps(stage.arguments))
+
+
+def workdir(state: State, declared: Declaration) -> Path:
+    return state.run.path / declared.workdir
+
+
+def standing_environment(state: State, declared: Declaration) -> dict[str, str]:
+    """What the command and the stage's probe both get, in every attempt."""
+    stage = declared.stage
+    defaults = {"PYTHONUNBUFFERED": "1"}
+    if stage.site.scheduler == "local":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    if stage.site.scheduler == "local" or stage.ranks_per_node > 1:
+        defaults |= {"OMP_NUM_THREADS": "1"} if stage.nodes * stage.ranks_per_node > 1 else {}
+    env = {name: value for name, value in defaults.items() if name not in os.environ}
+    env["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    env |= stage.env
+    if path := env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
+        frozen = (
+            _frozen(entry, Path(declared.folder), workdir(state, declared))
+            for entry in path.split(os.pathsep)
+        )
+        env["PYTHONPATH"] = os.pathsep.join(frozen)
+    if stage.site.node_local:
+        env["CAMPAIGN_NODE_LOCAL"] = os.path.expandvars(stage.site.node_local)
+    return env | {"CAMPAIGN_STAGE": stage.name, "CAMPAIGN_DIR": str(state.run.path)}
+
+
+def _frozen(entry: str, folder: Path, copy: Path) -> str:
+    """An import path into the campaign's folder has to lead into its frozen copy."""
+    inside = copy / Path(entry).relative_to(folder) if Path(entry).is_relative_to(folder) else None
+    return str(inside) if inside and inside.exists() else entry
+
+
+def path_variables(inputs: Mapping[str, Path], outputs: Mapping[str, Path]) -> dict[str, str]:
+    pairs = (("INPUT", inputs), ("OUTPUT", outputs))
+    return {variable(kind, name): str(path) for kind, paths in pairs for name, path in paths.items()}

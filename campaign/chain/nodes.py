@@ -1,0 +1,149 @@
+"""Which of the job's hosts are fit, which train, and what is held against them."""
+
+import time
+from collections.abc import Collection, Sequence
+
+from campaign.chain.environment import as_argv, standing_environment, workdir
+from campaign.chain.oversight import Post
+from campaign.node.probe import USER_PROBE_SECONDS
+from campaign.policy.diagnosis import Diagnosis
+from campaign.policy.hosts import judge_hosts, split_hosts
+from campaign.policy.recovery import Decision
+from campaign.supervisor.fleet import Fleet
+
+SCHEDULER_RETRY_SECONDS = 5
+
+
+class NodePool:
+    def __init__(self, post: Post, fleet: Fleet) -> None:
+        self.active: tuple[str, ...] = ()
+        self.spares: tuple[str, ...] = ()
+        self.suspicion: dict[str, float] = {}
+        self.lost: set[str] = set()  # unreachable, so the scheduler will be slow to clear up after this job
+        self.shortage = ""  # why there are too few
+        self._post, self._fleet = post, fleet
+        self._unfit: dict[str, str] = {}  # for this job, whatever becomes of their exclusion
+        self._benched: Collection[str] = ()
+        self._probed = False
+
+    @property
+    def fewest(self) -> int:
+        stage = self._post.declared.stage
+        return stage.min_nodes or stage.nodes
+
+    def _usable(self) -> list[str]:
+        state = self._post.state
+        state.refresh()
+        records = judge_hosts(state.history, state.orders, time.time())
+        self.suspicion = {host: record.suspicion for host, record in records.items()}
+        out = {host for host, record in records.items() if record.excluded}
+        return [host for host in self._fleet.machine.hosts if host not in out and host not in self._unfit]
+
+    def choose(self, probe: bool) -> bool:
+        """Split the fit hosts into active and spare. False if there are too few."""
+        self._muster()
+        if probe or not self._probed:
+            self._probe(self._usable())
+        usable = self._usable()
+        wanted = self._post.declared.stage.nodes
+        self.active, self.spares = split_hosts(usable, wanted, self.suspicion, self.active, self._benched)
+        self._benched = ()
+        left_out = [host for host in self._fleet.machine.hosts if host not in set(usable)]
+        why = "; ".join(f"{host} {self._unfit.get(host, 'is excluded')}" for host in left_out[:3])
+        self.shortage = f"Only {len(usable)} of the {self.fewest} nodes that it needs are usable: {why}."
+        return len(usable) >= self.fewest
+
+    def _interrupted(self) -> bool:
+        self._fleet.hub.vouch()
+        return self._post.reason_to_leave() is not None
+
+    def await_scheduler(self) -> bool:
+        """No launch works while the controller is away, and that is no host's fault. True if it was away."""
+        waited = False
+        while not self._interrupted() and not self._post.scheduler_answers():
+            if not waited:
+                self._post.log.note("The scheduler does not answer. Waiting for it before launching.")
+            waited = True
+            self._post.signalled.wait(SCHEDULER_RETRY_SECONDS)
+        return waited
+
+    def _muster(self) -> None:
+        fleet, hosts = self._fleet, self._usable()
+        wanted = list(dict.fromkeys([*(() if fleet.machine.virtual else fleet.machine.hosts[:1]), *hosts]))
+        unheard = len(fleet.unheard)
+        missing = fleet.muster(wanted, self._interrupted)
+        if missing and (self.await_scheduler() or fleet.launch_failed(missing)):
+            missing = fleet.muster(wanted, self._interrupted)
+        if self._interrupted():
+            return
+        if len(missing) == len(wanted) or fleet.is_everyone(missing, wanted):
+            fleet.unheard.update(missing)
+        else:
+            for host in missing:
+                self._reject(host, "cannot be reached", lost=True)
+        if len(fleet.unheard) > unheard:
+            self._post.log.note(
+                f"Heartbeats cannot get through from {len(fleet.unheard)} of the nodes, so the watchdog "
+                f"falls back to the log, and those nodes are not probed. See {fleet.folder / 'agents.log'}."
+            )
+
+    def _probe(self, hosts: Sequence[str]) -> None:
+        post, fleet, stage = self._post, self._fleet, self._post.declared.stage
+        cwd = str(workdir(post.state, post.declared))
+        connected = fleet.hub.nodes()
+        asked = [host for host in hosts if host in connected]
+        # Drivers differ in how they count tiles, so no node needs more devices than the best one shows.
+        devices = fleet.ask(asked, {"do": "devices"}).values() if stage.site.devices_per_node else ()
+        request = {
+            "do": "probe",
+            "paths": [cwd, str(post.state.checkpoint_folder(post.declared))],
+            "devices": min(stage.site.devices_per_node, max(devices, default=0)),
+            "argv": stage.probe and as_argv(stage.probe),
+            "cwd": cwd,
+            "env": standing_environment(post.state, post.declared),
+        }
+        answers = fleet.ask(asked, request, timeout=USER_PROBE_SECONDS + 10 if stage.probe else 60)
+        self._probed = True
+        silent = fleet.silent(asked)
+        faults = {
+            host: answers.get(host, "it did not answer")
+            for host in asked
+            if host in answers or host in fleet.hub.nodes()
+        }
+        faults = {host: fault for host, fault in faults.items() if fault}
+        systemic = len(faults) == len(asked) > 1 or (bool(silent) and fleet.is_everyone(silent, asked))
+        for host, fault in faults.items():
+            self._reject(host, f"failed its probe, as {fault}", lost=host in silent, exclude=not systemic)
+
+    def _reject(self, host: str, why: str, lost: bool, exclude: bool = True) -> None:
+        self._unfit[host] = why
+        if lost:
+            self.lost.add(host)
+            self._fleet.dismiss(host)
+        if exclude:
+            self._post.log.note(f"Excluding {host}: it {why}.")
+            self._accuse(host, "exclude", f"It {why}.")
+
+    def _accuse(self, host: str, verdict: str, reason: str, **details: object) -> None:
+        lasts = self._post.declared.stage.exclude_for
+        until = time.time() + lasts if lasts and verdict == "exclude" else None
+        self._post.record(
+            "host", host=host, verdict=verdict, reason=reason, until=until, **{"evidence": [], **details}
+        )
+        if verdict == "exclude":
+            self._post.tend_chain()
+
+    def apply(self, decision: Decision, diagnosis: Diagnosis, attempt: int) -> None:
+        details = {"evidence": diagnosis.evidence, "attempt": attempt}
+        for host in decision.strike:
+            self._accuse(host, "strike", diagnosis.reason, weight=1, **details)
+        silent = self._fleet.silent(decision.exclude, longer_than=3 * self._fleet.beat)
+        for host in decision.exclude:
+            self._reject(host, "is excluded", lost=host in silent, exclude=False)
+            self._accuse(host, "exclude", diagnosis.reason, **details)
+        self._benched = decision.bench
+
+    def implicate(self, hosts: Sequence[str], attempt: int) -> None:
+        for host in hosts:
+            reason = f"A crash that named nobody stopped once {', '.join(hosts[:5])} sat out."
+            self._accuse(host, "strike", reason, weight=1 / len(hosts), attempt=attempt)

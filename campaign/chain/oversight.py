@@ -1,0 +1,174 @@
+"""What a job keeps an eye on while its command runs: the lease, people's orders, the clock and the chain."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from campaign.base.disk import write_record
+from campaign.chain.checkpoints import CheckpointKeeper
+from campaign.journal.declarations import Declaration
+from campaign.journal.lease import Lease
+from campaign.journal.state import State
+from campaign.policy.budget import grace_seconds
+from campaign.spec.changes import alters_result
+from campaign.supervisor.attempt import Interruption
+from campaign.supervisor.fleet import Fleet
+from campaign.supervisor.output import JobLog
+from campaign.supervisor.watch import Progress
+
+SIGNALLED_SECONDS = 20  # schedulers kill soon after they warn
+UNRESPONSIVE_SECONDS = 15  # for a command that has shown no sign of being a trainer
+MOVED_ON_SECONDS = 3  # after the checkpoint that it was asked for
+LEAST_PATIENCE = 60
+
+
+@dataclass
+class Post:
+    """A job at work on a stage."""
+
+    state: State
+    declared: Declaration
+    link: int
+    job: str
+    deadline: float
+    lease: Lease
+    log: JobLog
+    signalled: threading.Event
+    tend_chain: Callable[[], None] = lambda: None  # soon, and without waiting for it
+    scheduler_answers: Callable[[], bool] = lambda: True
+    is_outdated: Callable[[], bool] = lambda: False
+    forwards_signals: bool = False  # where no scheduler signals the ranks itself
+
+    def record(self, kind: str, /, **fields: object) -> None:
+        self.state.record(kind, self.declared, link=self.link, job=self.job, **fields)
+
+    def reason_to_leave(self) -> Interruption | None:
+        state, stage = self.state, self.declared.stage
+        if self.lease.next_path.exists():
+            return Interruption("superseded", "A later job has taken over this stage.", urgent=True)
+        state.refresh_orders()
+        if stop := state.orders.stop(stage.name):
+            return Interruption("stopped", f"Stopped by {stop['by']}.", urgent=stop["now"])
+        left, grace = self.deadline - time.time(), grace_seconds(stage)
+        if left < grace:
+            urgent = left < min(30, grace / 5)
+            return Interruption("walltime", "The job is reaching its walltime.", urgent)
+        if self.signalled.is_set():
+            return Interruption(
+                "signalled",
+                "The job was cancelled or preempted.",
+                signal="SIGTERM" if self.forwards_signals else None,
+            )
+        if self.is_outdated():
+            return Interruption("updated", "The stage was updated, and needs another job.")
+        return None
+
+
+class AttemptOversight:
+    def __init__(self, post: Post, fleet: Fleet, keeper: CheckpointKeeper, attempt: int) -> None:
+        self._post, self._fleet, self._keeper, self._attempt = post, fleet, keeper, attempt
+        self._pulsed = 0.0
+        self._first_step: tuple[float, int] | None = None
+        self._seen = (post.state.orders.last, post.state.revision, keeper.committed)
+        self._asked: tuple[Interruption, float, int] | None = None
+        self._saved_since_asked: float | None = None
+        self._signalled_at: float | None = None
+
+    @property
+    def checkpoints_committed(self) -> int:
+        return self._keeper.committed
+
+    @property
+    def saving(self) -> bool:
+        return self._keeper.saving
+
+    def scheduler_answers(self) -> bool:
+        return self._post.scheduler_answers()
+
+    def record_drill(self, index: int, host: str) -> None:
+        self._post.record("drill", index=index, host=host)
+        self._post.log.note(f"Drill: {self._post.declared.stage.drill[index].fault} on {host}.")
+
+    def record_straggler(self, host: str, reason: str) -> None:
+        self._post.record(
+            "host", host=host, verdict="slow", weight=0.5, reason=reason, evidence=[], attempt=self._attempt
+        )
+        self._post.log.note(f"{host} is a straggler. {reason}")
+
+    def interruption(self, progress: Progress) -> Interruption | None:
+        post = self._post
+        try:
+            found = post.reason_to_leave() or self._update()
+        except OSError:
+            return None  # the disk is away; the nodes watch the lease, and the trainer will tell
+        if found and found.kind == "superseded":
+            return found
+        self._fleet.hub.vouch()
+        self.write_pulse(progress)
+        if self._seen != (seen := (post.state.orders.last, post.state.revision, self._keeper.committed)):
+            if seen[:2] != self._seen[:2] or post.state.has_checkpoint_readers(post.declared.stage.name):
+                post.tend_chain()
+            self._seen = seen
+        if found and not self._asked:
+            self._asked = (found, time.monotonic(), self._keeper.committed)
+        if not self._asked:
+            return None
+        # A trainer that was asked to leave is leaving, even if the stop has been lifted since.
+        found = found or self._asked[0]
+        return replace(found, urgent=found.urgent or self._has_had_its_time(found, progress))
+
+    def _update(self) -> Interruption | None:
+        old = self._post.declared
+        new = self._post.state.declared.get(old.stage.name, old)
+        if new.revision != old.revision and alters_result(old.stage, new.stage):
+            return Interruption("updated", "The stage was updated.")
+        return None
+
+    def _has_had_its_time(self, interruption: Interruption, progress: Progress) -> bool:
+        assert self._asked
+        _, asked_at, committed = self._asked
+        now, stage = time.monotonic(), self._post.declared.stage
+        if self._post.signalled.is_set():
+            self._signalled_at = self._signalled_at or now
+            return now - self._signalled_at > SIGNALLED_SECONDS
+        if interruption.kind == "walltime":
+            return False
+        trusted = self._keeper.trusted
+        if self._keeper.committed > committed:
+            self._saved_since_asked = self._saved_since_asked or now
+            moved_on = self._keeper.committed > committed + 1 or (progress.step or 0) > max(
+                trusted, default=0
+            )
+            if moved_on and not self.saving and now - self._saved_since_asked > MOVED_ON_SECONDS:
+                return True
+        if stage.grace is not None:
+            return now - asked_at > stage.grace
+        trains = trusted or self.saving or progress.step is not None or stage.recipe
+        return now - asked_at > (
+            max(grace_seconds(stage), LEAST_PATIENCE) if trains else UNRESPONSIVE_SECONDS
+        )
+
+    def write_pulse(self, progress: Progress, force: bool = False) -> None:
+        """What `status` shows of a running attempt, and what tells other nodes that this one lives."""
+        post, fleet, now = self._post, self._fleet, time.monotonic()
+        if progress.step is not None and self._first_step is None:
+            self._first_step, force = (now, progress.step), True
+        if not force and now - self._pulsed < (0.5 if fleet.machine.virtual else 2):
+            return
+        self._pulsed = now
+        since, first = self._first_step or (now, 0)
+        quiet = fleet.silent(fleet.machine.hosts, longer_than=3 * fleet.beat)
+        pulse = {
+            "link": post.link,
+            "attempt": self._attempt,
+            "time": time.time(),
+            "step": progress.step,
+            "total": progress.total,
+            "loss": None if progress.loss is None else str(progress.loss),
+            "rate": ((progress.step or 0) - first) / (now - since) if now - since > 1 else None,
+            "nodes_heard": len(fleet.hub.nodes()) - len(quiet),
+        }
+        with contextlib.suppress(OSError):
+            write_record(post.state.run.pulse(post.declared.stage.name), pulse)

@@ -1,0 +1,48 @@
+"""What every artifact records about how it was made."""
+
+import functools
+import importlib.metadata
+import platform
+
+from campaign.base.disk import Record
+from campaign.journal.declarations import Declaration
+from campaign.journal.state import State
+
+_PACKAGES = ("parsl-campaign", "parsl", "torch", "transformers")
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    """Of the environment that runs the job, which is also that of recipes and functions by default."""
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def provenance(state: State, declared: Declaration, parents: list[Record]) -> Record:
+    from ClusterShell.NodeSet import NodeSet
+
+    stage, attempts = declared.stage, state.attempts(declared)
+    hosts = {host for attempt in attempts for host in attempt.hosts}
+    return {
+        "campaign": state.run.name,
+        "campaign_id": state.run.id,
+        "stage": stage.name,
+        "generation": declared.generation,
+        "plans": sorted({declared.revision, *(attempt.revision for attempt in attempts)}),
+        "parents": parents,
+        "code": {"source": declared.source, "commit": declared.commit},
+        "command": stage.command,
+        "function": stage.function,
+        "recipe": stage.recipe,
+        "arguments": stage.arguments,
+        "site": stage.site.name,
+        "jobs": list(dict.fromkeys(attempt.job for attempt in attempts)),
+        "hosts": sorted(hosts) if len(hosts) <= 64 else [str(NodeSet.fromlist(hosts))],
+        "versions": _versions(),
+        "rollbacks": state.generation(declared).setbacks,
+    }
