@@ -1,0 +1,105 @@
+"""An attached `run`: a live table on a terminal, plain lines anywhere else."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import typer
+
+from campaign.base.disk import Record
+from campaign.chain.advance import advance
+from campaign.cli.printing import say
+from campaign.cli.view import attempt_line, progress_text, stage_table
+from campaign.journal.state import State
+from campaign.report.status import SETTLED, current_status, describe
+
+REFRESH_SECONDS = 0.5
+PROGRESS_LINE_SECONDS = 10
+DRAIN_SECONDS = 30
+
+
+def follow(state: State, status: Record, as_json: bool) -> Record:
+    """Returns once the campaign has settled and its jobs have left the queue."""
+    try:
+        with _display(status, as_json) as show:
+            while status["state"] not in SETTLED:
+                status = _until_stages_end(state, show)
+        return _drain(state)
+    except KeyboardInterrupt:
+        say(f"Detached; the campaign goes on. To end it: campaign stop --dir {state.run.path}", as_json)
+        raise typer.Exit(130) from None
+
+
+def _until_stages_end(state: State, show: Callable[[Record], None]) -> Record:
+    from campaign.workflow.attach import attached
+
+    with attached(state.run) as (observer, futures):
+        while True:
+            ended = all(future.done() for future in futures.values())
+            state.refresh()
+            show(status := describe(state, observer.jobs))
+            if ended:
+                return status
+            time.sleep(REFRESH_SECONDS)
+
+
+def _drain(state: State) -> Record:
+    """The last job is still withdrawing its successor when its outputs appear."""
+    give_up, pause = time.monotonic() + DRAIN_SECONDS, 0.1
+    while time.monotonic() < give_up:
+        if all(job.state in ("ended", "unknown") for job in advance(state, patient=True).jobs.values()):
+            break
+        time.sleep(pause := min(2 * pause, 5))
+    return current_status(state)
+
+
+@contextlib.contextmanager
+def _display(first: Record, as_json: bool) -> Iterator[Callable[[Record], None]]:
+    if as_json or not sys.stdout.isatty():
+        yield _Lines(first, lambda line: say(line, as_json), every_change=True).show
+        return
+    from rich.live import Live
+
+    with Live(stage_table(first), auto_refresh=False, transient=True) as live:
+        incidents = _Lines(first, say, every_change=False)
+
+        def show(status: Record) -> None:
+            incidents.show(status)
+            live.update(stage_table(status), refresh=True)
+
+        yield show
+
+
+class _Lines:
+    """Prints what has changed."""
+
+    def __init__(self, first: Record, say_line: Callable[[str], None], every_change: bool) -> None:
+        self._say, self._every_change = say_line, every_change
+        self._told = {
+            (name, a["number"])
+            for name, stage in first["stages"].items()
+            for a in stage["attempts"]
+            if a["action"]
+        }
+        self._last: dict[str, tuple[object, str, float]] = {}
+
+    def show(self, status: Record) -> None:
+        for name, stage in status["stages"].items():
+            for attempt in stage["attempts"]:
+                if attempt["action"] not in (None, "finish") and (name, attempt["number"]) not in self._told:
+                    self._told.add((name, attempt["number"]))
+                    self._say(f"{time.strftime('%H:%M:%S')} {name}: {attempt_line(attempt)}")
+            if self._every_change:
+                self._show_stage(name, stage)
+
+    def _show_stage(self, name: str, stage: Record) -> None:
+        standing, progress = (stage["state"], stage["reason"]), progress_text(stage)
+        old_standing, old_progress, when = self._last.get(name, (None, "", 0))
+        due = progress != old_progress and (
+            not old_progress or time.monotonic() - when > PROGRESS_LINE_SECONDS
+        )
+        if standing != old_standing or (due and stage["state"] == "running"):
+            self._last[name] = (standing, progress, time.monotonic())
+            words = ", ".join(filter(None, (stage["state"], progress)))
+            self._say(f"{time.strftime('%H:%M:%S')} {name}: {words}. {stage['reason']}".strip())

@@ -1,0 +1,81 @@
+"""The `campaign` command. Commands import what they need as they run, so that each starts quickly."""
+
+import contextlib
+import io
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import campaign
+from campaign.base.errors import CampaignError
+from campaign.cli import check, doctor, explain, hosts, init, launch, logs, printing, run, status, stop
+
+app = typer.Typer(
+    help="Run a training campaign as chains of jobs that recover by themselves.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    init.init,
+    check.check,
+    run.run,
+    status.status,
+    logs.logs,
+    stop.stop,
+    explain.explain,
+    doctor.doctor,
+):
+    app.command()(command)
+app.add_typer(hosts.app, name="hosts")
+app.command()(launch.launch)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"campaign {campaign.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None: ...
+
+
+def _run(arguments: list[str]) -> tuple[int, str | None]:
+    """The exit code, and the error if there was one."""
+    try:
+        if arguments[:1] == ["launch"]:  # it takes ezpz's flags, which only argparse can read
+            return launch.main(arguments[1:]), None
+        app(arguments, prog_name="campaign")
+    except SystemExit as leaving:
+        return int(leaving.code or 0), None
+    except CampaignError as error:
+        return error.exit_code, str(error)
+    except KeyboardInterrupt:
+        return 130, None
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        return 1, f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    return 0, None
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    arguments = sys.argv[1:]
+    code, error = _run(arguments)
+    if error:
+        print(f"campaign: {error}", file=sys.stderr)
+    if code and "--json" in arguments and arguments[0] != "launch" and not printing.printed_json:
+        with contextlib.suppress(BrokenPipeError):
+            printing.print_json({"error": error or "the command did not finish; see standard error"})
+    sys.exit(code)

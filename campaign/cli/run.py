@@ -1,0 +1,106 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from campaign.base.errors import BadInput
+from campaign.cli import options
+from campaign.cli.printing import say
+
+if TYPE_CHECKING:
+    from campaign.journal.state import State
+
+
+def run(
+    file: options.File,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once the first jobs are queued.")] = False,
+    profile: options.Profile = None,
+    overrides: options.Set = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Adopt changes to the file or the source.")
+    ] = False,
+    rerun: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--rerun", metavar="STAGE", help="Start this stage and those after it again from step 0."
+        ),
+    ] = None,
+    repair: Annotated[
+        bool,
+        typer.Option("--repair", help="For cron: only submit what is missing. Lifts no stop or failure."),
+    ] = False,
+    directory: options.Dir = None,
+    as_json: options.Json = False,
+) -> None:
+    """Start a campaign, reattach to it, or continue it after a stop or a failure. Ctrl-C only detaches."""
+    from campaign.chain.advance import advance
+    from campaign.cli.follow import follow
+    from campaign.cli.status import finish
+    from campaign.report.status import describe
+
+    if repair and (update or rerun):
+        raise BadInput("--repair changes nothing, so it does not go with --update or --rerun")
+    state = _started_campaign(file, profile, overrides or [], directory) if repair else None
+    state = state or _declare(file, profile, overrides or [], directory, update, rerun or [], as_json)
+    report = advance(state)
+    for link in report.submitted:
+        say(f"Queued job {link.job} for {link.stage}.", as_json)
+    for stage, error in report.errors.items():
+        say(f"Could not queue a job for {stage}: {error}", as_json)
+    status = describe(state, report.jobs)
+    if not (detach or repair):
+        status = follow(state, status, as_json)
+    finish(status, as_json)
+
+
+def _started_campaign(
+    file: Path, profile: str | None, overrides: list[str], directory: Path | None
+) -> "State | None":
+    """A repair goes by what was frozen, so it works while the file is being edited. None if nothing was."""
+    from campaign.spec.load import load_plan
+
+    if directory is None:
+        try:
+            plan = load_plan(file, profile, overrides)
+            directory = plan.folder / "runs" / plan.name
+        except BadInput as error:
+            try:
+                directory = options.only_campaign(file.parent)
+            except BadInput:
+                raise error from None
+    state = options.open_campaign(directory)
+    return state if state.declared else None
+
+
+def _declare(
+    file: Path,
+    profile: str | None,
+    overrides: list[str],
+    directory: Path | None,
+    update: bool,
+    rerun: list[str],
+    as_json: bool,
+) -> "State":
+    from campaign.chain.start import declare, propose_plan, require_startable
+    from campaign.journal.layout import RunDir, is_run_directory
+    from campaign.journal.state import State
+    from campaign.spec.load import load_plan
+    from campaign.spec.requests import warnings
+
+    plan = load_plan(file, profile, overrides)
+    directory = directory or plan.folder / "runs" / plan.name
+    if not is_run_directory(directory):
+        require_startable(plan.stages.values())
+    proposal = propose_plan(plan, file, directory, rerun)
+    state = State(RunDir.create(directory, plan.name))
+    start = declare(state, proposal, update)
+    lines = [*start.changes, *start.effects]
+    if start.froze:
+        count, copy = len(proposal.source.hashes), state.run.sources / (state.latest_source("file") or "")
+        listed = f" ({', '.join(proposal.source.hashes)})" if 0 < count <= 6 else ""
+        lines.append(f"Froze {file.name} and {count} source file{'s' * (count != 1)}{listed} in {copy}.")
+        lines += [f"warning: {warning}" for warning in warnings(plan)]
+    lines += [f"Continuing {', '.join(start.continued)}."] * bool(start.continued)
+    for line in lines:
+        say(line, as_json)
+    return state

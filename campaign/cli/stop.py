@@ -1,0 +1,46 @@
+import time
+from typing import Annotated
+
+import typer
+
+from campaign.cli import options
+from campaign.cli.printing import print_json, say
+
+NOTICE_SECONDS = 2  # for a running job to see an urgent stop, end its ranks and say why
+SLACK_SECONDS = 90
+
+
+def stop(
+    stages: Annotated[list[str] | None, typer.Argument(metavar="[STAGE]...", help="By default, all.")] = None,
+    now: Annotated[bool, typer.Option("--now", help="Do not wait for a last checkpoint.")] = False,
+    wait: Annotated[bool, typer.Option(help="Return only when the jobs have left the queue.")] = True,
+    directory: options.Dir = None,
+    as_json: options.Json = False,
+) -> None:
+    """End the chain after a last checkpoint. `campaign run` continues it."""
+    from campaign.chain import control
+    from campaign.policy.budget import grace_seconds
+    from campaign.report.status import current_status
+
+    state = options.open_campaign(directory)
+    chosen = [state.declaration(name).stage for name in stages or state.declared]
+    live = control.stop(state, stages or None, now)
+    began, pause = time.monotonic(), 0.1
+    patience = SLACK_SECONDS / 3 if now else SLACK_SECONDS + max(map(grace_seconds, chosen), default=0)
+    if wait and not now and any(link.fate == "started" for link, _ in live):
+        say("Waiting for a last checkpoint. The stop holds even if you press Ctrl-C.", as_json)
+    while live and (wait or now) and time.monotonic() - began < patience:
+        time.sleep(pause := min(1.5 * pause, 5))
+        overdue = now and time.monotonic() - began > NOTICE_SECONDS
+        live = control.clear_queue(state, stages or None, cancel_running=overdue)
+        if all(info.state == "unknown" for _, info in live) or (overdue and not wait):
+            break
+    for link, info in live:
+        say(
+            f"Job {link.job or link.name} of {link.stage} is still {info.state}; it will see the stop.",
+            as_json,
+        )
+    if as_json:
+        print_json(current_status(state))
+    else:
+        say(f"Stopped {', '.join(stages) if stages else state.run.name}. `campaign run` continues it.")

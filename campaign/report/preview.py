@@ -1,0 +1,41 @@
+"""What a plan would ask of its site, made by the code that would ask."""
+
+from pathlib import Path
+
+from campaign.base.disk import Record
+from campaign.chain.declare import carried_variables
+from campaign.chain.submit import job_name, link_request
+from campaign.journal.layout import RunDir, is_run_directory
+from campaign.spec.changes import describe_input
+from campaign.spec.queues import choose_queue
+from campaign.spec.requests import warnings
+from campaign.spec.stage import Plan
+from campaign_providers.clients import scheduler_client
+
+
+def preview(plan: Plan, directory: Path) -> Record:
+    run, base_env = RunDir(directory), carried_variables()
+    campaign_id = run.id if is_run_directory(run.path) else "xxxxxxxx"  # drawn when it first runs
+    stages = {}
+    for name, stage in plan.stages.items():
+        request = link_request(run, stage, base_env, 1, job_name(plan.name, campaign_id, name, 1))
+        stages[name] = {
+            "nodes": stage.nodes,
+            "spares": stage.spares,
+            "ranks_per_node": stage.ranks_per_node,
+            "walltime_s": stage.walltime,
+            "queue": choose_queue(stage)[0],
+            "node_hours": request.nodes * stage.walltime / 3600,
+            "parents": sorted(stage.parents),
+            "after": list(stage.after),
+            "inputs": {key: describe_input(source) for key, source in stage.inputs.items()},
+            "outputs": {key: output.type for key, output in stage.outputs.items()},
+            "script": scheduler_client(stage.site.scheduler, run.local_jobs).script(request),
+        }
+    return {
+        "name": plan.name,
+        "site": next(iter(plan.stages.values())).site.name,
+        "node_hours": sum(stage["node_hours"] for stage in stages.values()),
+        "warnings": warnings(plan),
+        "stages": stages,
+    }

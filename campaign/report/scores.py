@@ -1,0 +1,48 @@
+"""Scores of the stages that evaluate every Nth checkpoint."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from campaign.artifacts.types import Metrics
+from campaign.journal.state import State
+
+TOLERANCE = 0.02  # of the best score so far
+
+_LOWER_IS_BETTER = re.compile(r"loss|perplexity|ppl|error|nll|bits_per|\b[wc]er\b|mse|mae", re.IGNORECASE)
+_NOT_A_SCORE = re.compile(
+    r"step|epoch|time|second|count|examples|samples|tokens|stderr|format|^n$|^num_", re.IGNORECASE
+)
+
+
+def _numbers(value: Any, key: str = "") -> Iterator[tuple[str, float]]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            if not _NOT_A_SCORE.search(name):
+                yield from _numbers(inner, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        yield key or "score", value
+
+
+def regressions(state: State) -> list[str]:
+    """A warning for each score whose latest value is worse than its best."""
+    warnings = []
+    for name in (name for name, declared in state.declared.items() if declared.stage.is_template):
+        series: dict[str, list[tuple[float, int]]] = {}
+        for run in state.runs_of(name):
+            for artifact in state.outputs(run).values():
+                for key, value in _numbers(
+                    artifact.read() if isinstance(artifact, Metrics) and not artifact.flaw() else {}
+                ):
+                    series.setdefault(key, []).append((value, int(run.partition("@")[2])))
+        for key, points in series.items():
+            (best, best_step), (last, last_step) = (
+                (min if _LOWER_IS_BETTER.search(key) else max)(points),
+                points[-1],
+            )
+            if not abs(last - best) <= TOLERANCE * abs(best):
+                warnings.append(
+                    f"{name}: {key} has regressed from {best:.4g} at step {best_step} "
+                    f"to {last:.4g} at step {last_step}."
+                )
+    return warnings

@@ -1,0 +1,121 @@
+"""A trainer that never imports the package, with faults that a test can script.
+
+Each step folds its number into a running value, so a wrong resume gives a wrong result.
+A fault is `KIND:STEP[:KEY=VALUE...]`, where a key is attempt, rank or host; attempt defaults to 1.
+"""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+
+def fold(value, step):
+    return (value * 31 + step) % 1_000_003
+
+
+def expected(steps):
+    value = 0
+    for step in range(1, steps + 1):
+        value = fold(value, step)
+    return value
+
+
+def trace(event, **fields):
+    names = ("STAGE", "JOB", "ATTEMPT", "HOST", "RESUME")
+    fields |= {name.lower(): os.environ[f"CAMPAIGN_{name}"] for name in names}
+    with open(os.environ.get("TRACE", os.devnull), "a") as file:
+        line = {"event": event, "rank": RANK, "pid": os.getpid(), "time": time.time(), **fields}
+        file.write(json.dumps(line) + "\n")
+
+
+def save(step, value):
+    folder = Path(os.environ["CAMPAIGN_CHECKPOINTS"], f"step-{step}")
+    if RANK == 0 and not (folder / ".complete").exists():
+        folder.mkdir(exist_ok=True)
+        (folder / "state.json").write_text(json.dumps({"step": step, "value": value}))
+        (folder / ".complete").touch()
+
+
+def chatter():
+    while True:
+        print("still here", flush=True)
+        time.sleep(0.2)
+
+
+def strike(fault, step):
+    kind, at, *conditions = fault.split(":")
+    wanted = {"attempt": "1"} | dict(condition.split("=") for condition in conditions)
+    here = {"attempt": os.environ["CAMPAIGN_ATTEMPT"], "rank": str(RANK), "host": os.environ["CAMPAIGN_HOST"]}
+    if step != int(at) or any(value not in ("any", here[key]) for key, value in wanted.items()):
+        return
+    trace("fault", kind=kind, step=step)
+    if kind == "raise":
+        raise ValueError("a scripted error")
+    if kind == "exit":
+        os._exit(1)
+    if kind == "torn":
+        Path(os.environ["CAMPAIGN_CHECKPOINTS"], f"step-{step}").mkdir()
+    if kind == "hang":
+        threading.Thread(target=chatter, daemon=True).start()
+        threading.Event().wait()
+    os.kill(os.getpid(), {"abort": signal.SIGABRT, "stop": signal.SIGSTOP}.get(kind, signal.SIGKILL))
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--every", type=int, default=5)
+    parser.add_argument("--pace", type=float, default=0.01)
+    parser.add_argument("--until", help="go on past --steps until this file exists")
+    parser.add_argument("--fault", action="append", default=[])
+    parser.add_argument("--gloo", action="store_true")
+    parser.add_argument("--deaf", action="store_true", help="ignore the stop file")
+    options = parser.parse_args()
+
+    resume = os.environ["CAMPAIGN_RESUME"]
+    state = json.loads(Path(resume, "state.json").read_text()) if resume else {"step": 0, "value": 0}
+    step, value = state["step"], state["value"]
+    if options.gloo:
+        import torch
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+    trace("start", step=step, inputs={k: v for k, v in os.environ.items() if "CAMPAIGN_INPUT" in k})
+    while True:
+        finished = step >= options.steps and (not options.until or os.path.exists(options.until))
+        asked = not options.deaf and os.path.exists(os.environ["CAMPAIGN_STOP_FILE"])
+        if options.gloo:
+            votes = torch.tensor([finished, asked], dtype=torch.int32)
+            dist.all_reduce(votes)
+            finished, asked = votes.tolist()
+        if finished:
+            break
+        if asked:
+            save(step, value)
+            sys.exit(75)
+        step += 1
+        for fault in options.fault:
+            strike(fault, step)
+        time.sleep(options.pace)
+        value = fold(value, step)
+        if RANK == 0:
+            print(f"step: {step}  loss: {1 + 1 / step:.4f}", flush=True)
+        if options.every and step % options.every == 0:
+            save(step, value)
+    if RANK == 0 and "CAMPAIGN_OUTPUT_RESULT" in os.environ:
+        Path(os.environ["CAMPAIGN_OUTPUT_RESULT"]).write_text(json.dumps({"step": step, "value": value}))
+    if options.gloo:
+        dist.barrier()
+        dist.destroy_process_group()
+    trace("end", step=step)
+
+
+RANK = int(os.environ.get("RANK", 0))
+
+if __name__ == "__main__":
+    main()
