@@ -78,6 +78,8 @@ def draft_stage(name: str, keys: Keys, site: Site, folder: Path, problems: Probl
             return None
         fields["arguments"] = validated.model_dump(mode="json", by_alias=True, exclude_unset=True)
         fields["checkpoints"].setdefault("keep", recipe.keep)
+        if fields["recipe"] == "grpo" and fields["guard"].get("kind", "auto") == "auto":
+            fields["guard"]["kind"] = "policy"
         outputs = _recipe_outputs(recipe, validated, written, keys, problems)
     fields.update(name=name, site=site, outputs=outputs)
     fields["main_output"] = _main_output(outputs, written, keys, problems)
@@ -107,6 +109,7 @@ def _settings(written: StageKeys, site: Site, folder: Path) -> dict[str, Any]:
         "checkpoints": checkpoints,
         "watchdog": {name: limit for name, limit in _given(written.watchdog).items() if limit is not None},
         "limits": _given(written.limits),
+        "guard": _given(written.guard),
         "signatures": [dict(signature) for signature in written.signatures],
         "drill": [dict(fault) for fault in written.drill],
     }

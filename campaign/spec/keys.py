@@ -13,6 +13,7 @@ from campaign.spec.values import (
     DropNulls,
     Duration,
     Environment,
+    Factor,
     Flag,
     Interval,
     Limit,
@@ -20,6 +21,7 @@ from campaign.spec.values import (
     Name,
     Pattern,
     Positive,
+    Share,
     Signal,
     Span,
     Spares,
@@ -112,6 +114,27 @@ class LimitKeys(Written):
     walltimes: Positive | None = key("Jobs that ran to their deadline")
 
 
+_LOSS_KINDS = {**dict.fromkeys(("grpo", "ppo", "rl"), "policy"), "supervised": "loss"}
+
+
+class GuardKeys(Written):
+    shorthand = "enabled"
+    hints: ClassVar = {"nan": "a NaN that lasts is always rolled back; `skips` says how long it may last"}
+
+    enabled: Flag = key("Whether the loss is watched", True)
+    kind: Annotated[str, choice("auto", "loss", "policy", synonyms=_LOSS_KINDS)] = key(
+        "policy is a loss that hovers around zero, as in GRPO", "auto"
+    )
+    patience: Positive | None = key("Steps that a rise may last")
+    rise: Share | None = key("The least rise that is rolled back, as a share of the loss")
+    sigmas: Factor | None = key("The least rise that is rolled back, in units of the run's noise")
+    drift: Share | None = key("The least slow rise that is warned of, as a share of the loss")
+    skips: Whole | None = key("Steps in a row that may have no finite loss")
+    collapse: Flag = key("Whether a sudden fall to zero is rolled back", True)
+    rollbacks: Whole | None = key("Rollbacks at one place, after which the stage stops")
+    check: Command = key("Your own check of a checkpoint; exit 0 means good")
+
+
 _FAULTS = {
     **dict.fromkeys(("sigabrt", "abrt", "crash"), "abort"),
     **dict.fromkeys(("stall", "wedge"), "hang"),
@@ -151,11 +174,6 @@ def _restart(value: Any) -> str:
     if values.one_of(("cold", "warm"))(value) == "warm":
         raise ValueError("warm restarts are not built yet; use cold")
     return "cold"
-
-
-def _guard(value: Any) -> None:
-    if not values.is_off(value):
-        raise ValueError("the loss guard is not built yet; remove this key")
 
 
 def _expiry(value: Any) -> float | None:
@@ -209,7 +227,7 @@ class StageKeys(Written):
     signatures: list[SignatureKeys] = key("Your additions to the table of log messages", [])
     drill: list[FaultKeys] = key("Failures to rehearse", [])
     restart: Annotated[str, reading(_restart, {"enum": ["cold"]})] = key("How ranks start again", "cold")
-    guard: Annotated[None, reading(_guard, {"enum": [False, "off"]})] = key("Not built yet")
+    guard: GuardKeys | None = key("When the loss is bad enough to roll back, or off")
 
 
 class TierKeys(Written):

@@ -120,7 +120,7 @@ def _split(override: str) -> tuple[list[str], Any, str]:
     is_variable = len(path) > 1 and path[-2].lower() == "env"
     if not (text.strip() or is_variable or "with" in path[:-1]):  # most likely an unset shell variable
         raise BadInput(f"{place}: has no value; give one, or write null for the default")
-    may_be_text = is_variable or path[-1].lower() in ("command", "probe")
+    may_be_text = is_variable or path[-1].lower() in ("command", "probe", "check")
     if text.lstrip().startswith(("'", '"') if is_variable else ("[", "{", "'", '"')):
         try:
             return path, parse(text, lambda line, inner: f"{place}: {inner}" if inner else place), place

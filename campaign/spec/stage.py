@@ -54,6 +54,21 @@ class Limits(Model):
     walltimes: int = 2  # jobs that ran to their deadline
 
 
+class Guard(Model):
+    """What the loss guard rolls back. Heights are shares of the loss before the rise."""
+
+    enabled: bool = True
+    kind: Literal["auto", "loss", "policy"] = "auto"  # a policy's loss hovers around zero
+    patience: int = 200  # steps that a rise may last
+    rise: float = 0.08  # the least height that is rolled back
+    sigmas: float = 4  # the same, in units of the run's own noise; a rise must pass both
+    drift: float = 0.05  # the least height of a slow rise that is warned of
+    skips: int = 20  # steps in a row without a finite loss
+    collapse: bool = True  # whether a sudden fall to zero is rolled back
+    rollbacks: int = 3  # at one place, after which the stage stops
+    check: str | tuple[str, ...] | None = None  # the user's own check of a checkpoint
+
+
 class Fault(Model):
     """One rehearsed failure. It happens once, when the log reaches `step`."""
 
@@ -98,6 +113,7 @@ class Stage(Model):
     checkpoints: Checkpoints = Checkpoints()
     watchdog: Watchdog = Watchdog()
     limits: Limits = Limits()
+    guard: Guard = Guard()
     exclude_for: float | None = None  # how long a bad host stays excluded; by default for the campaign
     probe: str | tuple[str, ...] | None = None  # the user's own check of a node
     signatures: tuple[Signature, ...] = ()

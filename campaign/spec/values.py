@@ -93,6 +93,24 @@ def positive(value: Any) -> int:
     return whole(value, 1)
 
 
+def _factor(value: Any) -> float:
+    try:
+        number = float(word(value))
+    except ValueError:
+        number = math.nan
+    if not 0 < number <= _LARGEST:
+        raise ValueError(f"expected a number above zero, not {shown(value)}")
+    return number
+
+
+def _share(value: Any) -> float:
+    typed = word(value)
+    try:
+        return _factor(typed.removesuffix("%")) / (100 if typed.endswith("%") else 1)
+    except ValueError:
+        raise ValueError(f"expected a share above zero, such as 10% or 0.1, not {shown(value)}") from None
+
+
 def flag(value: Any) -> bool:
     if word(value) not in (*_ON, *_OFF):
         raise ValueError(f"expected true or false, not {shown(value)}")
@@ -222,6 +240,8 @@ Line = Annotated[str, reading(line, {"type": ["string", "number"]})]
 Name = Annotated[str, reading(name, {"type": ["string", "integer"], "pattern": f"^{NAME_PATTERN}$"})]
 Whole = Annotated[int, reading(whole, {"type": "integer", "minimum": 0})]
 Positive = Annotated[int, reading(positive, {"type": "integer", "minimum": 1})]
+Factor = Annotated[float, reading(_factor, {"type": "number", "exclusiveMinimum": 0})]
+Share = Annotated[float, reading(_share, {"type": ["number", "string"], "examples": ["10%", 0.1]})]
 Flag = Annotated[bool, reading(flag, {"type": "boolean"})]
 Duration = Annotated[float, reading(duration, _TIME)]
 Span = Annotated[float, reading(span, _TIME)]

@@ -61,7 +61,7 @@ def test_keys(load, keys, field, expected):
         ("recipe: sft", "has both command and recipe"),
         ("with: {lr: 1}", "takes no `with`"),
         ("restart: warm", "not built yet"),
-        ("guard: {nan: rollback}", "not built yet"),
+        ("guard: {rise: tall}", "such as 10% or 0.1"),
         ("signal: KILL", "cannot catch"),
         ("min_nodes: 2", "more than"),
         ("walltime: 1m, grace: 2m", "shorter than the walltime"),
