@@ -99,6 +99,21 @@ def test_a_lost_peer_is_blamed_only_if_it_reported_nothing():
     assert read(f"[rank0]: {LOST}[rank1]: {LOST}", addresses=addresses).diagnose(1).blame == ()
 
 
+@pytest.mark.parametrize(
+    ("log", "blame"),
+    [
+        (f"[rank0]: {DCP}[rank0]: Traceback (most recent call last): (RANK 2)\n[rank0]: {ECC}", ("a3.site",)),
+        (f"[rank0]: rank 2 reported {ECC}", ()),
+        ("[rank0]: the GPU of a2 has fallen off the bus\n", ()),
+        ("[rank1]: the GPU of a2 has fallen off the bus\n", ("a2.site",)),
+        (f"[train] Rank 2 on a3 failed with {ECC}", ("a3.site",)),
+        (f"[rank1]:[E] [PG ID 4 Rank 0] watchdog thread terminated with {ECC}", ("a2.site",)),
+    ],
+)
+def test_a_rank_that_passes_on_anothers_error_is_not_blamed(log, blame):
+    assert read(log).diagnose(1).blame == blame
+
+
 def test_without_hosts_the_log_names_the_culprit():
     log = "ping failed on x1c0: No reply from x2c0.mgmt.site after 87s\n"
     assert read(log, hosts=()).diagnose(1).blame == ("x2c0",)

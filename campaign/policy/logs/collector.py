@@ -19,6 +19,7 @@ _RAISED = re.compile(
 _ANY_EXCEPTION = Rule(
     Kind.EXCEPTION, r"(?:\w+\.)+[A-Z]\w+(?:: |$)|(?:[A-Z][a-z]+){2,}(?:: |$)|Exception\b", ()
 )
+_RELAYED = re.compile(r"\(RANK (\d{1,7})\)")
 _TRACEBACK_LINES = 500
 _SOURCE_CODE = re.compile(r"\s+(?:raise|except|assert|if|return|print|logger|warnings)\b[ (.]|\s*\++ \w")
 _SIGNALS = {
@@ -33,6 +34,7 @@ _SIGNALS |= {"SIGKILL": 9, "SIGABRT": 6, "SIGTERM": 15, "SIGSEGV": 11, "SIGBUS":
 # These libraries report their fatal errors at the level of a warning.
 _LOUD_WARNING = re.compile(r"[NR]CCL WARN|kernel:|NVRM")
 _FALLOUT = (Kind.LOST, Kind.TIMEOUT, Kind.ROUTE, Kind.TEARDOWN)
+_OWN_FAULTS = (Kind.DEVICE, Kind.UNUSABLE, Kind.FAULT, Kind.DETACHED)
 _MOST_ORIGINS = 20_000
 _MOST_NAMED = 64
 
@@ -42,6 +44,7 @@ class _Thread:
     """What one label has been printing."""
 
     traceback: Origin | None = None  # of a traceback that has not reached its exception yet
+    relayed_rank: int | None = None  # DCP prints the tracebacks of other ranks
     ignored: bool = False
     background: bool = False
     chained: bool = False
@@ -122,6 +125,7 @@ class Collector:
                 self.placement.learn_address(groups["host"], origin)
             case Kind.TRACEBACK:
                 thread.traceback, self._lines_to_follow = origin, _TRACEBACK_LINES
+                thread.relayed_rank = int(relayed[1]) if (relayed := _RELAYED.search(body)) else None
                 finding.kind, finding.tentative = Kind.CRASH, True
                 self.findings.add(finding)
             case Kind.IGNORED:
@@ -158,8 +162,17 @@ class Collector:
             case Kind.EXIT:
                 self._add_exit(finding, groups)
             case _:
-                finding.named = _named(groups)
+                finding.named = _named(groups) or self._other_subject(finding, thread)
                 self._add_error(finding, thread, body, start)
+
+    def _other_subject(self, finding: Finding, thread: _Thread) -> tuple[Origin, ...]:
+        """Whom a fault is about, when that is not simply whoever printed it."""
+        if finding.kind not in _OWN_FAULTS or finding.rule.custom:
+            return ()
+        if thread.traceback and thread.relayed_rank is not None:
+            return (Origin(rank=thread.relayed_rank),)
+        subject = self.placement.subject(finding.origin, finding.message)
+        return () if subject == finding.origin else (subject,)
 
     def _add_exit(self, finding: Finding, groups: dict[str, str]) -> None:
         if signal := groups.get("signal"):

@@ -9,7 +9,7 @@ COLOUR = r"(?:\x1b\[[0-9;]*m)*"
 
 _BLOCK = 1 << 18  # stays in the processor's cache between passes
 _KEPT = 2048  # bytes at each end of an overlong line
-_SMALL = 1024  # below this, testing each line is cheaper than halving
+_SMALL = 256  # below this, testing each line is cheaper than halving
 _ESCAPE = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\([A-Z])|[\x00-\x08\x0b-\x1f\x7f]")
 
 

@@ -36,7 +36,8 @@ _SELF_NAMED = re.compile(
 _OWN_RANK = re.compile(
     r"(?i)(?:[\[(]|\[PG (?:ID )?0\b[^\]]{0,60} |^)(?:global[ _])?rank[ :=_]{0,2}(\d{1,7})(?:/\d+)?[\]):]"
 )
-_TOKEN = re.compile(r"(?<![\w./-])[A-Za-z0-9][\w.-]*")
+_TOKEN = re.compile(r"(?i)(\b(?:to|from|peer|with|master\w*|remote)\W{1,3})?(?<![\w./-])([a-z0-9][\w.-]*)")
+_RANK_IN_PROSE = re.compile(r"(?i)(?<![\[\w-])(?<!local )rank[ :=]{1,2}(\d{1,7})\b(?!\])")
 _RANGE = re.compile(r"(.*)\[([\d,-]+)\]")
 _ADDRESS = re.compile(r"\d+(\.\d+){3}")
 _MOST_LEARNT = 50_000
@@ -108,15 +109,24 @@ class Placement:
             name = named[named.lastgroup or 0]
             host = name if self._is_host(name) else host
         prefix = body[: min(message_start, 300)]
-        if host is None and self.hosts:
-            named_hosts = {short_host(token) for token in _TOKEN.findall(prefix)} & self._spelling.keys()
-            if len(named_hosts) == 1 and not re.search(
-                r"(?i)\b(?:to|from|peer|with|master\w*|remote)\b", prefix
-            ):
-                host = named_hosts.pop()
+        if host is None and rank is None and task is None:
+            mentioned = self._mentioned(prefix)
+            host = mentioned.pop() if len(mentioned) == 1 else None
         if rank is None and task is None and (own := _OWN_RANK.search(prefix)):
             rank = int(own[1])
         return Origin(host, rank, task)
+
+    def subject(self, origin: Origin, message: str) -> Origin:
+        """Whose device a message is about. One rank may pass on another's error, which leaves it in doubt."""
+        others = [Origin(host=host) for host in self._mentioned(message)]
+        others += [Origin(rank=int(rank)) for rank in _RANK_IN_PROSE.findall(message)[:8]]
+        if origin != NOWHERE:
+            others.insert(0, origin)
+        return others[0] if len({self.host_of(each) for each in others}) == 1 else NOWHERE
+
+    def _mentioned(self, text: str) -> set[str]:
+        """The job's hosts in a text, except those that it calls peers."""
+        return {short_host(name) for peer, name in _TOKEN.findall(text) if not peer} & self._spelling.keys()
 
     def learn(self, origin: Origin) -> None:
         host, rank, task = origin

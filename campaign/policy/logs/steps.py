@@ -14,17 +14,17 @@ BAR_HINT = r"%\|"
 HINTS = (LOSS_HINT, STEP_HINT, BAR_HINT)
 
 _COUNT = r"\d{1,3}(?:,\d{3}){1,3}(?!\d)|\d{1,12}"
-_NUMBER = r"([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b))"
-_VALUE = rf"""["']?\s*[:=]?\s*["']?(?:tensor\()?{_NUMBER}"""
+_NUMBER = r"([-+]?(?:(?:\d++\.?\d*+|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b))"
+_VALUE = rf"""["']?\s*+[:=]?\s*+["']?(?:tensor\()?{_NUMBER}"""
 _STEP = re.compile(
     r"(?=[tgGocsSiInu])(?<![\w/.-])(?P<key>(?:(?:train(?:ing|er)?|global|Global|optim(?:izer)?|current)[_/]){0,2}"
     r"(?:[sS]teps?|STEP|[iI]ter(?:ation)?|ITER(?:ATION)?|num_updates|update))"
-    rf"""["']?\s*(?P<sign>[:=#])?\s*["'\[]?\s*(?P<step>{_COUNT})(?:\.0+)?(?![\w%]|[.:-]\d| ?m?s\b(?!=))"""
-    rf"(?:\s*(?:/|of)\s*(?P<total>{_COUNT}))?"
+    rf"""["']?\s*+(?P<sign>[:=#])?\s*+["'\[]?\s*+(?P<step>{_COUNT})(?:\.0+)?(?![\w%]|[.:-]\d| ?m?s\b(?!=))"""
+    rf"(?:\s*+(?:/|of)\s*+(?P<total>{_COUNT}))?"
 )
 _LOSS = re.compile(rf"(?:loss|Loss|LOSS){_VALUE}")
 _GRAD_NORM = re.compile(rf"(?:[gG]rad(?:ient)?[_ -]?[nN]orm|gnorm){_VALUE}")
-_BAR = re.compile(r"(?<!\d)\d{1,3}%\|[^|]*\|\s*(\d{1,12})/(\d{1,12}) \[([^\]]*)")
+_BAR = re.compile(r"(?<!\d)\d{1,3}%\|[^|]*\|\s*+(\d{1,12})/(\d{1,12}) \[([^\]]*)")
 
 _LAST_WORD = re.compile(r"[A-Za-z][\w/.-]*[ _/.-]$|[A-Za-z]+$")
 _TRAINING_LOSS = re.compile(
@@ -42,9 +42,9 @@ _QUALIFIED = re.compile(
 _NOT_TRAINING = re.compile(
     r"(?i)(?<![a-z/])(?:sav(?:e|ed|ing)|(?:down|up)?load(?:ed|ing)?|resum\w+|restor\w+|checkpoint\w*|tokeni[sz]\w+|"
     r"(?:pre)?process(?:ing)|prepar\w+|install\w*|build\w*|compil\w+|fetch\w+|convert\w+|generat\w+|config\w*|"
-    r"namespace|\w*arguments|args|\w*error|failed|slurm\w*|srun|waiting|retry\w*)\b(?![_/.]\w|=\d)"
+    r"namespace|\w{0,30}arguments|args|\w{0,30}error|failed|slurm\w*|srun|waiting|retry\w*)\b(?![_/.]\w|=\d)"
 )
-_LABELS = re.compile(r"(?:\s*(?:\[[^\]]*\]:?|<std\w+>:|\d+:|[\w.-]*\d[\w.-]* \d+:))*\s*")
+_LABELS = re.compile(r"(?:\s*+(?:\[[^\]]*\]:?|<std\w+>:|\d+:|(?=[^\s\d]*+\d)[\w.-]++ \d+:))*\s*+")
 _TRAINING_BAR = re.compile(
     r"(?i)\b(?:train(?:ing)?|steps?|epoch|iter\w*|fine-?tuning|pretraining|sft|grpo)\b"
 )

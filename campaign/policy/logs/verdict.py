@@ -164,7 +164,7 @@ def _detached_host(scene: Scene) -> Diagnosis | None:
     findings = scene.of(Kind.DETACHED)
     hosts = {host for each in findings + scene.of(Kind.STORAGE) for host in scene.accused(each) or {""}}
     certain = len({each.origin for each in findings}) > 1 or any(
-        each.named or " kernel: " in each.line for each in findings
+        each.rule.custom or " kernel: " in each.line for each in findings
     )
     if len(hosts) != 1 or "" in hosts or not certain or len(scene.placement.hosts) == 1:
         return None
@@ -193,7 +193,7 @@ def _own_error(scene: Scene, log: Collector) -> Diagnosis | None:
     everywhere = scene.most(hosts) or len(scene.placement.hosts) == 1
     if first.kind is Kind.FAULT:
         # Bugs repeat on several hosts, or come before the first step.
-        everywhere = len(scene.reporters(findings)) > 1 or not log.training
+        everywhere = len(set().union(*map(scene.accused, findings))) > 1 or not log.training
     if everywhere or (first.kind is Kind.MOUNT and not diagnosis.blame):
         return _diagnosis("software", Cause.SOFTWARE, "The program failed", findings)
     return (
