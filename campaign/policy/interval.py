@@ -1,16 +1,98 @@
-"""How often to save."""
+"""How often to save: Young and Daly's optimum, for a failure rate that is learned as the campaign runs."""
 
 import math
+from collections import deque
+from collections.abc import Sequence
 
+from campaign.journal.history import Attempt
+from campaign.policy.diagnosis import Cause
+from campaign.policy.recovery import UNRELATED_AFTER
 from campaign.spec.stage import Stage
 
 ASSUMED_SAVE_SECONDS = 10
-ASSUMED_NODE_MTBF = 3 * 365.25 * 86400
+ASSUMED_NODE_MTBF = 3 * 365 * 86400
+SAVES_A_JOB = 4  # at least
+
+PRIOR_FAILURES = 2  # the prior weighs as much as this many observed failures
+MEMORY = 0.8  # each failure scales the weight of everything before it by this
+STREAK = 3  # failures; so many in quick succession overrule a calm past, and the prior with it
+STREAK_DOUBT = 12  # the past then counts for at most this many times their running time
 
 
-def advised_interval(stage: Stage) -> float:
-    """The stage's setting, or else Young's formula on the site's failure rate; four saves a job at least."""
+class FailureRate:
+    """Failures over node-seconds of running, both fading with each new failure."""
+
+    def __init__(self, prior_node_mtbf: float | None) -> None:
+        self._failures: float = PRIOR_FAILURES
+        self._exposure = PRIOR_FAILURES * (prior_node_mtbf or ASSUMED_NODE_MTBF)
+        self._calm = 0.0  # node-seconds since the last failure
+        self._gaps: deque[float] = deque(maxlen=STREAK)
+        self._last_in_job: dict[str, Attempt] = {}
+
+    def observe(self, attempt: Attempt, seconds: float) -> None:
+        """Take the next attempt, which has run for `seconds`."""
+        self._calm += max(0, seconds) * len(attempt.hosts)
+        before, self._last_in_job[attempt.job] = self._last_in_job.get(attempt.job), attempt
+        if not _is_machine_failure(attempt) or (before and _is_loop(before, attempt, seconds)):
+            return
+        self._gaps.append(self._calm)
+        past = MEMORY * self._exposure
+        if len(self._gaps) == STREAK:
+            past = min(past, STREAK_DOUBT * sum(self._gaps))
+        self._failures, self._exposure, self._calm = MEMORY * self._failures + 1, past + self._calm, 0
+
+    def mtbf(self, nodes: int, running: float = 0) -> float:
+        """Of `nodes` together, after they have been `running` so many more seconds without a failure."""
+        return ((self._exposure + self._calm) / nodes + running) / self._failures
+
+
+def _is_machine_failure(attempt: Attempt) -> bool:
+    if getattr(attempt, "drilled", False):
+        return False
+    return attempt.scope in ("hardware", "fabric") or attempt.cause == Cause.BAD_HOST
+
+
+def _is_loop(before: Attempt, attempt: Attempt, seconds: float) -> bool:
+    """A bug can look like a dead rank or a hang, but it comes back soon and at the same step."""
+    return (
+        attempt.cause != Cause.BAD_HOST
+        and not attempt.progressed
+        and (attempt.cause, attempt.step) == (before.cause, before.step)
+        and (attempt.step is not None or seconds < UNRELATED_AFTER)
+    )
+
+
+def optimal_interval(save_seconds: float, mtbf: float) -> float:
+    """Daly's refinement of Young's sqrt(2 * save * MTBF): the training time between two saves."""
+    if save_seconds >= 2 * mtbf:
+        return mtbf
+    ratio = math.sqrt(save_seconds / (2 * mtbf))
+    return math.sqrt(2 * save_seconds * mtbf) * (1 + ratio / 3 + ratio**2 / 9) - save_seconds
+
+
+def interval_for(stage: Stage, mtbf: float, save_seconds: float | None = None) -> float:
+    """The stage's setting, or else the optimum in whole seconds."""
     if stage.checkpoints.every != "auto":
         return stage.checkpoints.every
-    mtbf = (stage.site.node_mtbf or ASSUMED_NODE_MTBF) / stage.nodes
-    return math.ceil(min(math.sqrt(2 * ASSUMED_SAVE_SECONDS * mtbf), stage.walltime / 4))
+    cost = ASSUMED_SAVE_SECONDS if save_seconds is None else max(0, save_seconds)
+    return max(1, math.ceil(min(optimal_interval(cost, mtbf), stage.walltime / SAVES_A_JOB)))
+
+
+def advised_interval(
+    stage: Stage,
+    attempts: Sequence[Attempt] = (),
+    save_seconds: float | None = None,
+    now: float | None = None,
+) -> float:
+    """Seconds between saves, given the attempts of all the campaign's stages in time order.
+
+    `save_seconds` is the measured cost of a save. An attempt that has not ended counts until `now`,
+    but for no more than a walltime, since its job may have died without a word.
+    """
+    rate = FailureRate(stage.site.node_mtbf)
+    for attempt in attempts:
+        if attempt.ended is not None:
+            rate.observe(attempt, attempt.ended - attempt.started)
+        elif now is not None:
+            rate.observe(attempt, min(now - attempt.started, stage.walltime))
+    return interval_for(stage, rate.mtbf(stage.nodes), save_seconds)

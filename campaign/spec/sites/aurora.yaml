@@ -34,6 +34,6 @@ env:
   no_proxy: localhost,127.0.0.1,.alcf.anl.gov
 node_local: /tmp
 
-node_mtbf: 1y  # ALCF warns that the largest jobs may be interrupted hourly
+node_mtbf: 3y  # an assumption, not a measurement; observed failures soon outweigh it
 defaults:
   watchdog: {startup: 45m}  # imports and checkpoint loads are slow on thousands of ranks

@@ -25,6 +25,6 @@ env:
   no_proxy: localhost,127.0.0.1,.olcf.ornl.gov
 node_local: /mnt/bb/$USER
 
-node_mtbf: 1y
+node_mtbf: 3y  # an assumption, not a measurement; observed failures soon outweigh it
 defaults:
   watchdog: {startup: 30m}

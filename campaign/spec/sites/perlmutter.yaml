@@ -16,6 +16,6 @@ launcher_args: [--cpus-per-task=32]
 modules: [pytorch]
 node_local: /tmp
 
-node_mtbf: 1y
+node_mtbf: 3y  # an assumption, not a measurement; observed failures soon outweigh it
 defaults:
   watchdog: {startup: 30m}

@@ -33,6 +33,6 @@ env:
   no_proxy: localhost,127.0.0.1,.alcf.anl.gov
 node_local: /local/scratch
 
-node_mtbf: 1y
+node_mtbf: 3y  # an assumption, not a measurement; observed failures soon outweigh it
 defaults:
   watchdog: {startup: 30m}
