@@ -1,5 +1,6 @@
 """When one rank thinks that it is time to save, or to leave."""
 
+import math
 import os
 import signal
 import threading
@@ -41,7 +42,9 @@ class Cadence:
         self._last_save = self._last_step = time.monotonic()
 
     def expect(self, size: int) -> None:
-        self.save_seconds = self.save_seconds or size / _ASSUMED_BYTES_PER_SECOND
+        """Guess how long a save will take. A guess may not cost much of a short job."""
+        left = math.inf if self._deadline is None else max(0.0, self._deadline - time.time())
+        self.save_seconds = min(size / _ASSUMED_BYTES_PER_SECOND, left / 20)
 
     def save_due(self, step: int) -> bool:
         return bool(self._every_steps and step % self._every_steps == 0)

@@ -171,6 +171,7 @@ class Checkpointer:
 
     def _load(self, path: Path) -> int:
         record = load_state(path, self._state, self._ranks)
+        self._cadence.save_seconds = record["write_seconds"]
         before = record["world_size"]
         resharded = (
             "" if before == self._ranks.size else f", resharded from {before} to {self._ranks.size} ranks"
@@ -221,7 +222,7 @@ class Checkpointer:
             released.set()
 
     def _commit(self, step: int, released: threading.Event) -> Path:
-        ranks, store = self._ranks, self._store
+        ranks, store, begun = self._ranks, self._store, time.monotonic()
         ranks.each(self._snapshot.check_finite)
         scratch = ranks.first(lambda: store.begin(step))
         try:
@@ -229,7 +230,11 @@ class Checkpointer:
                 write_shards(self._snapshot, scratch, ranks, self._node_local(), released.set)
             )
             sums = {name: entry for share in shares for name, entry in share.items()}
-            record = {"world_size": ranks.size, "torch": str(torch.__version__)}
+            record = {
+                "world_size": ranks.size,
+                "torch": str(torch.__version__),
+                "write_seconds": round(time.monotonic() - begun, 3),
+            }
             path = ranks.first(lambda: store.commit(scratch, step, sums, record, self._files))
         except Exception:
             if ranks.rank == 0:

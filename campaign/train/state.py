@@ -1,6 +1,7 @@
 """A trainer's state as flat, named tensors, and back."""
 
 import io
+import itertools
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -87,7 +88,8 @@ class TrainingState:
 
     def restore(self, own: Mapping[str, Any], loaded: Mapping[str, Tensor], *, same_rank: bool) -> None:
         weights = {key.removeprefix(MODEL): value for key, value in loaded.items() if key.startswith(MODEL)}
-        set_model_state_dict(self._model, weights | own["model"])
+        if weights:
+            set_model_state_dict(self._model, weights | own["model"])
         names = self._parameter_names()
         for index, optimizer in enumerate(self._optimizers):
             optimizers.join(optimizer, index, names, own["optimizers"][index], loaded)
@@ -106,7 +108,8 @@ class TrainingState:
 
     def _model_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         weights, others = {}, {}
-        for name, value in get_model_state_dict(self._model).items():
+        empty = next(itertools.chain(self._model.parameters(), self._model.buffers()), None) is None
+        for name, value in ({} if empty else get_model_state_dict(self._model)).items():
             if not isinstance(value, Tensor):
                 others[name] = value
             elif type(value) in (Tensor, nn.Parameter) or isinstance(value, DTensor):

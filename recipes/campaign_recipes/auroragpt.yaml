@@ -109,7 +109,7 @@ profiles:
           weight_decay: 0.1
           schedule: wsd
           tensor_parallel: 2
-          shards: 48
+          shards: 32
           activation_checkpointing: true
       sft:                              # only debug-scaling takes 32 nodes: a chain of one-hour jobs
         nodes: 32

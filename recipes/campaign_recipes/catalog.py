@@ -143,4 +143,5 @@ EVALUATE = Recipe(
     Evaluate,
     {"model": RecipeInput(_MODEL_TYPES), "data": _DATA},
     {"metrics": "metrics"},
+    keep=_KEEP,
 )

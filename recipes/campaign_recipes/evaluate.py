@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from campaign.base.disk import write_text
+from campaign.train import Checkpointer
 from campaign_recipes.catalog import Evaluate
 from campaign_recipes.context import Context, output, started
 from campaign_recipes.data import examples
@@ -26,13 +27,9 @@ def run(**given: Any) -> None:
     with started(arguments) as context, torch.no_grad():
         judge = _Judge(context, arguments)
         count = min(len(judge.rows), arguments.limit or len(judge.rows))
-        totals = torch.zeros(len(_METRICS), 2, dtype=torch.float64)
-        for start in range(0, count, arguments.batch_size):
-            size = min(arguments.batch_size, count - start)
-            sums = judge.score([start + at for at in context.layout.share(size)])
-            totals += torch.tensor(context.layout.total(sums)).view(-1, 2)
-            context.say(f"scored {start + size} of {count} rows")
-        metrics = {name: total / n for name, (total, n) in zip(_METRICS, totals.tolist(), strict=True) if n}
+        totals = _score_all(context, judge, count)
+        pairs = zip(_METRICS, totals[::2], totals[1::2], strict=True)
+        metrics = {name: total / number for name, total, number in pairs if number}
         if not all(map(math.isfinite, metrics.values())):
             raise FloatingPointError("the model's output is NaN or infinite")
         if "loss" in metrics:
@@ -40,6 +37,21 @@ def run(**given: Any) -> None:
         report = json.dumps(metrics | {"rows": count})
         context.ranks.first(lambda: write_text(destination, report + "\n"))
         context.say(f"metrics {report}")
+
+
+def _score_all(context: Context, judge: "_Judge", count: int) -> list[float]:
+    """The sums so far are checkpointed, so that a long evaluation can span jobs."""
+    tally: dict[str, Any] = {"totals": [0.0] * (2 * len(_METRICS))}
+    batch_size = context.arguments.batch_size
+    with Checkpointer(torch.nn.Module(), state={"tally": tally}) as checkpointer:
+        for start in range(checkpointer.load(), count, batch_size):
+            end = min(start + batch_size, count)
+            sums = context.layout.total(judge.score([start + at for at in context.layout.share(end - start)]))
+            tally["totals"] = [old + new for old, new in zip(tally["totals"], sums, strict=True)]
+            context.say(f"scored {end} of {count} rows")
+            if end < count:
+                checkpointer.step(end)
+    return list(tally["totals"])
 
 
 class _Judge:

@@ -39,8 +39,10 @@ class Learner:
         self._parameters = [each for each in policy.model.parameters() if each.requires_grad]
         matrices = [each for each in self._parameters if each.ndim > 1]
         vectors = [each for each in self._parameters if each.ndim <= 1]
-        self.optimizer = torch.optim.AdamW([{"params": matrices}, {"params": vectors}], fused=True)
         mesh = policy.layout.tensor_mesh
+        # Older torch cannot update parameters that lie on different meshes in one kernel.
+        groups = [{"params": matrices}, {"params": vectors}]
+        self.optimizer = torch.optim.AdamW(groups, fused=mesh is None, foreach=False)
         self._unsplit = Unsplit(policy.model, mesh) if mesh else None
 
     def begin(self, step: int) -> float:
@@ -61,7 +63,7 @@ class Learner:
             if layout.replicas > 1:
                 model.set_requires_all_reduce(batch is batches[-1])
             share = token_losses(batch).sum() / max(1, tokens)
-            torch.autograd.backward(share * layout.data_size)  # FSDP averages over the ranks
+            torch.autograd.backward(share)
             loss += share.detach()
         with torch.no_grad():
             if self._unsplit:

@@ -10,9 +10,10 @@ from tests.recipes.stages import Stage, call
 
 pytestmark = pytest.mark.torch
 
-# Qwen3 has a norm on each head, whose gradient tensor parallelism must add up. No size divides by four.
+# Qwen3 has a norm on each head, whose gradient tensor parallelism must add up. Most sizes split unevenly.
 CONFIG = TINY | {"model_type": "qwen3", "head_dim": 6, "num_key_value_heads": 2, "hidden_size": 30}
-ARGUMENTS = {"config": CONFIG | {"intermediate_size": 42}, "steps": 4, "batch_size": 3, "log_every": 1}
+CONFIG["intermediate_size"] = 42 if torch.__version__ >= "2.13" else 44
+ARGUMENTS = {"config": CONFIG, "steps": 4, "batch_size": 3, "log_every": 1}
 
 
 @pytest.fixture(scope="module")
@@ -95,3 +96,13 @@ def test_an_export_in_several_files_holds_every_row_and_loads_again(tmp_path, un
 )
 def test_an_impossible_layout_is_explained(tmp_path, options, message):
     assert all(message in line for line in Stage(tmp_path, "pretrain", **options).start(2).errors())
+
+
+def under_torch_2_8(recipe, arguments):
+    torch.__version__ = type(torch.__version__)("2.8.0")
+    call(recipe, arguments)
+
+
+def test_an_uneven_split_is_refused_where_torch_gets_it_wrong(tmp_path):
+    stage = Stage(tmp_path, "pretrain", tensor_parallel=2, config=CONFIG | {"intermediate_size": 42})
+    assert all("42 rows cut into 2 x 2" in line for line in stage.start(4, under_torch_2_8).errors())

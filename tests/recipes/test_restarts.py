@@ -67,6 +67,21 @@ def test_a_stopped_stage_goes_on_with_other_ranks(tmp_path, recipe, before, afte
     assert len(first) == 5
 
 
+def stopped_at_once(recipe, arguments):
+    Path(os.environ["CAMPAIGN_STOP_FILE"]).touch()
+    call(recipe, arguments)
+
+
+def test_an_evaluation_goes_on_where_it_stopped(tmp_path, pretrained):
+    whole, stage = (
+        Stage(tmp_path / name, "evaluate", model=pretrained.output, limit=5, batch_size=2, max_new_tokens=2)
+        for name in ("whole", "stopped")
+    )
+    assert stage.start(1, stopped_at_once).join() == [75]
+    assert stage.run().metrics() == whole.run().metrics()
+    assert "scored 2 of 5" not in stage.job.log()
+
+
 def test_a_kill_during_the_export_costs_no_training(tmp_path):
     stage = Stage(tmp_path, "sft", steps=2).run()
     exported = stage.weights()

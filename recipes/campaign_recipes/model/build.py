@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.checkpoint import checkpoint
@@ -54,8 +55,7 @@ def materialize(model: Any, layout: Layout, dtype: torch.dtype, *, initialize: b
     """
     layers = blocks(model)
     inside = {module for layer in layers for module in layer.modules()}
-    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
-    plan = tensor_parallel.plan(model, layout.tensor_parallel) if layout.tensor_mesh else {}
+    plan = tensor_parallel.plan(model, layout.tensor_parallel, layout.shards) if layout.tensor_mesh else {}
 
     def make(modules: list[nn.Module]) -> None:
         _allocate(modules, layout.device, initialize)
@@ -70,9 +70,17 @@ def materialize(model: Any, layout: Layout, dtype: torch.dtype, *, initialize: b
         if recompute:
             layer.forward = functools.partial(_recomputed, layer.forward)
         if layout.data_mesh:
-            fully_shard(layer, mesh=layout.data_mesh, mp_policy=policy)
+            _shard(layer, layout.data_mesh, dtype)
     if layout.data_mesh:
-        fully_shard(model, mesh=layout.data_mesh, mp_policy=policy)
+        _shard(model, layout.data_mesh, dtype)
+
+
+def _shard(module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None:
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+    sharded = fully_shard(module, mesh=mesh, mp_policy=policy)
+    # Gradients are summed, which every backend gets right: asked for a mean, gloo in torch 2.8 sums anyway.
+    sharded.set_force_sum_reduction_for_comms(True)
+    sharded.set_gradient_divide_factor(1.0)
 
 
 def _allocate(modules: list[nn.Module], device: torch.device, poison: bool) -> None:

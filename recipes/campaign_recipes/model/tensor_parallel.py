@@ -3,6 +3,7 @@
 from fnmatch import fnmatch
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -18,11 +19,12 @@ from campaign.base.errors import BadInput
 
 _STYLES: dict[str, type[ParallelStyle]] = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
 _LEFT_WHOLE = ("replicated_with_grad_allreduce", "embedding_rowwise")
+_UNEVEN_SINCE = "2.13"  # the first release known to be right; 2.8 gathers the rows in the wrong order
 
 Plan = dict[nn.Module, str]
 
 
-def plan(model: Any, size: int) -> Plan:
+def plan(model: Any, size: int, shards: int) -> Plan:
     config = model.config.get_text_config()
     rules = {
         name: style for name, style in (config.base_model_tp_plan or {}).items() if style not in _LEFT_WHOLE
@@ -38,6 +40,13 @@ def plan(model: Any, size: int) -> Plan:
     for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
         if (getattr(config, key, None) or size) % size:
             raise BadInput(f"tensor_parallel is {size}, which does not divide {key} ({getattr(config, key)})")
+    for module, style in found.items():
+        rows = module.weight.shape[0]
+        if style == "colwise" and rows % (size * shards) and torch.__version__ < _UNEVEN_SINCE:
+            raise BadInput(
+                f"torch {torch.__version__} may scramble a matrix of {rows} rows cut into {size} x {shards} "
+                "uneven pieces: change shards or tensor_parallel so that their product divides it"
+            )
     return found
 
 
