@@ -67,7 +67,7 @@ class AttemptLoop:
             steps_are_progress,
         )
         self._inputs: dict[str, Path] | None = None
-        self._parents: list[Record] = []
+        self._descent: Record = {}
         self._probe_next = True
         self._last_code = 1
 
@@ -105,7 +105,7 @@ class AttemptLoop:
         """Returns why the job leaves, or how long to wait before the next attempt."""
         post, pool = self._post, self.pool
         if (inputs := input_paths(post.state, post.declared)) != self._inputs:
-            self._inputs, self._parents = inputs, check_inputs(post.state, inputs)
+            self._inputs, self._descent = inputs, check_inputs(post.state, post.declared.stage, inputs)
         post.state.checkpoint_folder(post.declared).mkdir(parents=True, exist_ok=True)
         link_newcomers(post.state.run, post.declared)
         enough = pool.choose(probe=self._probe_next)
@@ -113,7 +113,7 @@ class AttemptLoop:
             return leaving
         if not enough:
             return Departure("short", pool.shortage)
-        keeper = CheckpointKeeper(post.state, post.declared, post.lease, self._parents, post.log.note)
+        keeper = CheckpointKeeper(post.state, post.declared, post.lease, self._descent, post.log.note)
         resume = keeper.resume_point()
         assignment = self._assign(inputs, resume)
         oversight = AttemptOversight(post, self._fleet, keeper, assignment.number)
@@ -228,7 +228,7 @@ class AttemptLoop:
         decision = ending.decision or self._amend(decide(diagnosis, situation))
         if decision.action == "finish":
             last = max(keeper.trusted, default=step)
-            commit_outputs(post, last, provenance(post.state, post.declared, self._parents))
+            commit_outputs(post, last, provenance(post.state, post.declared, self._descent))
         self.pool.implicate(implicated_by_recovery(situation.attempts), assignment.number)
         self.pool.apply(decision, diagnosis, assignment.number)
         self._record_end(assignment, diagnosis, decision, summary)

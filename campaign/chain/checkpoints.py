@@ -41,16 +41,16 @@ class CheckpointKeeper:
         state: State,
         declared: Declaration,
         lease: Lease,
-        parents: list[Record],
+        descent: Record,
         note: Callable[[str], None],
     ) -> None:
         self.committed = 0
         self.saving = False  # a checkpoint is half written
-        self._state, self._declared, self._lease, self._parents, self._note = (
+        self._state, self._declared, self._lease, self._descent, self._note = (
             state,
             declared,
             lease,
-            parents,
+            descent,
             note,
         )
         self._folder = state.checkpoint_folder(declared)
@@ -98,7 +98,8 @@ class CheckpointKeeper:
             step, why = max(generation.lost.items())
             raise NothingToResume(
                 f"No checkpoint is left to resume from (step {step}: {why}), and it will not start "
-                f"from step 0 unasked: restore one into {self._folder}, or pass `--rerun {self._declared.stage.name}`."
+                f"from step 0 unasked: restore one into {self._folder}, "
+                f"or pass `--rerun {self._declared.stage.name}`."
             )
         elif found:
             layouts.point_at_nothing(found[-1])
@@ -226,7 +227,7 @@ class CheckpointKeeper:
         artifact = TYPES[checkpoint.type](path, declared.stage.name, checkpoint.step)
         staged = self._lease.staging / "manifest.json"
         self._lease.check()
-        write_record(staged, describe(artifact, sums, provenance(state, declared, self._parents)))
+        write_record(staged, describe(artifact, sums, provenance(state, declared, self._descent)))
         self._lease.commit(
             staged, state.run.checkpoint_manifest(declared.stage.name, declared.generation, checkpoint.step)
         )

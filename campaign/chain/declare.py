@@ -5,13 +5,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from campaign.base.errors import BadInput
 from campaign.chain.downloads import download_inputs
+from campaign.chain.inputs import require_inputs, secure_inputs
 from campaign.chain.source import Source
 from campaign.journal.declarations import Declaration, Origin
 from campaign.journal.state import State
 from campaign.spec.changes import alters_result, describe_changes
-from campaign.spec.requests import missing_paths
 from campaign.spec.stage import Stage
 
 
@@ -131,11 +130,6 @@ def consequences(state: State, difference: Difference) -> list[str]:
     return lines
 
 
-def require_inputs(stage: Stage) -> None:
-    for name, path in missing_paths(stage).items():
-        raise BadInput(f"{stage.name}: the input {name} does not exist: {path}")
-
-
 def adopt(state: State, proposal: Proposal, difference: Difference) -> bool:
     """Write the proposal as the next plan. False if another was written since the comparison."""
     revision, run = state.revision, state.run
@@ -156,7 +150,8 @@ def adopt(state: State, proposal: Proposal, difference: Difference) -> bool:
         "base_env": carried_variables(),
     }
     stages = {}
-    for name in dict.fromkeys([*proposal.stages, *difference.afresh]):
+    branches = [name for name, old in state.declared.items() if old.origin == "branch" and proposal.complete]
+    for name in dict.fromkeys([*proposal.stages, *difference.afresh, *branches]):
         old = state.declared.get(name)
         generation = state.last_generations.get(name, 0) + (old is None or name in difference.afresh)
         if name in proposal.stages:
@@ -165,8 +160,14 @@ def adopt(state: State, proposal: Proposal, difference: Difference) -> bool:
                 stage=stage, origin=proposal.origin, generation=generation, downloads=downloads[name], **where
             )
         elif old and old.origin != "every":
-            stages[name] = old.model_copy(update={"generation": generation})
-    return state.declare(stages, [*difference.removed, *_stale_runs(state, difference)], expected=revision)
+            stages[name] = old.model_copy(
+                update={"generation": generation, **(where if name in branches else {})}
+            )
+    if not state.declare(stages, [*difference.removed, *_stale_runs(state, difference)], expected=revision):
+        return False
+    for name in (*difference.added, *difference.changed):
+        secure_inputs(state, proposal.stages[name])
+    return True
 
 
 def carried_variables() -> dict[str, str]:

@@ -22,6 +22,7 @@ from campaign.journal.state import State
 from campaign.supervisor.fleet import Fleet
 from campaign.supervisor.launching import Machine
 from campaign.supervisor.output import JobLog
+from campaign_providers.jobs import SchedulerError
 
 LAST_TRIES_SECONDS = 300  # to leave a chain behind while the scheduler does not answer
 
@@ -171,7 +172,7 @@ def main(run_dir: str, stage: str, number: str) -> int:
         for warning in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(warning, lambda *_: job.signalled.set())
         return job.live()
-    except CampaignError as error:
+    except (CampaignError, SchedulerError) as error:
         print(f"campaign: {error}", file=sys.stderr)
         return 1
 

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 
 from campaign.base.disk import write_record
 from campaign.chain.checkpoints import CheckpointKeeper
+from campaign.journal.curves import CurveWriter
 from campaign.journal.declarations import Declaration
 from campaign.journal.lease import Lease
 from campaign.journal.state import State
 from campaign.policy.budget import grace_seconds
+from campaign.policy.logs.progress import Reading
 from campaign.spec.changes import alters_result
 from campaign.supervisor.attempt import Interruption
 from campaign.supervisor.fleet import Fleet
@@ -69,6 +71,7 @@ class Post:
 class AttemptOversight:
     def __init__(self, post: Post, fleet: Fleet, keeper: CheckpointKeeper, attempt: int) -> None:
         self._post, self._fleet, self._keeper, self._attempt = post, fleet, keeper, attempt
+        self._curve = CurveWriter(post.state.run.curve(post.declared.stage.name, attempt))
         self._pulsed = 0.0
         self._first_step: tuple[float, int] | None = None
         self._seen = (post.state.orders.last, post.state.revision, keeper.committed)
@@ -86,6 +89,9 @@ class AttemptOversight:
 
     def scheduler_answers(self) -> bool:
         return self._post.scheduler_answers()
+
+    def take_reading(self, reading: Reading) -> None:
+        self._curve.add(reading.step, reading.loss, reading.grad_norm)
 
     def record_drill(self, index: int, host: str) -> None:
         self._post.record("drill", index=index, host=host)
@@ -158,6 +164,7 @@ class AttemptOversight:
         if not force and now - self._pulsed < (0.5 if fleet.machine.virtual else 2):
             return
         self._pulsed = now
+        self._curve.flush()
         since, first = self._first_step or (now, 0)
         quiet = fleet.silent(fleet.machine.hosts, longer_than=3 * fleet.beat)
         pulse = {

@@ -23,7 +23,7 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def provenance(state: State, declared: Declaration, parents: list[Record]) -> Record:
+def provenance(state: State, declared: Declaration, descent: Record) -> Record:
     from ClusterShell.NodeSet import NodeSet
 
     stage, attempts = declared.stage, state.attempts(declared)
@@ -34,7 +34,6 @@ def provenance(state: State, declared: Declaration, parents: list[Record]) -> Re
         "stage": stage.name,
         "generation": declared.generation,
         "plans": sorted({declared.revision, *(attempt.revision for attempt in attempts)}),
-        "parents": parents,
         "code": {"source": declared.source, "commit": declared.commit},
         "command": stage.command,
         "function": stage.function,
@@ -45,4 +44,5 @@ def provenance(state: State, declared: Declaration, parents: list[Record]) -> Re
         "hosts": sorted(hosts) if len(hosts) <= 64 else [str(NodeSet.fromlist(hosts))],
         "versions": _versions(),
         "rollbacks": state.generation(declared).setbacks,
+        **descent,
     }

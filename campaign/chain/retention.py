@@ -36,12 +36,12 @@ def awaited_steps(state: State, owner: Declaration, steps: Iterable[int]) -> set
     return awaited
 
 
-def pin_name(declared: Declaration, step: int) -> str:
-    return f"{declared.stage.name}/{declared.generation}/{step}"
+def pin_name(stage: str, generation: int, step: int) -> str:
+    return f"{stage}/{generation}/{step}"
 
 
-def is_pinned(state: State, declared: Declaration, step: int) -> bool:
-    name = pin_name(declared, step)
+def is_pinned(state: State, stage: str, generation: int, step: int) -> bool:
+    name = pin_name(stage, generation, step)
     return state.orders.number("pin", name) > state.orders.number("unpin", name)
 
 
@@ -50,7 +50,7 @@ def prunable(state: State, declared: Declaration, keep: int | None = None) -> li
     state.refresh()
     steps, settings = list(state.generation(declared).checkpoints), declared.stage.checkpoints
     needed = awaited_steps(state, declared, steps) | {
-        step for step in steps if is_pinned(state, declared, step)
+        step for step in steps if is_pinned(state, declared.stage.name, declared.generation, step)
     }
     needed |= {
         attempt.resumed_from or 0

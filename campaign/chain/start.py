@@ -14,8 +14,8 @@ from campaign.chain.declare import (
     compare,
     consequences,
     read_source,
-    require_inputs,
 )
+from campaign.chain.inputs import require_inputs
 from campaign.journal.state import State
 from campaign.spec.stage import Plan, Stage
 

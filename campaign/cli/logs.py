@@ -48,9 +48,9 @@ def logs(
         print_json({"stage": stage, "files": list(map(str, files())), "lines": lines})
         return
     print_new()
-    while follow and state.standing(stage).state in ("ready", "waiting"):
+    while follow and state.standing(stage).can_go_on:
         time.sleep(FOLLOW_SECONDS)
         state.refresh()
-        if state.standing(stage).state not in ("ready", "waiting"):
+        if not state.standing(stage).can_go_on:
             time.sleep(LAST_WORDS_SECONDS)
         print_new()

@@ -10,7 +10,21 @@ import typer
 
 import campaign
 from campaign.base.errors import CampaignError
-from campaign.cli import check, doctor, explain, hosts, init, launch, logs, printing, run, status, stop
+from campaign.cli import (
+    artifacts,
+    branch,
+    check,
+    doctor,
+    explain,
+    hosts,
+    init,
+    launch,
+    logs,
+    printing,
+    run,
+    status,
+    stop,
+)
 
 app = typer.Typer(
     help="Run a training campaign as chains of jobs that recover by themselves.",
@@ -27,9 +41,11 @@ for command in (
     logs.logs,
     stop.stop,
     explain.explain,
+    branch.branch,
     doctor.doctor,
 ):
     app.command()(command)
+app.add_typer(artifacts.app, name="artifacts")
 app.add_typer(hosts.app, name="hosts")
 app.command()(launch.launch)
 

@@ -84,11 +84,13 @@ def _declare(
     from campaign.chain.start import declare, propose_plan, require_startable
     from campaign.journal.layout import RunDir, is_run_directory
     from campaign.journal.state import State
+    from campaign.report.preview import preview
     from campaign.spec.load import load_plan
     from campaign.spec.requests import warnings
 
     plan = load_plan(file, profile, overrides)
     directory = directory or plan.folder / "runs" / plan.name
+    preview(plan, directory)  # refuses what no job script can say
     if not is_run_directory(directory):
         require_startable(plan.stages.values())
     proposal = propose_plan(plan, file, directory, rerun)

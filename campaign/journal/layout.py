@@ -1,10 +1,12 @@
 """Where things lie in a run directory."""
 
+import hashlib
 import secrets
 import time
 from functools import cached_property
 from pathlib import Path
 
+from campaign.artifacts.manifest import SUFFIX
 from campaign.base.disk import Numbered, claim, read_claim
 from campaign.base.errors import BadInput
 
@@ -28,6 +30,7 @@ class RunDir:
         self.journal = self.path / "journal"
         self.sources = self.path / "source"
         self.artifacts = self.path / "artifacts"
+        self.held = self.path / "held"
         self.local_jobs = self.path / "local"
 
     @classmethod
@@ -80,6 +83,14 @@ class RunDir:
         """What the job script and the scheduler print."""
         return self.log(stage, link).with_suffix(".out")
 
+    def curve(self, stage: str, attempt: int) -> Path:
+        return self.stage(stage) / "curves" / f"attempt-{attempt:06d}.csv"
+
+    def arrival(self, location: str) -> Path:
+        """Where an input from a Globus collection lies. Its folder appears, whole, by one rename."""
+        folder = self.path / "arrivals" / hashlib.sha256(location.encode()).hexdigest()[:16]
+        return folder / (location.rstrip("/").rpartition("/")[2].lstrip(".") or "input")
+
     def pulse(self, stage: str) -> Path:
         return self.stage(stage) / "pulse.json"
 
@@ -89,7 +100,11 @@ class RunDir:
 
     def held_checkpoint(self, stage: str, generation: int, step: int) -> Path:
         """The folder with our copy of a checkpoint that another stage reads."""
-        return self.path / "held" / f"{generation_name(stage, generation)}@{step}"
+        return self.held / f"{generation_name(stage, generation)}@{step}"
+
+    def held_copy(self, stage: str, generation: int, step: int) -> Path | None:
+        manifests = self.held_checkpoint(stage, generation, step).glob(f"*{SUFFIX}")
+        return next((path.with_name(path.name.removesuffix(SUFFIX)) for path in manifests), None)
 
     def shorten(self, path: Path) -> str:
         """Relative to the run directory where it lies inside, so that the directory can be moved."""

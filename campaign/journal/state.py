@@ -22,8 +22,12 @@ from campaign.spec.stage import Input
 class Standing(NamedTuple):
     """`blocked` waits for a stage that has failed or was stopped. `ready` should have a job."""
 
-    state: Literal["done", "failed", "stopped", "blocked", "waiting", "ready"]
+    state: Literal["done", "failed", "stopped", "blocked", "waiting", "transferring", "ready"]
     reason: str = ""
+
+    @property
+    def can_go_on(self) -> bool:
+        return self.state in ("waiting", "transferring", "ready")
 
 
 class State:
@@ -37,6 +41,7 @@ class State:
         self.history = History()
         self.last_generations: dict[str, int] = {}  # of removed stages too
         self._versions: dict[tuple[int, str], Declaration] = {}
+        self._generations: dict[tuple[str, int], Declaration] = {}
         self._journal = Journal(run.journal, writer)
         self._links: defaultdict[str, list[Link]] = defaultdict(list)
         self._standings: dict[str, Standing] = {}
@@ -65,6 +70,7 @@ class State:
             declared[name] = self._versions[number, name] = Declaration.model_validate(
                 {**fields, "revision": number}
             )
+            self._generations[name, declared[name].generation] = declared[name]
             self.last_generations[name] = declared[name].generation
         self.declared, self.revision = declared, number
 
@@ -82,6 +88,10 @@ class State:
         if revision > self.revision:
             self.refresh_orders()
         return self._versions[revision, name]
+
+    def declared_as(self, name: str, generation: int) -> Declaration:
+        """The last declaration of that generation."""
+        return self._generations[name, generation]
 
     def latest_source(self, origin: str) -> str | None:
         kin = [declared for declared in self.declared.values() if declared.origin == origin]
@@ -174,7 +184,7 @@ class State:
             return Standing("stopped", f"Stopped by {stop['by']}; `campaign run` continues it.")
         needs = [Input(kind="output", stage=parent) for parent in declared.stage.after]
         waits = [self._wait_for(source) for source in (*declared.stage.inputs.values(), *needs)]
-        for state in ("failed", "blocked", "waiting"):
+        for state in ("failed", "blocked", "transferring", "waiting"):
             if found := next((wait for wait in waits if wait.state == state), None):
                 return found
         return (
@@ -192,7 +202,7 @@ class State:
                 "failed", f"{source.stage} saved no checkpoint at a multiple of {source.step} steps."
             )
         if unfinished := [name for name, state in runs.items() if state != "done"]:
-            going = any(runs[name] in ("ready", "waiting") for name in unfinished)
+            going = any(self._standings[name].can_go_on for name in unfinished)
             return None if going else Standing("blocked", f"Its run {unfinished[0]} has not finished.")
         return Standing("done")
 
@@ -209,6 +219,8 @@ class State:
         return None
 
     def _wait_for(self, source: Input) -> Standing:
+        if source.kind == "globus" and not self.run.arrival(source.location or "").exists():
+            return Standing("transferring", f"It waits for globus://{source.location}.")
         if source.stage is None:
             return Standing("ready")
         parent = self._standings[source.stage].state

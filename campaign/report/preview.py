@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from campaign.base.disk import Record
+from campaign.base.errors import BadInput
 from campaign.chain.declare import carried_variables
 from campaign.chain.submit import job_name, link_request
 from campaign.journal.layout import RunDir, is_run_directory
@@ -11,6 +12,7 @@ from campaign.spec.queues import choose_queue
 from campaign.spec.requests import warnings
 from campaign.spec.stage import Plan
 from campaign_providers.clients import scheduler_client
+from campaign_providers.jobs import Refused
 
 
 def preview(plan: Plan, directory: Path) -> Record:
@@ -19,6 +21,10 @@ def preview(plan: Plan, directory: Path) -> Record:
     stages = {}
     for name, stage in plan.stages.items():
         request = link_request(run, stage, base_env, 1, job_name(plan.name, campaign_id, name, 1))
+        try:
+            script = scheduler_client(stage.site.scheduler, run.local_jobs).script(request)
+        except Refused as error:
+            raise BadInput(f"{name}: {error}") from None
         stages[name] = {
             "nodes": stage.nodes,
             "spares": stage.spares,
@@ -30,7 +36,7 @@ def preview(plan: Plan, directory: Path) -> Record:
             "after": list(stage.after),
             "inputs": {key: describe_input(source) for key, source in stage.inputs.items()},
             "outputs": {key: output.type for key, output in stage.outputs.items()},
-            "script": scheduler_client(stage.site.scheduler, run.local_jobs).script(request),
+            "script": script,
         }
     return {
         "name": plan.name,

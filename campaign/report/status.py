@@ -45,9 +45,9 @@ def describe(state: State, jobs: Survey) -> Record:
     infos = [_info(state, link, jobs) for link in _all_links(state) if link.fate in (None, "started")]
     if standings == {"done"}:
         overall = "done"
-    elif standings and not standings & {"ready", "waiting"}:
+    elif standings and not standings & {"ready", "waiting", "transferring"}:
         overall = "failed" if "failed" in standings else "stopped"
-    elif any(info.state in ("queued", "running") for info in infos):
+    elif "transferring" in standings or any(info.state in ("queued", "running") for info in infos):
         overall = "running"
     else:
         overall = "unknown" if any(info.state == "unknown" for info in infos) else "stalled"

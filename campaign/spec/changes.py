@@ -41,6 +41,7 @@ def describe_input(source: Input) -> str:
         "checkpoint": f"{source.stage}@{source.step}",
         "every": f"{source.stage}@every:{source.step}",
         "path": f"{source.location}",
+        "globus": f"globus://{source.location}",
         "hub": f"hf://{source.location}",
     }[source.kind]
 

@@ -15,12 +15,12 @@ from campaign.spec.site import Site
 class Input(Model):
     """`output` of a stage; its `checkpoint` at a step; `every` Nth checkpoint; a `path`; a `hub` model."""
 
-    kind: Literal["output", "checkpoint", "every", "path", "hub"]
+    kind: Literal["output", "checkpoint", "every", "path", "hub", "globus"]
     type: str | None = None
     stage: str | None = None
     output: str | None = None
     step: int | None = None  # for `every`, the period
-    location: str | None = None  # an absolute path, or ORG/MODEL[@REVISION]
+    location: str | None = None  # an absolute path, ORG/MODEL[@REVISION], or COLLECTION/PATH
 
 
 class Output(Model):

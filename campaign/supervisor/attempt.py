@@ -51,6 +51,8 @@ class Oversight(Protocol):
 
     def scheduler_answers(self) -> bool: ...
 
+    def take_reading(self, reading: Reading) -> None: ...
+
     def record_drill(self, index: int, host: str) -> None: ...
 
     def record_straggler(self, host: str, reason: str) -> None: ...
@@ -161,6 +163,7 @@ class Attempt:
 
     def _take_reading(self, reading: Reading) -> None:
         self._watch.take_reading(reading)
+        self._oversight.take_reading(reading)
         if self._faults and (reading.step or 0) >= self._faults[0][1].step:
             index, fault = self._faults.pop()
             fresh = [host for host in self._places if host not in self._task.drilled] or self._places

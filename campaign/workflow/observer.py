@@ -85,8 +85,8 @@ class Observer:
             try:
                 if entry is pending[0]:
                     self.state.refresh()
-                word, reason = self.state.standing(stage)
-                if word in ("ready", "waiting"):
+                word, reason = standing = self.state.standing(stage)
+                if standing.can_go_on:
                     continue
                 if word != "done":
                     raise StageFailed(f"{stage}: {reason}")

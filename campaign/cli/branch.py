@@ -1,0 +1,34 @@
+from typing import Annotated
+
+import typer
+
+from campaign.cli import options
+from campaign.cli.printing import print_json, say
+
+
+def branch(
+    artifact: Annotated[
+        str, typer.Argument(metavar="ARTIFACT", help="Such as checkpoint-729-hf or pretrain@9000.")
+    ],
+    like: Annotated[str, typer.Option(metavar="STAGE", help="The stage to copy.")],
+    name: Annotated[str, typer.Option(metavar="NEW", help="The new stage's name.")],
+    overrides: options.Set = None,
+    slot: Annotated[
+        str | None,
+        typer.Option("--input", help="The input that the artifact replaces, if that is not clear."),
+    ] = None,
+    directory: options.Dir = None,
+    as_json: options.Json = False,
+) -> None:
+    """Add a stage that starts from a checkpoint, to a running or a finished campaign."""
+    from campaign.chain.advance import advance
+    from campaign.chain.branch import branch as add_branch
+    from campaign.report.status import describe
+
+    state = options.open_campaign(directory)
+    added = add_branch(state, artifact, like, name, overrides or (), slot)
+    say(f"Added {name}, like {like}, from {artifact}." if added else f"{name} is there already.", as_json)
+    report = advance(state)
+    stage = (status := describe(state, report.jobs))["stages"][name]
+    print_json(status) if as_json else say(f"{name}: {stage['state']}. {stage['reason']}".strip())
+    raise typer.Exit(int(stage["state"] == "failed" or name in report.errors))

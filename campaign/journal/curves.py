@@ -1,0 +1,52 @@
+"""Each attempt's steps and losses with the time at which they were logged, as CSV."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from campaign.base.disk import FORMAT, check_format
+
+_COLUMNS = "time,step,loss,grad_norm"
+
+
+class Point(NamedTuple):
+    time: float
+    step: int | None
+    loss: float | None
+    grad_norm: float | None
+
+
+class CurveWriter:
+    """`add` touches no disk, so the thread that reads the output may call it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._rows = [f"# format {FORMAT}\n{_COLUMNS}\n"]
+
+    def add(self, step: int | None, loss: float | None, grad_norm: float | None) -> None:
+        cells = (round(time.time(), 3), step, loss, grad_norm)
+        self._rows.append(",".join("" if cell is None else str(cell) for cell in cells) + "\n")
+
+    def flush(self) -> None:
+        if rows := self._rows[:]:
+            del self._rows[: len(rows)]
+            with contextlib.suppress(OSError):
+                self._path.parent.mkdir(exist_ok=True)
+                with open(self._path, "a") as file:
+                    file.writelines(rows)
+
+
+def read_curve(path: Path) -> list[Point]:
+    """Rows that a kill or a full disk has torn are passed over."""
+    points = []
+    with contextlib.suppress(FileNotFoundError), open(path, errors="replace") as file:
+        for row in file:
+            with contextlib.suppress(ValueError):
+                if row.startswith("# format "):
+                    check_format({"format": int(row.split()[-1])}, path)
+                elif row.endswith("\n"):
+                    moment, step, *values = row[:-1].split(",")
+                    loss, grad_norm = (float(value) if value else None for value in values)
+                    points.append(Point(float(moment), int(step) if step else None, loss, grad_norm))
+    return points
