@@ -1,0 +1,93 @@
+"""The recent past of a loss curve, and the level and noise that it shows."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple
+
+_POINTS_PER_PATIENCE = 40
+_FEWEST_POINTS = 40
+_MOST_POINTS = 200
+_LOUD = 5  # times the usual gradient norm
+
+
+class Point(NamedTuple):
+    """The mean of a few readings that end at `step`."""
+
+    step: int
+    loss: float
+    norm: float  # zero where the log has none
+    level: float  # the median of the window that ends here
+    scatter: float  # how far that window's middle point lies from it; zero on any monotone curve
+
+
+def middle(points: Sequence[Point]) -> float:
+    return median([point.loss for point in points])
+
+
+def after(points: Sequence[Point], step: float, at_least: int = 0) -> Sequence[Point]:
+    start = bisect_right(points, step, key=lambda point: point.step)
+    return points[max(0, min(start, len(points) - at_least)) :]
+
+
+def until(points: Sequence[Point], step: float) -> Sequence[Point]:
+    return points[: bisect_right(points, step, key=lambda point: point.step)]
+
+
+def noise(points: Sequence[Point]) -> float:
+    """A point's standard deviation, whatever the trend. It errs high when there are few points."""
+    if len(points) < 3:
+        return 0.0
+    losses = [point.loss for point in points]
+    bends = [a - 2 * b + c for a, b, c in zip(losses, losses[1:], losses[2:], strict=False)]
+    curvature = median(bends)
+    quick = median([abs(bend - curvature) for bend in bends]) / (0.6745 * math.sqrt(6))
+    # Bends miss noise that moves slowly: running means, or batches sorted by length.
+    slow = sorted(point.scatter for point in points)[len(points) * 7 // 10]
+    return max(quick, slow) * (1 + 6 / len(points))
+
+
+def loud_norm(points: Sequence[Point]) -> float:
+    """The gradient norm that stands out from these points'."""
+    norms = [point.norm for point in points if point.norm > 0]
+    return _LOUD * median(norms) if len(norms) >= 3 else math.inf
+
+
+@dataclass
+class History:
+    """Readings are pooled, so that its size depends neither on the run nor on the logging interval."""
+
+    points: list[Point] = field(default_factory=list)
+    first_step: int | None = None
+    losses: float = 0.0  # the sums and count of readings that are not yet a point
+    norms: float = 0.0
+    count: int = 0
+
+    def add(self, step: int, loss: float, norm: float, patience: int) -> bool:
+        """Whether the reading completed a point."""
+        if self.first_step is None:
+            self.first_step = step
+        self.losses += loss
+        self.norms += norm
+        self.count += 1
+        age = step - self.first_step
+        if self.points and step - self.points[-1].step < min(age // 50, patience / _POINTS_PER_PATIENCE):
+            return False
+        loss, norm = self.losses / self.count, self.norms / self.count
+        self.losses, self.norms, self.count = 0.0, 0.0, 0
+        window = [point.loss for point in after(self.points, step - min(patience, age / 3), 4)] + [loss]
+        level = median(window)
+        self.points.append(Point(step, loss, norm, level, abs(window[len(window) // 2] - level)))
+        while len(self.points) > _MOST_POINTS or (
+            len(self.points) > _FEWEST_POINTS and self.points[0].step < step - 4 * patience
+        ):
+            del self.points[0]
+        return True
+
+    def rewind(self, step: int) -> None:
+        self.points = list(until(self.points, step))
+        self.losses, self.norms, self.count = 0.0, 0.0, 0
+        if not self.points:
+            self.first_step = None

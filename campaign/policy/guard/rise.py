@@ -1,0 +1,168 @@
+"""A rise of the loss: when it began, and whether it heals or lasts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from campaign.policy.guard.history import History, Point, after, loud_norm, middle, noise, until
+from campaign.spec.stage import Guard
+
+_HORIZON = 3  # in patiences: how far back a baseline is sought, and how long a small rise is followed
+_GRACE = 1.75  # in patiences: the longest wait for a spike that is healing
+_WARM_UP = 3  # times the margin, for a rise from the very start, which a learning rate's warm-up can cause
+_POLICY_MARGIN = 0.5
+
+
+@dataclass
+class Rise:
+    """An excursion above the baseline. Its terms are fixed when it opens."""
+
+    since: int  # the last step at the baseline
+    base: float
+    margin: float  # the height above `base` that matters
+    loud: float | None  # the gradient norm that stands out
+    settled: bool  # whether the run had been steady before
+    announced: bool = False
+
+    def trusted(self, points: Sequence[Point], patience: int) -> int:
+        """The last step before the onset."""
+        calm, risen = until(points, self.since), after(points, self.since)
+        high = next((index for index, point in enumerate(risen) if self.is_high(point)), len(risen) - 1)
+        step = self.since
+        if risen and (high > 1 or risen[high].loss - self.base < 0.5 * self.level(points, patience)):
+            # A climb begins well before it shows above the noise.
+            step -= int(min(2 * (risen[high].step - self.since), 1.5 * patience))
+        for earlier, point in zip(calm[-2::-1], calm[::-1], strict=False):
+            if not self.loud or point.norm < self.loud or point.step < self.since - 1.5 * patience:
+                break
+            step = min(step, earlier.step)  # the gradient norm often moves first
+        return max(step, min(self.since, points[0].step))
+
+    def is_high(self, point: Point) -> bool:
+        return point.loss > self.base + self.margin
+
+    def level(self, points: Sequence[Point], patience: int) -> float:
+        """The present height, of the median of the last few points."""
+        risen = after(points, self.since) or points[-1:]
+        recent = after(risen, points[-1].step - patience / 4)
+        return middle(recent) - self.base
+
+    def is_over(self, points: Sequence[Point], patience: int) -> bool:
+        """It has healed, or it has stayed so small that it is drift."""
+        now, risen = points[-1].step, after(points, self.since)
+        highs = [point for point in risen if self.is_high(point)]
+        if now - self.since > _HORIZON * patience and len(risen) >= 6:
+            return not highs or not self.is_high(points[-1]) or highs[0].step < now - 2 * patience
+        if highs and now - highs[-1].step <= patience / 2:  # it may yet come back
+            return False
+        return self.is_calm(points)
+
+    def is_calm(self, points: Sequence[Point]) -> bool:
+        return max(points[-1].loss, middle(points[-3:])) < self.base + self.margin / 3
+
+    def fault(self, points: Sequence[Point], patience: int) -> str | None:
+        risen = after(points, self.since)
+        if len(risen) < 3 or risen[-1].step - self.since < patience:
+            return None
+        now = self.base + self.level(points, patience)
+        start = f"from {self.base:.4g} after step {self.since}"
+        if self._lasts(points, patience):
+            return f"The loss rose {start}, and is still {now:.4g} after {risen[-1].step - self.since} steps."
+        if self._climbs(risen, now - self.base):
+            return f"The loss has climbed steadily {start} to {now:.4g}."
+        if self._recurs(risen, patience):
+            return f"The loss has kept spiking {start}, up to {max(point.loss for point in risen):.4g}."
+        return None
+
+    def fault_at_end(self, history: History, patience: int) -> str | None:
+        """No more steps will come, so a shorter rise counts, unless it was healing."""
+        points = history.points
+        risen = after(points, self.since)
+        high = [point for point in risen if self.is_high(point)]
+        if len(high) < 3 or not all(map(self.is_high, risen[-3:])):
+            return None
+        length = points[-1].step - (history.first_step or 0)
+        shown = after(risen, high[0].step - 1)
+        if shown[-1].step - shown[0].step + 1 < min(patience / 2, length / 10) or self._heals(shown):
+            return None
+        return (
+            f"The loss rose from {self.base:.4g} after step {self.since}, and ended at {points[-1].loss:.4g}."
+        )
+
+    def _lasts(self, points: Sequence[Point], patience: int) -> bool:
+        now = points[-1].step
+        window = after(points, now - patience - 1, 3)
+        # A gradient norm that has risen too makes a smaller rise believable.
+        loud = self.loud and sum(point.norm > self.loud for point in window) > 0.75 * len(window)
+        line = self.base + self.margin * (0.6 if loud else 1)
+        if window[0].step <= self.since or min(middle(part) for part in _parts(window, 4)) <= line:
+            return False
+        first = next(point for point in after(points, self.since) if point.loss > line)
+        if now - first.step < patience:
+            return False
+        before = until(points, first.step - 1) or [first]
+        return now - before[-1].step >= _GRACE * patience or not self._heals(window)
+
+    def _heals(self, points: Sequence[Point]) -> bool:
+        first, second, third = (middle(part) - self.base for part in _parts(points, 3))
+        return third < 0.9 * second and third < 0.8 * max(first, second)
+
+    def _climbs(self, risen: Sequence[Point], height: float) -> bool:
+        first, second, third = (middle(part) - self.base for part in _parts(risen, 3))
+        stride = self.margin / 7
+        return height > self.margin and first + stride < second < third - stride and height >= 0.95 * third
+
+    def _recurs(self, risen: Sequence[Point], patience: int) -> bool:
+        if not self.settled or not self.is_high(risen[-1]):
+            return False
+        first = next(point for point in risen if self.is_high(point))
+        shown = after(risen, first.step - 1)
+        if shown[-1].step - first.step < 1.4 * patience:
+            return False
+        high = [self.is_high(point) for point in shown]
+        returns = sum(now and not before for before, now in zip(high, high[1:], strict=False))
+        mean = sum(point.loss for point in shown) / len(shown)
+        enough = sum(high) >= max(3, 0.3 * len(high)) and mean > self.base + self.margin / 2
+        return returns >= 2 and enough
+
+
+def _parts(points: Sequence[Point], count: int) -> list[Sequence[Point]]:
+    count = min(count, len(points))
+    return [
+        points[len(points) * index // count : len(points) * (index + 1) // count] for index in range(count)
+    ]
+
+
+def find_rise(
+    history: History, settings: Guard, policy: bool, negligible: float, floor: float
+) -> Rise | None:
+    """The rise that the newest point shows, if any. `floor` is a level that the loss may return to."""
+    points, patience = history.points, settings.patience
+    if len(points) < 4:
+        return None
+    now, past = points[-1], points[:-1]
+    # The lowest level, since a slow climb drags the latest one along.
+    lowest = min(after(past, now.step - _HORIZON * patience, 5), key=lambda point: point.level)
+    base = max(lowest.level, floor)
+    margin = max(10 * base, _POLICY_MARGIN) if policy else settings.rise * abs(base)
+    if now.loss - base <= max(0.2 * margin, negligible / 2):
+        return None
+    if not policy and base == lowest.level:
+        # A loss that was falling should have gone on falling, so less height means as much.
+        earlier = until(past, lowest.step - patience) or past[:1]
+        margin -= min(0.6 * margin, max(0.0, earlier[-1].level - base))
+    sigma = noise(past)
+    evidence = len(after(points, now.step - patience, 3))
+    margin = max(margin, negligible, settings.sigmas * sigma * max(0.6, 2 / math.sqrt(evidence)))
+    if now.loss <= base + margin and min(now.loss, middle(points[-5:])) <= base + margin / 2:
+        return None
+    since = _last_calm(past, base + min(sigma, margin / 4))
+    age = since - (history.first_step or 0)
+    if age < patience / 2 and not policy:
+        margin = max(margin, _WARM_UP * settings.rise * abs(base))
+    loud = loud_norm(until(past, since))
+    return Rise(since, base, margin, loud if math.isfinite(loud) else None, settled=age >= patience)
+
+
+def _last_calm(points: Sequence[Point], line: float) -> int:
+    return next((point.step for point in reversed(points) if point.loss <= line), points[0].step)

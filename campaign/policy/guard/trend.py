@@ -1,0 +1,94 @@
+"""The long view: medians of whole stretches of the run, for changes too slow for the recent past to show."""
+
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple
+
+from campaign.policy.guard.history import History, after, loud_norm, middle, noise
+from campaign.policy.guard.verdict import Verdict
+from campaign.spec.stage import Guard
+
+_KEPT = 12
+_FEWEST_POINTS = 7
+_RUNAWAY = 5  # times `rise`, at which drift is no longer only warned of
+
+
+class Stretch(NamedTuple):
+    step: int  # its last
+    loss: float
+    error: float  # of `loss`
+    loud: float  # the gradient norm that would stand out, or zero
+
+
+@dataclass
+class Trend:
+    stretches: list[Stretch] = field(default_factory=list)
+    best: Stretch | None = None
+    near_best: int = 0  # the last step known to have been close to it
+    warned: float = 0.0  # the height at the last warning
+
+    def add(self, history: History, patience: int) -> bool:
+        """Whether the newest point completed a stretch."""
+        start = self.stretches[-1].step if self.stretches else history.points[0].step
+        if history.points[-1].step - start < patience:
+            return False
+        points = after(history.points, start)
+        if len(points) < _FEWEST_POINTS:
+            return False
+        error = noise(history.points) * max(0.3, 1.25 / len(points) ** 0.5)
+        loud = loud_norm(points)
+        stretch = Stretch(points[-1].step, middle(points), error, loud if loud < float("inf") else 0.0)
+        self.stretches = [*self.stretches[1 - _KEPT :], stretch]
+        if len(self.stretches) >= 3:  # the middle one of three, so that a passing dip sets no record
+            typical = sorted(self.stretches[-3:], key=lambda each: each.loss)[1]
+            if self.best is None or typical.loss < self.best.loss:
+                self.best = typical
+        return True
+
+    def drift(self, settings: Guard, negligible: float) -> Verdict | None:
+        if self.best is None or len(self.stretches) < 2:
+            return None
+        best, last = self.best, self.stretches[-1]
+        height = min(last.loss, self.stretches[-2].loss) - best.loss
+        unsure = max(settings.sigmas * (best.error + last.error), negligible)
+        notable = max(settings.drift * abs(best.loss), unsure)
+        if last.loss - best.loss < notable / 2:
+            self.near_best, self.warned = self.stretches[-2].step, 0.0
+        change = f"from {best.loss:.4g} near step {best.step} to {last.loss:.4g}"
+        runaway = max(_RUNAWAY * settings.rise * abs(best.loss), _RUNAWAY * unsure)
+        if height > runaway and last.loss > self.before_drop(settings.rise) + notable:
+            return Verdict(last.step, "rollback", self.near_best, f"The loss has crept up {change}.")
+        if height <= self.warned + notable:
+            return None
+        self.warned = height
+        return Verdict(last.step, "warn", None, f"The loss has drifted up {change}.")
+
+    def loud_gradients(self) -> Verdict | None:
+        """Said once, when two stretches in a row stand out from those before."""
+        norms = [stretch.loud for stretch in self.stretches if stretch.loud]
+        if len(norms) < 5 or not self.stretches[-1].loud:
+            return None
+        usual = median(norms[:-2])
+        if min(norms[-2:]) < 10 * usual or norms[-3] >= 10 * usual:
+            return None
+        reason = f"The gradient norm has stayed at {norms[-1] / usual:.0f} times its usual size."
+        return Verdict(self.stretches[-1].step, "warn", None, reason)
+
+    def before_drop(self, rise: float) -> float:
+        """The level from which the loss lately stepped down, as at an epoch's end or on easy data.
+
+        Going back up to that level is no divergence.
+        """
+        level = -float("inf")
+        for index in range(1, len(self.stretches) - 1):
+            earlier, edge = self.stretches[index - 1 : index + 1]
+            drop = edge.loss - min(stretch.loss for stretch in self.stretches[index + 1 : index + 3])
+            if drop > max(rise / 2 * abs(edge.loss), 4 * abs(earlier.loss - edge.loss), 4 * edge.error):
+                level = max(level, edge.loss)
+        return level
+
+    def rewind(self, step: int) -> None:
+        self.stretches = [stretch for stretch in self.stretches if stretch.step <= step]
+        self.near_best = min(self.near_best, step)
+        if self.best and self.best.step > step:
+            self.best, self.warned = None, 0.0
