@@ -21,6 +21,7 @@ from campaign.cli import (
     launch,
     logs,
     printing,
+    replay,
     run,
     status,
     stop,
@@ -42,6 +43,7 @@ for command in (
     stop.stop,
     explain.explain,
     branch.branch,
+    replay.replay,
     doctor.doctor,
 ):
     app.command()(command)

@@ -111,6 +111,17 @@ def apply_stage_overrides(stage: Keys, name: str, overrides: Sequence[str], prob
     return stage
 
 
+def apply_section_overrides(section: str, overrides: Sequence[str], problems: Problems) -> Keys:
+    """One section of a stage, from overrides that may start with its name."""
+    stage = Keys()
+    for override in overrides:
+        path, value, place = _split(override)
+        if path[0].lower() != section:
+            path.insert(0, section)
+        stage = merge(stage, respell(_nest(path, value, place), StageKeys, problems))
+    return stage.section(section)
+
+
 def _split(override: str) -> tuple[list[str], Any, str]:
     place = f"--set {override:.200}"
     key, equals, text = override.partition("=")

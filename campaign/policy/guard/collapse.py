@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from campaign.policy.guard.history import Point, after, middle, until
 
@@ -45,8 +46,10 @@ def _sudden(points: Sequence[Point]) -> Collapse | None:
     heading = base - (earlier - base)  # where the trend leads in as many points again
     if heading < 0.3 * base or min(point.loss for point in before) < 2 * _REMNANT * base:
         return None
-    shoulder = points[-2] if points[-2].loss > 0.8 * base else points[-3]
-    return Collapse(shoulder.step, now.step, base)
+    trusted = points[-2]
+    if trusted.loss < 0.8 * base:  # it took several points to fall, and began before it showed
+        trusted = next((a for a, b in reversed(list(pairwise(before))) if b.loss >= 0.8 * base), before[0])
+    return Collapse(trusted.step, now.step, base)
 
 
 def _slide(points: Sequence[Point], patience: int) -> Collapse | None:

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -49,6 +50,15 @@ def noise(points: Sequence[Point]) -> float:
     return max(quick, slow) * (1 + 6 / len(points))
 
 
+def rebound(points: Sequence[Point]) -> float:
+    """How far these points habitually lie above their lowest so far: the swing of a curve that cycles."""
+    lowest, heights = math.inf, []
+    for three in zip(points, points[1:], points[2:], strict=False):
+        lowest = min(lowest, middle(three))
+        heights.append(three[-1].loss - lowest)
+    return max(0.0, sorted(heights)[len(heights) * 3 // 4]) if heights else 0.0
+
+
 def loud_norm(points: Sequence[Point]) -> float:
     """The gradient norm that stands out from these points'."""
     norms = [point.norm for point in points if point.norm > 0]
@@ -64,20 +74,30 @@ class History:
     losses: float = 0.0  # the sums and count of readings that are not yet a point
     norms: float = 0.0
     count: int = 0
+    pooled_until: int = 0
 
     def add(self, step: int, loss: float, norm: float, patience: int) -> bool:
         """Whether the reading completed a point."""
         if self.first_step is None:
             self.first_step = step
+        width = min((step - self.first_step) // 50, patience / _POINTS_PER_PATIENCE)
+        leaps = self._leaps(loss)
+        if leaps or step - self.pooled_until > width:  # neither a leap nor a gap is blurred
+            self.flush(patience)
         self.losses += loss
         self.norms += norm
         self.count += 1
-        age = step - self.first_step
-        if self.points and step - self.points[-1].step < min(age // 50, patience / _POINTS_PER_PATIENCE):
+        self.pooled_until = step
+        return (leaps or not self.points or step - self.points[-1].step >= width) and self.flush(patience)
+
+    def flush(self, patience: int) -> bool:
+        """Make a point of the pooled readings, if there are any."""
+        if not self.count:
             return False
-        loss, norm = self.losses / self.count, self.norms / self.count
+        step, loss, norm = self.pooled_until, self.losses / self.count, self.norms / self.count
         self.losses, self.norms, self.count = 0.0, 0.0, 0
-        window = [point.loss for point in after(self.points, step - min(patience, age / 3), 4)] + [loss]
+        span = min(patience, (step - (self.first_step or 0)) / 3)
+        window = [point.loss for point in after(self.points, step - span, 4)] + [loss]
         level = median(window)
         self.points.append(Point(step, loss, norm, level, abs(window[len(window) // 2] - level)))
         while len(self.points) > _MOST_POINTS or (
@@ -85,6 +105,11 @@ class History:
         ):
             del self.points[0]
         return True
+
+    def _leaps(self, loss: float) -> bool:
+        if len(self.points) < 20 or (leap := loss - self.points[-1].loss) < 0.1 * abs(loss):
+            return False
+        return leap > 15 * median([abs(b.loss - a.loss) for a, b in pairwise(self.points[-20:])])
 
     def rewind(self, step: int) -> None:
         self.points = list(until(self.points, step))

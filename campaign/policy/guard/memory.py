@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from campaign.policy.guard.baseline import Ledge
 from campaign.policy.guard.character import Character
 from campaign.policy.guard.collapse import Collapse
 from campaign.policy.guard.history import History, Point
@@ -32,6 +33,7 @@ class Memory:
     trend: Trend = field(default_factory=Trend)
     character: Character = field(default_factory=Character)
     overflows: Overflows = field(default_factory=Overflows)
+    ledge: Ledge | None = None
     rise: Rise | None = None
     collapse: Collapse | None = None
 
@@ -43,6 +45,10 @@ class Memory:
     ridden: int | None = None  # the step of the last ride verdict
     fallen_to: int | None = None  # where the rollback verdict went to
 
+    @property
+    def floor(self) -> float:
+        return self.ledge.loss if self.ledge else -math.inf
+
     def rewind(self, step: int) -> None:
         self.history.rewind(step)
         self.trend.rewind(step)
@@ -52,6 +58,8 @@ class Memory:
             self.rise = None
         if self.collapse and step < self.collapse.first:
             self.collapse = None
+        if self.ledge and step < self.ledge.step:
+            self.ledge = None
         if self.ridden is not None and self.ridden > step:
             self.ridden = None
         self.newest, self.judged = None, step
@@ -78,6 +86,7 @@ class Memory:
                 trend=Trend(**trend | {"stretches": stretches, "best": best}),
                 character=Character(**fields["character"]),
                 overflows=Overflows(**overflows | streaks),
+                ledge=fields["ledge"] and Ledge(**fields["ledge"]),
                 rise=fields["rise"] and Rise(**fields["rise"]),
                 collapse=fields["collapse"] and Collapse(**fields["collapse"]),
                 held=fields["held"] and Sample(**fields["held"]),

@@ -1,16 +1,13 @@
 """A rise of the loss: when it began, and whether it heals or lasts."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
-from campaign.policy.guard.history import History, Point, after, loud_norm, middle, noise, until
-from campaign.spec.stage import Guard
+from campaign.policy.guard.history import History, Point, after, middle, until
 
-_HORIZON = 3  # in patiences: how far back a baseline is sought, and how long a small rise is followed
+HORIZON = 3  # in patiences: how far back a baseline is sought, and how long a small rise is followed
 _GRACE = 1.75  # in patiences: the longest wait for a spike that is healing
-_WARM_UP = 3  # times the margin, for a rise from the very start, which a learning rate's warm-up can cause
-_POLICY_MARGIN = 0.5
 
 
 @dataclass
@@ -21,22 +18,29 @@ class Rise:
     base: float
     margin: float  # the height above `base` that matters
     loud: float | None  # the gradient norm that stands out
-    settled: bool  # whether the run had been steady before
+    age: int  # the steps that the guard had seen by then
     announced: bool = False
 
     def trusted(self, points: Sequence[Point], patience: int) -> int:
         """The last step before the onset."""
         calm, risen = until(points, self.since), after(points, self.since)
-        high = next((index for index, point in enumerate(risen) if self.is_high(point)), len(risen) - 1)
-        step = self.since
-        if risen and (high > 1 or risen[high].loss - self.base < 0.5 * self.level(points, patience)):
-            # A climb begins well before it shows above the noise.
-            step -= int(min(2 * (risen[high].step - self.since), 1.5 * patience))
+        step = self.since - self._unseen(points, patience) if risen else self.since
         for earlier, point in zip(calm[-2::-1], calm[::-1], strict=False):
             if not self.loud or point.norm < self.loud or point.step < self.since - 1.5 * patience:
                 break
             step = min(step, earlier.step)  # the gradient norm often moves first
         return max(step, min(self.since, points[0].step))
+
+    def _unseen(self, points: Sequence[Point], patience: int) -> int:
+        """For how many steps the rise may have gone on before it showed above the noise."""
+        risen = after(points, self.since)
+        first = next((point for point in risen if self.is_high(point)), risen[-1])
+        foot = [point for point in until(risen, first.step - 1) if point.loss > self.base + self.margin / 4]
+        gap = risen[0].step - self.since
+        sparse = gap >= patience / 4
+        if len(foot) < 2 - sparse and first.loss - self.base >= self.level(points, patience) / 2:
+            return min(gap, patience) if sparse else 0
+        return int(min(max(2 * (first.step - self.since), min(patience, self.age / 4)), 1.5 * patience))
 
     def is_high(self, point: Point) -> bool:
         return point.loss > self.base + self.margin
@@ -44,14 +48,14 @@ class Rise:
     def level(self, points: Sequence[Point], patience: int) -> float:
         """The present height, of the median of the last few points."""
         risen = after(points, self.since) or points[-1:]
-        recent = after(risen, points[-1].step - patience / 4)
+        recent = after(risen, points[-1].step - patience / 4 - 1)
         return middle(recent) - self.base
 
     def is_over(self, points: Sequence[Point], patience: int) -> bool:
         """It has healed, or it has stayed so small that it is drift."""
         now, risen = points[-1].step, after(points, self.since)
         highs = [point for point in risen if self.is_high(point)]
-        if now - self.since > _HORIZON * patience and len(risen) >= 6:
+        if now - self.since > HORIZON * patience and len(risen) >= 6:
             return not highs or not self.is_high(points[-1]) or highs[0].step < now - 2 * patience
         if highs and now - highs[-1].step <= patience / 2:  # it may yet come back
             return False
@@ -113,17 +117,16 @@ class Rise:
         return height > self.margin and first + stride < second < third - stride and height >= 0.95 * third
 
     def _recurs(self, risen: Sequence[Point], patience: int) -> bool:
-        if not self.settled or not self.is_high(risen[-1]):
+        if self.age < patience or not self.is_high(risen[-1]):
             return False
         first = next(point for point in risen if self.is_high(point))
         shown = after(risen, first.step - 1)
         if shown[-1].step - first.step < 1.4 * patience:
             return False
         high = [self.is_high(point) for point in shown]
-        returns = sum(now and not before for before, now in zip(high, high[1:], strict=False))
-        mean = sum(point.loss for point in shown) / len(shown)
-        enough = sum(high) >= max(3, 0.3 * len(high)) and mean > self.base + self.margin / 2
-        return returns >= 2 and enough
+        returns = sum(now and not before for before, now in pairwise(high))
+        excess = sum(max(0.0, point.loss - self.base) for point in shown) / len(shown)
+        return returns >= 2 and sum(high) >= max(3, 0.3 * len(high)) and excess > self.margin
 
 
 def _parts(points: Sequence[Point], count: int) -> list[Sequence[Point]]:
@@ -131,38 +134,3 @@ def _parts(points: Sequence[Point], count: int) -> list[Sequence[Point]]:
     return [
         points[len(points) * index // count : len(points) * (index + 1) // count] for index in range(count)
     ]
-
-
-def find_rise(
-    history: History, settings: Guard, policy: bool, negligible: float, floor: float
-) -> Rise | None:
-    """The rise that the newest point shows, if any. `floor` is a level that the loss may return to."""
-    points, patience = history.points, settings.patience
-    if len(points) < 4:
-        return None
-    now, past = points[-1], points[:-1]
-    # The lowest level, since a slow climb drags the latest one along.
-    lowest = min(after(past, now.step - _HORIZON * patience, 5), key=lambda point: point.level)
-    base = max(lowest.level, floor)
-    margin = max(10 * base, _POLICY_MARGIN) if policy else settings.rise * abs(base)
-    if now.loss - base <= max(0.2 * margin, negligible / 2):
-        return None
-    if not policy and base == lowest.level:
-        # A loss that was falling should have gone on falling, so less height means as much.
-        earlier = until(past, lowest.step - patience) or past[:1]
-        margin -= min(0.6 * margin, max(0.0, earlier[-1].level - base))
-    sigma = noise(past)
-    evidence = len(after(points, now.step - patience, 3))
-    margin = max(margin, negligible, settings.sigmas * sigma * max(0.6, 2 / math.sqrt(evidence)))
-    if now.loss <= base + margin and min(now.loss, middle(points[-5:])) <= base + margin / 2:
-        return None
-    since = _last_calm(past, base + min(sigma, margin / 4))
-    age = since - (history.first_step or 0)
-    if age < patience / 2 and not policy:
-        margin = max(margin, _WARM_UP * settings.rise * abs(base))
-    loud = loud_norm(until(past, since))
-    return Rise(since, base, margin, loud if math.isfinite(loud) else None, settled=age >= patience)
-
-
-def _last_calm(points: Sequence[Point], line: float) -> int:
-    return next((point.step for point in reversed(points) if point.loss <= line), points[0].step)

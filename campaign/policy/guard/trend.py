@@ -45,7 +45,7 @@ class Trend:
                 self.best = typical
         return True
 
-    def drift(self, settings: Guard, negligible: float) -> Verdict | None:
+    def drift(self, settings: Guard, negligible: float, floor: float) -> Verdict | None:
         if self.best is None or len(self.stretches) < 2:
             return None
         best, last = self.best, self.stretches[-1]
@@ -56,7 +56,7 @@ class Trend:
             self.near_best, self.warned = self.stretches[-2].step, 0.0
         change = f"from {best.loss:.4g} near step {best.step} to {last.loss:.4g}"
         runaway = max(_RUNAWAY * settings.rise * abs(best.loss), _RUNAWAY * unsure)
-        if height > runaway and last.loss > self.before_drop(settings.rise) + notable:
+        if height > runaway and last.loss > floor + notable:
             return Verdict(last.step, "rollback", self.near_best, f"The loss has crept up {change}.")
         if height <= self.warned + notable:
             return None
@@ -73,19 +73,6 @@ class Trend:
             return None
         reason = f"The gradient norm has stayed at {norms[-1] / usual:.0f} times its usual size."
         return Verdict(self.stretches[-1].step, "warn", None, reason)
-
-    def before_drop(self, rise: float) -> float:
-        """The level from which the loss lately stepped down, as at an epoch's end or on easy data.
-
-        Going back up to that level is no divergence.
-        """
-        level = -float("inf")
-        for index in range(1, len(self.stretches) - 1):
-            earlier, edge = self.stretches[index - 1 : index + 1]
-            drop = edge.loss - min(stretch.loss for stretch in self.stretches[index + 1 : index + 3])
-            if drop > max(rise / 2 * abs(edge.loss), 4 * abs(earlier.loss - edge.loss), 4 * edge.error):
-                level = max(level, edge.loss)
-        return level
 
     def rewind(self, step: int) -> None:
         self.stretches = [stretch for stretch in self.stretches if stretch.step <= step]

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from campaign.policy.guard.baseline import find_rise, follow_ledge
 from campaign.policy.guard.collapse import find_collapse
 from campaign.policy.guard.memory import Memory, Sample
-from campaign.policy.guard.rise import find_rise
 from campaign.policy.guard.verdict import Verdict
 from campaign.spec.stage import Guard
 
@@ -55,6 +55,7 @@ class LossGuard:
         verdict = self._judge(ready) if ready else None
         if memory.fallen_to is not None or memory.judged is None:
             return verdict
+        memory.history.flush(patience)
         step, points = memory.judged, memory.history.points
         if reason := memory.overflows.fault_at_end() if complete or memory.overflows.loss else None:
             return self._roll_back(step, reason)
@@ -142,7 +143,7 @@ class LossGuard:
             return verdict
         if not memory.trend.add(memory.history, settings.patience):
             return None
-        drift = None if policy else memory.trend.drift(settings, memory.character.negligible)
+        drift = None if policy else memory.trend.drift(settings, memory.character.negligible, memory.floor)
         if drift and drift.action == "rollback":
             memory.fallen_to = drift.to_step
         return drift or memory.trend.loud_gradients()
@@ -162,8 +163,10 @@ class LossGuard:
         memory, settings = self._memory, self._settings
         points = memory.history.points
         if memory.rise is None:
-            floor = memory.trend.before_drop(settings.rise)
-            memory.rise = find_rise(memory.history, settings, policy, memory.character.negligible, floor)
+            memory.ledge = follow_ledge(memory.ledge, memory.history, settings)
+            memory.rise = find_rise(
+                memory.history, settings, policy, memory.character.negligible, memory.floor
+            )
         if (rise := memory.rise) is None:
             return None
         if reason := rise.fault(points, settings.patience):
