@@ -54,7 +54,7 @@ def find_rise(
     base, fall = _baseline(past, patience)
     if floor > base:
         base, fall = min(floor, base + _LEDGE_HEIGHT * abs(base)), 0.0
-    margin = max(10 * base, _POLICY_MARGIN) if policy else settings.rise * abs(base)
+    margin = max(10 * abs(base), _POLICY_MARGIN) if policy else settings.rise * abs(base)
     if now.loss - base <= max(0.2 * margin, negligible / 2):
         return None
     sigma = noise(past)
@@ -76,7 +76,8 @@ def find_rise(
 
 def _baseline(past: Sequence[Point], patience: int) -> tuple[float, float]:
     """The lowest recent level, since a slow climb drags the latest along, and the fall that led to it."""
-    lowest = min(after(past, past[-1].step - HORIZON * patience, 5), key=lambda point: point.level)
+    full = past[min(4, len(past) - 1) :]  # the first levels rest on too few points
+    lowest = min(after(full, past[-1].step - HORIZON * patience, 5), key=lambda point: point.level)
     before = until(past, lowest.step)
     earlier = after(before, lowest.step - patience - 1, 3)[0]
     fall = max(0.0, earlier.level - lowest.level)

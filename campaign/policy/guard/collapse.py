@@ -46,6 +46,9 @@ def _sudden(points: Sequence[Point]) -> Collapse | None:
     heading = base - (earlier - base)  # where the trend leads in as many points again
     if heading < 0.3 * base or min(point.loss for point in before) < 2 * _REMNANT * base:
         return None
+    unsteady = max(point.loss for point in before) > 3 * min(point.loss for point in before)
+    if unsteady and abs(now.loss) > _REMNANT**2 * base:  # an easy batch can be twenty times lower
+        return None
     trusted = points[-2]
     if trusted.loss < 0.8 * base:  # it took several points to fall, and began before it showed
         trusted = next((a for a, b in reversed(list(pairwise(before))) if b.loss >= 0.8 * base), before[0])

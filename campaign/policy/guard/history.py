@@ -11,7 +11,8 @@ from typing import NamedTuple
 _POINTS_PER_PATIENCE = 40
 _FEWEST_POINTS = 40
 _MOST_POINTS = 200
-_LOUD = 5  # times the usual gradient norm
+_STAND_INS = 6
+LOUD = 5  # times the usual gradient norm
 
 
 class Point(NamedTuple):
@@ -62,7 +63,7 @@ def rebound(points: Sequence[Point]) -> float:
 def loud_norm(points: Sequence[Point]) -> float:
     """The gradient norm that stands out from these points'."""
     norms = [point.norm for point in points if point.norm > 0]
-    return _LOUD * median(norms) if len(norms) >= 3 else math.inf
+    return LOUD * median(norms) if len(norms) >= 3 else math.inf
 
 
 @dataclass
@@ -111,8 +112,12 @@ class History:
             return False
         return leap > 15 * median([abs(b.loss - a.loss) for a, b in pairwise(self.points[-20:])])
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, coarse: Sequence[Point]) -> None:
+        """`coarse` points stand in where the checkpoint is older than most of this history."""
         self.points = list(until(self.points, step))
+        if len(self.points) < _STAND_INS:
+            older = until(coarse, self.points[0].step - 1 if self.points else step)
+            self.points[:0] = older[-_STAND_INS:]
         self.losses, self.norms, self.count = 0.0, 0.0, 0
         if not self.points:
             self.first_step = None

@@ -39,7 +39,8 @@ class Memory:
 
     newest: int | None = None  # the highest step seen
     judged: int | None = None  # the highest step judged
-    echoes: bool = False  # whether steps are printed more than once
+    lines: int = 0  # that have printed it
+    expected: int = 0  # lines that the step before it had
     held: Sample | None = None  # the newest step, while more of its lines may come
     behind: list[int] = field(default_factory=list)  # steps below `newest`, seen in a row
     ridden: int | None = None  # the step of the last ride verdict
@@ -50,8 +51,8 @@ class Memory:
         return self.ledge.loss if self.ledge else -math.inf
 
     def rewind(self, step: int) -> None:
-        self.history.rewind(step)
         self.trend.rewind(step)
+        self.history.rewind(step, self.trend.as_points())
         self.overflows.rewind(step)
         points = self.history.points
         if self.rise and (not points or points[-1].step <= self.rise.since):
@@ -62,7 +63,7 @@ class Memory:
             self.ledge = None
         if self.ridden is not None and self.ridden > step:
             self.ridden = None
-        self.newest, self.judged = None, step
+        self.newest, self.lines, self.judged = None, 0, step
         self.held, self.behind, self.fallen_to = None, [], None
 
     def to_json(self) -> dict[str, Any]:

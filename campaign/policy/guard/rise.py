@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from campaign.policy.guard.history import History, Point, after, middle, until
+from campaign.policy.guard.history import History, Point, after, middle, noise, until
 
 HORIZON = 3  # in patiences: how far back a baseline is sought, and how long a small rise is followed
 _GRACE = 1.75  # in patiences: the longest wait for a spike that is healing
+_ACQUAINTED = 15  # points before a rise, below which its margin may have underrated the noise
+_SURE = 2.5  # times the noise as it is known by now, which a rise on little evidence has to pass
 
 
 @dataclass
@@ -38,8 +40,10 @@ class Rise:
         foot = [point for point in until(risen, first.step - 1) if point.loss > self.base + self.margin / 4]
         gap = risen[0].step - self.since
         sparse = gap >= patience / 4
-        if len(foot) < 2 - sparse and first.loss - self.base >= self.level(points, patience) / 2:
-            return min(gap, patience) if sparse else 0
+        if not sparse and len(foot) < 2:
+            return 0
+        if sparse and not foot and first.loss - self.base >= self.level(points, patience) / 2:
+            return min(gap, patience)
         return int(min(max(2 * (first.step - self.since), min(patience, self.age / 4)), 1.5 * patience))
 
     def is_high(self, point: Point) -> bool:
@@ -69,6 +73,8 @@ class Rise:
         if len(risen) < 3 or risen[-1].step - self.since < patience:
             return None
         now = self.base + self.level(points, patience)
+        if self._may_be_chance(points, now):
+            return None
         start = f"from {self.base:.4g} after step {self.since}"
         if self._lasts(points, patience):
             return f"The loss rose {start}, and is still {now:.4g} after {risen[-1].step - self.since} steps."
@@ -85,6 +91,9 @@ class Rise:
         high = [point for point in risen if self.is_high(point)]
         if len(high) < 3 or not all(map(self.is_high, risen[-3:])):
             return None
+        least = min(point.loss for point in risen[-3:])
+        if least - self.base < _SURE * noise(points) or self._may_be_chance(points, least):
+            return None
         length = points[-1].step - (history.first_step or 0)
         shown = after(risen, high[0].step - 1)
         if shown[-1].step - shown[0].step + 1 < min(patience / 2, length / 10) or self._heals(shown):
@@ -92,6 +101,19 @@ class Rise:
         return (
             f"The loss rose from {self.base:.4g} after step {self.since}, and ended at {points[-1].loss:.4g}."
         )
+
+    def _may_be_chance(self, points: Sequence[Point], loss: float) -> bool:
+        """Whether the guard has seen too little of a noisy run to know that `loss` is unusual."""
+        calm = until(points, self.since)
+        if len(calm) >= _ACQUAINTED:
+            return False
+        if loss - self.base < _SURE * noise(points):
+            return True
+        recent = [point.loss for point in calm[-6:]] or [self.base]
+        if len(recent) >= 5 and recent == sorted(recent, reverse=True):
+            return False
+        lately = min(point.loss for point in points[-3:])
+        return lately < max(recent) + (self.margin if len(recent) < 5 else 0) or len(points) < 9
 
     def _lasts(self, points: Sequence[Point], patience: int) -> bool:
         now = points[-1].step
@@ -113,6 +135,8 @@ class Rise:
 
     def _climbs(self, risen: Sequence[Point], height: float) -> bool:
         first, second, third = (middle(part) - self.base for part in _parts(risen, 3))
+        if len(risen) < 9 and second < 0.4 * self.margin:  # the last third may be one outlier
+            return False
         stride = self.margin / 7
         return height > self.margin and first + stride < second < third - stride and height >= 0.95 * third
 

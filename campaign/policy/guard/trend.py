@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from campaign.policy.guard.history import History, after, loud_norm, middle, noise
+from campaign.policy.guard.history import LOUD, History, Point, after, loud_norm, middle, noise
 from campaign.policy.guard.verdict import Verdict
 from campaign.spec.stage import Guard
 
-_KEPT = 12
+_KEPT = 50
+_LEAST_ERROR = 0.3  # of a median, in units of the noise, since neighbouring points are not independent
 _FEWEST_POINTS = 7
 _RUNAWAY = 5  # times `rise`, at which drift is no longer only warned of
 
@@ -35,7 +36,7 @@ class Trend:
         points = after(history.points, start)
         if len(points) < _FEWEST_POINTS:
             return False
-        error = noise(history.points) * max(0.3, 1.25 / len(points) ** 0.5)
+        error = noise(history.points) * max(_LEAST_ERROR, 1.25 / len(points) ** 0.5)
         loud = loud_norm(points)
         stretch = Stretch(points[-1].step, middle(points), error, loud if loud < float("inf") else 0.0)
         self.stretches = [*self.stretches[1 - _KEPT :], stretch]
@@ -68,11 +69,17 @@ class Trend:
         norms = [stretch.loud for stretch in self.stretches if stretch.loud]
         if len(norms) < 5 or not self.stretches[-1].loud:
             return None
-        usual = median(norms[:-2])
+        usual = median(norms[-12:-2])
         if min(norms[-2:]) < 10 * usual or norms[-3] >= 10 * usual:
             return None
         reason = f"The gradient norm has stayed at {norms[-1] / usual:.0f} times its usual size."
         return Verdict(self.stretches[-1].step, "warn", None, reason)
+
+    def as_points(self) -> list[Point]:
+        return [
+            Point(step, loss, loud / LOUD, loss, error / _LEAST_ERROR)
+            for step, loss, error, loud in self.stretches
+        ]
 
     def rewind(self, step: int) -> None:
         self.stretches = [stretch for stretch in self.stretches if stretch.step <= step]

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from campaign.policy.guard.baseline import find_rise, follow_ledge
 from campaign.policy.guard.collapse import find_collapse
@@ -12,6 +11,8 @@ from campaign.policy.guard.verdict import Verdict
 from campaign.spec.stage import Guard
 
 __all__ = ["LossGuard", "Verdict"]
+
+_Value = TypeVar("_Value", float, bool)
 
 _LARGEST = 1e30  # keeps sums finite
 _RESTART = 3  # rising steps below the newest, after which they are a new start and not a slow rank
@@ -29,30 +30,32 @@ class LossGuard:
         if not self._settings.enabled or memory.fallen_to is not None or (loss is None and grad_norm is None):
             return None
         sample = _sample(step, loss, grad_norm)
-        if memory.newest is not None and step < memory.newest:
+        if memory.newest is None:
+            if memory.judged is not None and step <= memory.judged:  # it resumed earlier than was said
+                self.rewind(step - 1)
+        elif step < memory.newest:
             if not self._has_restarted(step):
                 return None
             self.rewind(step - 1)
         memory.behind = []
-        if step == memory.newest:
-            # Several ranks print each step. From now on a step waits for the next, and the worst line counts.
-            memory.echoes = True
-            if memory.held or sample.bad_loss or sample.bad_norm:
-                memory.held = _worst(memory.held, sample) if memory.held else sample
-            return None
-        memory.newest = step
-        if not memory.echoes:
-            return self._judge(sample)
-        ready, memory.held = memory.held, sample
-        return self._judge(ready) if ready else None
+        # Several ranks may print each step. It waits for as many lines as the last had, and the worst counts.
+        verdict = None
+        if step != memory.newest:
+            verdict = self._judge_held()
+            memory.newest, memory.expected, memory.lines = step, memory.lines or memory.expected, 0
+        memory.lines += 1
+        if memory.lines == 1 or memory.held or sample.bad_loss or sample.bad_norm:
+            memory.held = _worst(memory.held, sample) if memory.held else sample
+        if memory.lines == memory.expected and not verdict:
+            return self._judge_held()
+        return verdict
 
     def finish(self, complete: bool = True) -> Verdict | None:
         """The trainer has exited. Unless its work is `complete`, a rise is left for the next attempt."""
         memory, patience = self._memory, self._settings.patience
         if memory.fallen_to is not None:
             return None
-        ready, memory.held = memory.held, None
-        verdict = self._judge(ready) if ready else None
+        verdict = self._judge_held()
         if memory.fallen_to is not None or memory.judged is None:
             return verdict
         memory.history.flush(patience)
@@ -113,6 +116,10 @@ class LossGuard:
     def _before(self, step: int) -> int:
         judged = self._memory.judged
         return 0 if judged is None else max(0, min(judged, step - 1))
+
+    def _judge_held(self) -> Verdict | None:
+        ready, self._memory.held = self._memory.held, None
+        return self._judge(ready) if ready else None
 
     def _judge(self, sample: Sample) -> Verdict | None:
         memory, step = self._memory, sample.step
@@ -208,10 +215,12 @@ def _sample(step: int, loss: float | None, norm: float | None) -> Sample:
 
 def _worst(one: Sample, other: Sample) -> Sample:
     """The highest values, which also passes over the 0 or -1 that a pipeline's early stages print."""
-    fields: dict[str, Any] = {
-        name: max(
-            (value for value in (getattr(one, name), getattr(other, name)) if value is not None), default=None
-        )
-        for name in ("loss", "norm", "bad_loss", "bad_norm")
-    }
-    return replace(one, **fields | ({"loss": None} if fields["bad_loss"] else {}))
+    bad_loss = _higher(one.bad_loss, other.bad_loss)
+    loss = None if bad_loss else _higher(one.loss, other.loss)
+    return Sample(
+        one.step, loss, _higher(one.norm, other.norm), bad_loss, _higher(one.bad_norm, other.bad_norm)
+    )
+
+
+def _higher(one: _Value | None, other: _Value | None) -> _Value | None:
+    return other if one is None else one if other is None else max(one, other)
