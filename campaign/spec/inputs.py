@@ -16,6 +16,7 @@ from campaign.spec.stage import Input, Stage
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?")
+_COLLECTION = re.compile(r"\w[\w.-]*")
 _STEP = re.compile(r"(?:(every)[-:= ]*|(?:step|checkpoint)[-_:= ]*)?(\d[\d_]{0,15})", re.IGNORECASE)
 
 
@@ -143,13 +144,22 @@ def _output_name(stage: Stage, typed: str) -> str | None:
     return spelled(typed, stage.outputs) or stored.get(typed)
 
 
+def split_globus(location: str) -> tuple[str, str]:
+    """`COLLECTION/PATH` as the collection's name or id, and an absolute path in it."""
+    collection, _, path = location.partition("/")
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if not _COLLECTION.fullmatch(collection) or not parts or ".." in parts or not path.isprintable():
+        raise ValueError(f"expected globus://COLLECTION/PATH, with no `..`, not globus://{location}")
+    return collection, "/" + "/".join(parts)
+
+
 def _remote(scheme: str, rest: str) -> Input:
     if scheme == "globus":
-        raise ValueError(
-            "globus:// inputs are not supported in this release; copy the data and give its path"
-        )
+        return Input(kind="globus", location="".join(split_globus(rest)))
     if scheme != "hf":
-        raise ValueError(f"{scheme}:// is not supported; give a path or hf://ORG/MODEL")
+        raise ValueError(
+            f"{scheme}:// is not supported; give a path, hf://ORG/MODEL or globus://COLLECTION/PATH"
+        )
     model = rest.rstrip("/")
     if not _HUB_MODEL.fullmatch(model) or ".." in model:
         raise ValueError(f"expected hf://ORG/MODEL or hf://ORG/MODEL@REVISION, not hf://{rest}")

@@ -28,6 +28,7 @@ HF = Input(kind="output", stage="sft", output="hf", type="hf-checkpoint")
             "{from: bare@5, type: hf-checkpoint}",
             Input(kind="checkpoint", stage="bare", step=5, type="hf-checkpoint"),
         ),
+        ("globus://eagle//a b/data/", Input(kind="globus", location="eagle/a b/data")),
         ("hf://Org/Model-1.5@v2", Input(kind="hub", location="Org/Model-1.5@v2", type="hf-checkpoint")),
     ],
 )
@@ -51,7 +52,8 @@ def test_forms(load, source, expected):
         ("{from: data.train, type: hf-checkpoint}", "data.train is dataset"),
         ("{from: sft@5, type: metrics}", "wrong type"),
         ("{from: c.yaml, type: hf-checkpoint}", "has no config.json"),
-        ("globus://abc/data", "not supported in this release"),
+        ("globus://eagle", "expected globus://COLLECTION/PATH"),
+        ("globus://eagle/a/../b", "expected globus://COLLECTION/PATH"),
         ("hf://a/b/c", "expected hf://ORG/MODEL"),
     ],
 )

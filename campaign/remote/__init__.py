@@ -1,0 +1,1 @@
+"""Through Globus: Compute starts and steers a campaign from afar, and Transfer moves its artifacts."""
