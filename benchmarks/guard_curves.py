@@ -1,6 +1,6 @@
 """Measures the loss guard on real curves, with faults laid over them, and on healthy synthetic ones.
 
-    python -m benchmarks.guard_curves FOLDER [--held-out] [--verbose]
+    python -m benchmarks.guard_curves FOLDER [--held-out] [--seed N] [--verbose]
 
 FOLDER holds pythia-SIZE-seedN.csv (step, loss) and bigscience-excerpts.csv; docs/guard.md has their sources.
 """
@@ -117,16 +117,18 @@ def bigscience(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--held-out", action="store_true", help="the curves and seeds that were not tuned on")
+    parser.add_argument("--held-out", action="store_true", help="the curves that were not tuned on")
+    parser.add_argument("--seed", type=int, help="of the onsets and the synthetic runs")
     parser.add_argument("--verbose", action="store_true", help="list every wrong answer")
     options = parser.parse_args()
     paths = {path.stem.removeprefix("pythia-"): path for path in sorted(options.folder.glob("pythia-*.csv"))}
     curves = {name: read(path) for name, path in paths.items() if (name in HELD_OUT) == options.held_out}
     if not curves:
         parser.error(f"{options.folder} has no pythia-*.csv")
+    seed = int(options.held_out) if options.seed is None else options.seed
     untouched(curves)
-    overlaid(curves, random.Random(options.held_out), options.verbose)
-    synthetic(range(100, 110) if options.held_out else range(4), options.verbose)
+    overlaid(curves, random.Random(seed), options.verbose)
+    synthetic(range(100 * seed, 100 * seed + 10), options.verbose)
     bigscience(options.folder / "bigscience-excerpts.csv")
 
 

@@ -61,7 +61,7 @@ class Guard(Model):
     kind: Literal["auto", "loss", "policy"] = "auto"  # a policy's loss hovers around zero
     patience: int = 200  # steps that a rise may last
     rise: float = 0.1  # the least height that is rolled back
-    sigmas: float = 4  # the same, in units of the run's own noise; a rise must pass both
+    sigmas: float = 5  # the same, in units of the run's own noise; a rise must pass both
     drift: float = 0.05  # the least height of a slow rise that is warned of
     skips: int = 10  # steps in a row without a finite loss
     collapse: bool = True  # whether a sudden fall to zero is rolled back

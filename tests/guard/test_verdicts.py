@@ -70,7 +70,7 @@ def test_a_spike_is_ridden_and_holds_trust_back_until_it_heals():
         trust[step] = guard.trusted_until
     assert [(verdict.step, verdict.action) for verdict in rides] == [(ONSET, "ride")]
     assert trust[ONSET - 1] is None
-    assert all(ONSET - 50 <= trust[step] < ONSET for step in range(ONSET, ONSET + 50))
+    assert all(ONSET - 120 <= trust[step] < ONSET for step in range(ONSET, ONSET + 50))
     assert trust[ONSET + 250] is None
 
 

@@ -40,11 +40,12 @@ class Rise:
         foot = [point for point in until(risen, first.step - 1) if point.loss > self.base + self.margin / 4]
         gap = risen[0].step - self.since
         sparse = gap >= patience / 4
-        if not sparse and len(foot) < 2:
-            return 0
-        if sparse and not foot and first.loss - self.base >= self.level(points, patience) / 2:
-            return min(gap, patience)
-        return int(min(max(2 * (first.step - self.since), min(patience, self.age / 4)), 1.5 * patience))
+        lead = min(patience, self.age / 4)
+        if len(foot) >= (1 if sparse else 2):
+            return int(min(max(2 * (first.step - self.since), lead), 1.5 * patience))
+        if first.loss - self.base < (max(point.loss for point in risen) - self.base) / 2:
+            return int(lead if sparse else lead / 2)  # it went on growing
+        return min(gap, patience) if sparse else 0
 
     def is_high(self, point: Point) -> bool:
         return point.loss > self.base + self.margin
