@@ -1,0 +1,1 @@
+"""The HTML report. Only `render` needs the report extra."""
