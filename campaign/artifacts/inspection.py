@@ -1,14 +1,13 @@
 """Damage that shows in a checkpoint's files without any earlier checksum. Nothing is unpickled."""
 
-import json
 import zipfile
 from pathlib import Path
 
 from campaign.artifacts.checksums import COMPLETE, file_names
+from campaign.artifacts.health import read_header
 
 _NEVER_EMPTY = {".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".npy", ".npz", ".pkl", ".json"}
 _ARCHIVES = {".pt", ".pth", ".ckpt", ".bin", ".npz"}
-_LONGEST_HEADER = 100 << 20
 
 
 def visible_damage(checkpoint: Path, previous: Path | None) -> str | None:
@@ -32,12 +31,10 @@ def _cut_short(file: Path, size: int) -> bool:
         head = stream.read(9)
         if head.startswith(b"PK\x03\x04"):
             return not zipfile.is_zipfile(stream)
-        length = int.from_bytes(head[:8], "little")
-        if file.suffix != ".safetensors" or head[8:] != b"{" or length > _LONGEST_HEADER:
+        if file.suffix != ".safetensors" or head[8:] != b"{" or any(head[4:8]):
             return False
         try:
-            header = json.loads(b"{" + stream.read(length - 1))
-            ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
-            return bool(size < 8 + length + max(ends, default=0))
-        except (ValueError, KeyError, TypeError, IndexError):
+            start, tensors = read_header(stream)
+        except ValueError:
             return True
+        return size < start + max((end for _, _, end in tensors.values()), default=0)

@@ -1,5 +1,7 @@
-"""Commits a stage's checkpoints as they appear, and chooses the one to resume from."""
+"""Commits a stage's checkpoints as they appear."""
 
+import os
+import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -7,27 +9,23 @@ from pathlib import Path
 
 from campaign.artifacts import layouts
 from campaign.artifacts.checksums import OWN_SUMS, Sums, file_names, find_damage, sum_files
+from campaign.artifacts.health import find_nan
 from campaign.artifacts.inspection import visible_damage
 from campaign.artifacts.layouts import Found
 from campaign.artifacts.manifest import describe, make_durable
 from campaign.artifacts.types import TYPES
 from campaign.base.disk import Record, read_record, write_record
 from campaign.base.errors import CampaignError
+from campaign.chain.environment import as_argv, standing_environment, workdir
 from campaign.chain.inputs import InputUnusable, hold_checkpoint
+from campaign.chain.post import Post
 from campaign.chain.provenance import provenance
-from campaign.chain.retention import awaited_steps, prune, set_aside
-from campaign.journal.declarations import Declaration
-from campaign.journal.lease import Lease, Superseded
-from campaign.journal.state import State
+from campaign.chain.retention import awaited_steps, prune
+from campaign.journal.lease import Superseded
 
-# Our own checkpointer verifies as it loads, spread over the ranks, so the head need not read a large one.
-LARGEST_SELF_VERIFYING_READ = 2 << 30
+CHECK_SECONDS = 1800  # for the user's own check of a checkpoint
 
 Fingerprint = list[tuple[str, int, int]]
-
-
-class NothingToResume(CampaignError):
-    pass
 
 
 def _fingerprint(path: Path) -> Fingerprint:
@@ -36,104 +34,45 @@ def _fingerprint(path: Path) -> Fingerprint:
 
 
 class CheckpointKeeper:
-    def __init__(
-        self,
-        state: State,
-        declared: Declaration,
-        lease: Lease,
-        descent: Record,
-        note: Callable[[str], None],
-    ) -> None:
+    """Serves one attempt."""
+
+    def __init__(self, post: Post, descent: Record) -> None:
         self.committed = 0
         self.saving = False  # a checkpoint is half written
-        self._state, self._declared, self._lease, self._descent, self._note = (
-            state,
-            declared,
-            lease,
-            descent,
-            note,
-        )
-        self._folder = state.checkpoint_folder(declared)
+        self.folder = post.state.checkpoint_folder(post.declared)
+        self._post, self._descent = post, descent
+        self._generation = post.state.generation(post.declared)
+        self._trusted_until: Callable[[], int | None] = lambda: None
         self._seals: dict[int, int] = {}  # when each trusted checkpoint was completed
         self._unsettled: dict[Path, Fingerprint] = {}
-        self._damaged: dict[Path, tuple[Fingerprint, str]] = {}
+        self._refused: dict[Path, tuple[Fingerprint, str]] = {}
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="checkpoints", daemon=True)
 
     @property
     def trusted(self) -> dict[int, str]:
-        return dict(self._state.generation(self._declared).checkpoints)
+        return dict(self._generation.checkpoints)
 
-    def _scan(self) -> list[Found]:
-        return layouts.scan(self._folder, self._declared.stage.checkpoints.layout)
+    @property
+    def newest(self) -> int:
+        return self._generation.highest or 0
 
-    def resume_point(self) -> Found | None:
-        """Set aside what is torn or damaged, and return the newest checkpoint that is whole."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._clear_older_generation()
-        self.sweep(quiet=True)
-        found, trusted = self._scan(), self.trusted
-        generation = self._state.generation(self._declared)
-        never_whole = generation.highest is None
-        if never_whole and len(found) > 1:
-            raise NothingToResume(
-                f"{self._folder} holds {len(found)} checkpoints and none is whole ({found[-1].path.name}: "
-                f"{self._objection(found[-1])}), so it would start from step 0: have the trainer write "
-                f"`.complete` last, or pass `--rerun {self._declared.stage.name}` to start afresh."
-            )
-        resume = None
-        for checkpoint in reversed(found):
-            is_trusted = trusted.get(checkpoint.step) == self._relative(checkpoint)
-            if resume and (is_trusted or not checkpoint.flaw or checkpoint.step in generation.lost):
-                continue
-            if not is_trusted and not self._objection(checkpoint):
-                continue  # a second folder of a step that has one
-            if objection := self._objection(checkpoint) or self._damage(checkpoint):
-                self.set_aside(checkpoint, objection)
-            else:
-                resume = checkpoint
-        if resume:
-            layouts.point_at(resume)
-        elif not never_whole:
-            step, why = max(generation.lost.items())
-            raise NothingToResume(
-                f"No checkpoint is left to resume from (step {step}: {why}), and it will not start "
-                f"from step 0 unasked: restore one into {self._folder}, "
-                f"or pass `--rerun {self._declared.stage.name}`."
-            )
-        elif found:
-            layouts.point_at_nothing(found[-1])
-        return resume
+    def scan(self) -> list[Found]:
+        return layouts.scan(self.folder, self._post.declared.stage.checkpoints.layout)
 
-    def _clear_older_generation(self) -> None:
-        """A rerun shares a folder that the user named, and must not resume from the run before."""
-        declared = self._declared
-        if declared.generation > 1 and declared.stage.checkpoints.path and not self._state.attempts(declared):
-            for checkpoint in self._scan():
-                self.set_aside(checkpoint, "it belongs to an earlier run of this stage")
-                layouts.point_at_nothing(checkpoint)
+    def is_trusted(self, checkpoint: Found) -> bool:
+        return self._generation.checkpoints.get(checkpoint.step) == self._relative(checkpoint)
 
-    def _objection(self, checkpoint: Found) -> str | None:
-        return checkpoint.flaw or self._damaged.get(checkpoint.path, ([], None))[1]
-
-    def _damage(self, checkpoint: Found) -> str | None:
-        declared = self._declared
-        path = self._state.run.checkpoint_manifest(declared.stage.name, declared.generation, checkpoint.step)
-        sums = (read_record(path) or {"files": {}})["files"]
-        large = sum(entry["size"] for entry in sums.values()) > LARGEST_SELF_VERIFYING_READ
-        return find_damage(checkpoint.path, sums, read=not (large and OWN_SUMS in sums))
-
-    def set_aside(self, checkpoint: Found, why: str) -> None:
-        self._lease.check()
-        place = set_aside(self._state, self._declared, checkpoint.step, checkpoint.path, why)
-        self._damaged.pop(checkpoint.path, None)
-        self._seals.pop(checkpoint.step, None)
-        self._note(f"Set {checkpoint.path.name} aside, because {why}. It now lies in {place}.")
+    def objection(self, checkpoint: Found) -> str | None:
+        """Why it was not committed."""
+        return checkpoint.flaw or self._refused.get(checkpoint.path, ([], None))[1]
 
     def _relative(self, checkpoint: Found) -> str:
-        return checkpoint.path.relative_to(self._folder).as_posix()
+        return checkpoint.path.relative_to(self.folder).as_posix()
 
-    def start(self) -> None:
+    def start(self, trusted_until: Callable[[], int | None]) -> None:
+        """While the guard doubts the steps after `trusted_until()`, nothing is pruned or branched from."""
+        self._trusted_until = trusted_until
         self._thread.start()
 
     def finish(self) -> None:
@@ -143,7 +82,8 @@ class CheckpointKeeper:
         self.sweep(quiet=True)
 
     def _watch(self) -> None:
-        pause, complaint = 0.2, ""
+        least = 0.1 if self._post.declared.stage.site.scheduler == "local" else 1
+        pause, complaint = least, ""
         while not self._done.wait(pause):
             began = time.thread_time()
             try:
@@ -152,92 +92,111 @@ class CheckpointKeeper:
                 return
             except (OSError, CampaignError) as error:
                 if complaint != (complaint := f"Cannot commit checkpoints just now: {error}"):
-                    self._note(complaint)
-            least = 0.2 if self._declared.stage.site.scheduler == "local" else 1
-            pause = min(30, max(least, 20 * (time.thread_time() - began)))
+                    self._post.log.note(complaint)
+            pause = min(30, max(least, 10 * (time.thread_time() - began)))
 
     def sweep(self, quiet: bool) -> None:
         """`quiet`: no rank runs, so what lies there will not change."""
-        found, trusted, before = self._scan(), self.trusted, self.committed
-        self.saving = any(checkpoint.flaw for checkpoint in found[-1:]) or any(
-            self._lease.staging.glob("*step-*")
-        )
-        for checkpoint in found:
-            relative = self._relative(checkpoint)
-            if checkpoint.flaw or trusted.setdefault(checkpoint.step, relative) != relative:
-                continue
+        post, found, before = self._post, self.scan(), self.committed
+        if self._generation.pending_rollback is not None:
+            return
+        self.saving = bool(found and found[-1].flaw) or any(post.lease.staging.glob("*step-*"))
+        previous = None
+        for checkpoint in (checkpoint for checkpoint in found if not checkpoint.flaw):
             try:
-                if self._is_new(checkpoint) and (quiet or self._has_settled(checkpoint)):
-                    self._commit(
-                        checkpoint, [old.path for old in found if old.step < checkpoint.step and not old.flaw]
-                    )
+                if self._is_due(checkpoint, quiet):
+                    self._commit(checkpoint, previous)
             except FileNotFoundError:
                 continue  # the trainer's own clean-up
+            previous = checkpoint.path
         for step, relative in self.trusted.items():
-            if not (self._folder / relative).exists():
-                self._lease.check()
-                self._state.record("checkpoint-lost", self._declared, step=step, reason="it was deleted")
-        if self.committed > before:
-            prune(self._state, self._declared)
+            if not (self.folder / relative).exists():
+                post.lease.check()
+                post.record("checkpoint-lost", step=step, reason="it was deleted")
+        if self.committed > before and self._trusted_until() is None:
+            prune(post.state, post.declared)
 
-    def _is_new(self, checkpoint: Found) -> bool:
-        """A trainer may save the same step twice. Its seal then changes, which damage does not do."""
-        if checkpoint.step not in self._state.generation(self._declared).checkpoints:
+    def _is_due(self, checkpoint: Found, quiet: bool) -> bool:
+        if self.is_trusted(checkpoint):
+            # A trainer may save the same step twice. Its seal then changes, which damage does not do.
+            sealed = checkpoint.seal.stat().st_mtime_ns
+            if (
+                self._seals.setdefault(checkpoint.step, sealed) == sealed
+                or checkpoint.seal == checkpoint.path
+            ):
+                return False
+        elif checkpoint.step in self._generation.checkpoints:
+            return False  # a second folder of a step that has one
+        doubted = (until := self._trusted_until()) is not None and checkpoint.step > until
+        if doubted and awaited_steps(self._post.state, self._post.declared, [checkpoint.step]):
+            return False
+        if quiet or checkpoint.layout == "marker":
             return True
-        sealed = checkpoint.seal.stat().st_mtime_ns
-        return (
-            self._seals.setdefault(checkpoint.step, sealed) != sealed and checkpoint.seal != checkpoint.path
-        )
-
-    def _has_settled(self, checkpoint: Found) -> bool:
-        """Without a marker, other ranks may still be writing when the first has finished."""
-        if checkpoint.layout == "marker":
-            return True
-        earlier, self._unsettled[checkpoint.path] = (
-            self._unsettled.get(checkpoint.path),
-            _fingerprint(checkpoint.path),
-        )
+        # Without a marker, other ranks may still be writing when the first has finished.
+        earlier = self._unsettled.get(checkpoint.path)
+        self._unsettled[checkpoint.path] = _fingerprint(checkpoint.path)
         return earlier == self._unsettled[checkpoint.path]
 
-    def _sums(self, path: Path) -> tuple[Sums, str | None]:
-        """Our own checkpointer has summed its files already, and made them durable."""
+    def _examine(self, path: Path, previous: Path | None) -> Sums | str:
+        """The sums of its files, or why it cannot be trusted."""
         try:
-            own = read_record(path / OWN_SUMS)
+            own = (read_record(path / OWN_SUMS) or {}).get("files", {})
         except CampaignError:
-            own = None  # another program's file of that name
-        if own and "files" in own:
-            if damage := find_damage(path, own["files"], read=False):
-                return {}, damage
-            return own["files"] | sum_files(path, set(file_names(path)) - set(own["files"])), None
-        make_durable(path)
-        return sum_files(path), None
+            own = {}  # another program's file of that name
+        guard = self._post.declared.stage.guard
+        damage = find_damage(path, own, read=False) or visible_damage(path, previous)
+        if fault := damage or (guard.enabled and find_nan(path)) or self._users_check(path):
+            return fault
+        if not own:  # our own checkpointer has done this, and has summed its shards
+            make_durable(path)
+        return {**own, **sum_files(path, set(file_names(path)) - set(own))}
 
-    def _commit(self, checkpoint: Found, older: list[Path]) -> None:
-        state, declared, path = self._state, self._declared, checkpoint.path
+    def _users_check(self, path: Path) -> str | None:
+        state, declared = self._post.state, self._post.declared
+        if not (command := declared.stage.guard.check):
+            return None
+        try:
+            done = subprocess.run(
+                as_argv(command),
+                cwd=workdir(state, declared),
+                env={**os.environ, **standing_environment(state, declared), "CAMPAIGN_CHECKPOINT": str(path)},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=CHECK_SECONDS,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return f"the stage's check could not be run ({error})"
+        said = "".join(f" ({line})" for line in done.stdout[-300:].decode(errors="replace").splitlines()[-1:])
+        return f"the stage's check exited with {done.returncode}{said}" if done.returncode else None
+
+    def _commit(self, checkpoint: Found, previous: Path | None) -> None:
+        post, path, step = self._post, checkpoint.path, checkpoint.step
+        state, declared = post.state, post.declared
         sealed, fingerprint = checkpoint.seal.stat().st_mtime_ns, _fingerprint(path)
-        if self._damaged.get(path, ([], ""))[0] == fingerprint:
+        if self._refused.get(path, ([], ""))[0] == fingerprint:
             return
-        sums, damage = self._sums(path)
-        if damage := damage or visible_damage(path, older[-1] if older else None):
-            self._damaged[path] = (fingerprint, damage)
-            self._note(f"{path.name} is not trusted, because {damage}.")
+        sums = self._examine(path, previous)
+        if isinstance(sums, str):
+            self._refused[path] = (fingerprint, sums)
+            post.log.note(f"{path.name} is not trusted, because {sums}.")
             return
-        if _fingerprint(path) != fingerprint:
+        if not set(fingerprint) <= set(_fingerprint(path)):
             return
-        artifact = TYPES[checkpoint.type](path, declared.stage.name, checkpoint.step)
-        staged = self._lease.staging / "manifest.json"
-        self._lease.check()
+        artifact = TYPES[checkpoint.type](path, declared.stage.name, step)
+        staged = post.lease.staging / "manifest.json"
+        post.lease.check()
         write_record(staged, describe(artifact, sums, provenance(state, declared, self._descent)))
-        self._lease.commit(
-            staged, state.run.checkpoint_manifest(declared.stage.name, declared.generation, checkpoint.step)
+        post.lease.commit(
+            staged, state.run.checkpoint_manifest(declared.stage.name, declared.generation, step)
         )
-        state.record("checkpoint", declared, step=checkpoint.step, path=self._relative(checkpoint))
-        self._seals[checkpoint.step] = sealed
-        self._damaged.pop(path, None)
+        post.record("checkpoint", step=step, path=self._relative(checkpoint))
+        self._seals[step] = sealed
+        self._refused.pop(path, None)
         self._unsettled.pop(path, None)
-        if awaited_steps(state, declared, [checkpoint.step]):
+        if awaited_steps(state, declared, [step]):
             try:
-                hold_checkpoint(state, declared, checkpoint.step)
+                hold_checkpoint(state, declared, step)
             except InputUnusable as error:
-                self._note(str(error))
+                post.log.note(str(error))
         self.committed += 1

@@ -12,7 +12,7 @@ from pathlib import Path
 from campaign.base.errors import CampaignError
 from campaign.chain.advance import advance, is_outdated
 from campaign.chain.attempts import AttemptLoop, Departure
-from campaign.chain.oversight import Post
+from campaign.chain.post import Post
 from campaign.chain.succession import release_successor, take_lease
 from campaign.chain.survey import scheduler_of
 from campaign.chain.tending import ChainTender
@@ -49,6 +49,7 @@ class Job:
             order=self.state.orders.last,
             time=self.began,
             deadline=allocation.deadline,
+            hosts=allocation.hosts,
         ):
             again = self.link.fate == "started"
             self.log.note(f"Job {allocation.job} {'was rerun' if again else 'is not needed'}, and leaves.")

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Sequence
 
 from campaign.chain.environment import as_argv, standing_environment, workdir
-from campaign.chain.oversight import Post
+from campaign.chain.post import Post
 from campaign.node.probe import USER_PROBE_SECONDS
 from campaign.policy.diagnosis import Diagnosis
 from campaign.policy.hosts import judge_hosts, split_hosts

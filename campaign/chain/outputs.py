@@ -5,7 +5,7 @@ from pathlib import Path
 from campaign.artifacts.manifest import seal_outputs
 from campaign.artifacts.types import TYPES
 from campaign.base.disk import Record
-from campaign.chain.oversight import Post
+from campaign.chain.post import Post
 from campaign.journal.lease import Lease
 from campaign.spec.stage import Stage
 

@@ -1,77 +1,38 @@
 """What a job keeps an eye on while its command runs: the lease, people's orders, the clock and the chain."""
 
 import contextlib
-import threading
+import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from campaign.base.disk import write_record
+from campaign.base.disk import write_record, write_text
 from campaign.chain.checkpoints import CheckpointKeeper
+from campaign.chain.guarding import AttemptGuard
+from campaign.chain.post import Post
 from campaign.journal.curves import CurveWriter
-from campaign.journal.declarations import Declaration
-from campaign.journal.lease import Lease
-from campaign.journal.state import State
 from campaign.policy.budget import grace_seconds
 from campaign.policy.logs.progress import Reading
 from campaign.spec.changes import alters_result
 from campaign.supervisor.attempt import Interruption
 from campaign.supervisor.fleet import Fleet
-from campaign.supervisor.output import JobLog
 from campaign.supervisor.watch import Progress
 
 SIGNALLED_SECONDS = 20  # schedulers kill soon after they warn
 UNRESPONSIVE_SECONDS = 15  # for a command that has shown no sign of being a trainer
 MOVED_ON_SECONDS = 3  # after the checkpoint that it was asked for
 LEAST_PATIENCE = 60
-
-
-@dataclass
-class Post:
-    """A job at work on a stage."""
-
-    state: State
-    declared: Declaration
-    link: int
-    job: str
-    deadline: float
-    lease: Lease
-    log: JobLog
-    signalled: threading.Event
-    tend_chain: Callable[[], None] = lambda: None  # soon, and without waiting for it
-    scheduler_answers: Callable[[], bool] = lambda: True
-    is_outdated: Callable[[], bool] = lambda: False
-    forwards_signals: bool = False  # where no scheduler signals the ranks itself
-
-    def record(self, kind: str, /, **fields: object) -> None:
-        self.state.record(kind, self.declared, link=self.link, job=self.job, **fields)
-
-    def reason_to_leave(self) -> Interruption | None:
-        state, stage = self.state, self.declared.stage
-        if self.lease.next_path.exists():
-            return Interruption("superseded", "A later job has taken over this stage.", urgent=True)
-        state.refresh_orders()
-        if stop := state.orders.stop(stage.name):
-            return Interruption("stopped", f"Stopped by {stop['by']}.", urgent=stop["now"])
-        left, grace = self.deadline - time.time(), grace_seconds(stage)
-        if left < grace:
-            urgent = left < min(30, grace / 5)
-            return Interruption("walltime", "The job is reaching its walltime.", urgent)
-        if self.signalled.is_set():
-            return Interruption(
-                "signalled",
-                "The job was cancelled or preempted.",
-                signal="SIGTERM" if self.forwards_signals else None,
-            )
-        if self.is_outdated():
-            return Interruption("updated", "The stage was updated, and needs another job.")
-        return None
+ADVICE_SECONDS = 600
 
 
 class AttemptOversight:
-    def __init__(self, post: Post, fleet: Fleet, keeper: CheckpointKeeper, attempt: int) -> None:
+    def __init__(
+        self, post: Post, fleet: Fleet, keeper: CheckpointKeeper, guard: AttemptGuard, attempt: int
+    ) -> None:
         self._post, self._fleet, self._keeper, self._attempt = post, fleet, keeper, attempt
         self._curve = CurveWriter(post.state.run.curve(post.declared.stage.name, attempt))
+        self.stalls: list[float] = []
+        self._guard = guard
+        self._advised = (0.0, -1)  # when the interval was last worked out, and from how many saves
         self._pulsed = 0.0
         self._first_step: tuple[float, int] | None = None
         self._seen = (post.state.orders.last, post.state.revision, keeper.committed)
@@ -92,6 +53,10 @@ class AttemptOversight:
 
     def take_reading(self, reading: Reading) -> None:
         self._curve.add(reading.step, reading.loss, reading.grad_norm)
+        self._guard.take(reading, self._keeper.newest)
+
+    def take_stall(self, seconds: float) -> None:
+        self.stalls.append(seconds)
 
     def record_drill(self, index: int, host: str) -> None:
         self._post.record("drill", index=index, host=host)
@@ -107,6 +72,9 @@ class AttemptOversight:
         post = self._post
         try:
             found = post.reason_to_leave() or self._update()
+            if not (found and found.kind == "superseded"):
+                self._guard.report()
+                self._advise()
         except OSError:
             return None  # the disk is away; the nodes watch the lease, and the trainer will tell
         if found and found.kind == "superseded":
@@ -114,9 +82,17 @@ class AttemptOversight:
         self._fleet.hub.vouch()
         self.write_pulse(progress)
         if self._seen != (seen := (post.state.orders.last, post.state.revision, self._keeper.committed)):
+            post.state.refresh()
+            self._guard.remember()
             if seen[:2] != self._seen[:2] or post.state.has_checkpoint_readers(post.declared.stage.name):
                 post.tend_chain()
             self._seen = seen
+        if post.state.generation(post.declared).pending_rollback is not None:
+            return Interruption(
+                "rollback", post.state.generation(post.declared).rollbacks[-1]["reason"], urgent=True
+            )
+        if self._guard.has_fallen:
+            return Interruption("diverged", "The loss has diverged.", urgent=True)
         if found and not self._asked:
             self._asked = (found, time.monotonic(), self._keeper.committed)
         if not self._asked:
@@ -124,6 +100,16 @@ class AttemptOversight:
         # A trainer that was asked to leave is leaving, even if the stop has been lifted since.
         found = found or self._asked[0]
         return replace(found, urgent=found.urgent or self._has_had_its_time(found, progress))
+
+    def _advise(self) -> None:
+        """Our own checkpointer reads this after each save."""
+        when, saves = self._advised
+        if len(self.stalls) != saves or time.monotonic() - when > ADVICE_SECONDS:
+            self._advised = (time.monotonic(), len(self.stalls))
+            seconds = self._post.checkpoint_interval(
+                statistics.median(self.stalls[-5:]) if self.stalls else None
+            )
+            write_text(self._post.lease.folder / "interval", f"{seconds:.10g}\n")
 
     def _update(self) -> Interruption | None:
         old = self._post.declared

@@ -8,6 +8,7 @@ from campaign.base.disk import Record
 from campaign.journal.declarations import Declaration
 from campaign.journal.state import State
 
+_ROLLBACK_KEYS = ("time", "step", "to_step", "reason", "skip")
 _PACKAGES = ("parsl-campaign", "parsl", "torch", "transformers")
 
 
@@ -27,6 +28,7 @@ def provenance(state: State, declared: Declaration, descent: Record) -> Record:
     from ClusterShell.NodeSet import NodeSet
 
     stage, attempts = declared.stage, state.attempts(declared)
+    generation = state.generation(declared)
     hosts = {host for attempt in attempts for host in attempt.hosts}
     return {
         "campaign": state.run.name,
@@ -43,6 +45,7 @@ def provenance(state: State, declared: Declaration, descent: Record) -> Record:
         "jobs": list(dict.fromkeys(attempt.job for attempt in attempts)),
         "hosts": sorted(hosts) if len(hosts) <= 64 else [str(NodeSet.fromlist(hosts))],
         "versions": _versions(),
-        "rollbacks": state.generation(declared).setbacks,
+        "rollbacks": [{key: old[key] for key in _ROLLBACK_KEYS} for old in generation.rollbacks],
+        "set_aside": generation.setbacks,
         **descent,
     }

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from campaign.base.errors import BadInput
 from campaign.chain.attempts import AttemptLoop
-from campaign.chain.oversight import Post
+from campaign.chain.post import Post
 from campaign.journal.declarations import Declaration
 from campaign.journal.layout import RunDir
 from campaign.journal.lease import newest_lease

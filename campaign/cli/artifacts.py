@@ -207,6 +207,8 @@ def _facts(made: dict[str, Any]) -> list[tuple[str, str]]:
         ("code", " ".join(f"{key} {value}" for key, value in made["code"].items() if value)),
         ("jobs", f"{', '.join(made['jobs'])} on {', '.join(made['hosts'])}"),
         ("versions", ", ".join(f"{name} {version}" for name, version in made["versions"].items())),
-        *(("set aside", f"step {setback['step']}, as {setback['reason']}") for setback in made["rollbacks"]),
+        *(("set aside", f"step {setback['step']}, as {setback['reason']}") for setback in made["set_aside"]),
+        *(("rollback", f"to step {old['to_step']}: {old['reason']}") for old in made["rollbacks"]),
+        *(("skipped", "steps {} to {}".format(*old["skip"])) for old in made["rollbacks"] if old["skip"]),
     ]
     return [(key, text) for key, text in facts if text]

@@ -23,11 +23,14 @@ def branch(
     """Add a stage that starts from a checkpoint, to a running or a finished campaign."""
     from campaign.chain.advance import advance
     from campaign.chain.branch import branch as add_branch
+    from campaign.remote.transfers import tend_transfers
     from campaign.report.status import describe
 
     state = options.open_campaign(directory)
     added = add_branch(state, artifact, like, name, overrides or (), slot)
     say(f"Added {name}, like {like}, from {artifact}." if added else f"{name} is there already.", as_json)
+    for line in tend_transfers(state):
+        say(line, as_json)
     report = advance(state)
     stage = (status := describe(state, report.jobs))["stages"][name]
     print_json(status) if as_json else say(f"{name}: {stage['state']}. {stage['reason']}".strip())

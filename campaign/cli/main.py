@@ -22,6 +22,8 @@ from campaign.cli import (
     logs,
     printing,
     replay,
+    report,
+    rollback,
     run,
     status,
     stop,
@@ -43,7 +45,9 @@ for command in (
     stop.stop,
     explain.explain,
     branch.branch,
+    rollback.rollback,
     replay.replay,
+    report.report,
     doctor.doctor,
 ):
     app.command()(command)

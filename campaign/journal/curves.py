@@ -37,10 +37,12 @@ class CurveWriter:
                     file.writelines(rows)
 
 
-def read_curve(path: Path) -> list[Point]:
+def read_curve(path: Path, last_bytes: int | None = None) -> list[Point]:
     """Rows that a kill or a full disk has torn are passed over."""
     points = []
     with contextlib.suppress(FileNotFoundError), open(path, errors="replace") as file:
+        if last_bytes and file.seek(max(0, path.stat().st_size - last_bytes)):
+            file.readline()
         for row in file:
             with contextlib.suppress(ValueError):
                 if row.startswith("# format "):

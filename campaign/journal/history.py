@@ -30,6 +30,9 @@ class Attempt:
     decision: str = ""  # why that action
     step: int | None = None  # the last one logged
     longest_gap: float = 0  # between two signs of progress
+    save_stall: float = 0  # in all, as our own checkpointer logs it
+    save_cost: float | None = None  # of one save, logged or inferred
+    drilled: bool = False
     counts: bool = False  # against the budgets
 
 
@@ -43,6 +46,10 @@ class Generation:
     setbacks: list[dict[str, object]] = field(default_factory=list)  # trusted checkpoints that were set aside
     highest: int | None = None
     progress_link: int = 0  # the last link whose job made progress
+    rollbacks: list[Event] = field(default_factory=list)  # each with the `steps` that it set aside
+    pending_rollback: int | None = None  # checkpoints after this step still have to be moved
+    open_replay: Event | None = None  # the rollback whose steps are being replayed
+    warning: Event | None = None  # the guard's latest
     failure: Event | None = None
     drilled: dict[int, str] = field(default_factory=dict)  # index of the fault to the host that took it
 
@@ -68,7 +75,9 @@ class History:
             stage.attempts.append(_started(event))
         elif kind == "attempt-ended":
             _end(stage, event)
-        elif kind == "checkpoint":
+        elif kind in ("rollback", "rolled-back", "replay-passed", "guard"):
+            _follow_guard(stage, generation, event)
+        elif kind == "checkpoint" and generation.pending_rollback is None:
             generation.checkpoints[event["step"]] = event["path"]
             generation.committed_at[event["step"]] = event["time"]
             generation.lost.pop(event["step"], None)
@@ -86,6 +95,7 @@ class History:
             generation.failure = event
         elif kind == "drill":
             generation.drilled[event["index"]] = event["host"]
+            stage.attempts[-1].drilled = True
         elif kind == "job-left":
             stage.departures[event["link"]] = event
         elif kind == "host":
@@ -116,6 +126,31 @@ def _end(stage: StageHistory, event: Event) -> None:
         attempt.blame, attempt.evidence = tuple(event["blame"]), tuple(event["evidence"])
         for key in ("scope", "cause", "reason", "action", "decision", "step", "longest_gap", "counts"):
             setattr(attempt, key, event[key])
+        attempt.save_stall, attempt.save_cost = event.get("save_stall", 0), event.get("save_cost")
+
+
+def _follow_guard(stage: StageHistory, generation: Generation, event: Event) -> None:
+    kind = event["event"]
+    if kind == "rollback":
+        to_step = event["to_step"]
+        steps = sorted(step for step in generation.checkpoints if step > to_step)
+        for step in steps:
+            del generation.checkpoints[step]
+        generation.rollbacks.append({**event, "steps": steps, "attempt": len(stage.attempts)})
+        generation.pending_rollback = min(to_step, generation.pending_rollback or to_step)
+        generation.open_replay = generation.rollbacks[-1] if event["replay"] else None
+        generation.warning = None
+        # Winning back the lost steps is progress. Going back to the start needs no checkpoint.
+        generation.lost = {step: why for step, why in generation.lost.items() if step <= to_step}
+        generation.highest = max(generation.checkpoints or generation.lost, default=None)
+    elif kind == "rolled-back" and event["count"] == len(generation.rollbacks):
+        generation.pending_rollback = None
+    elif kind == "replay-passed" and generation.open_replay:
+        if event["host"]:
+            stage.attempts[generation.open_replay["attempt"] - 1].blame = (event["host"],)
+        generation.open_replay = None
+    elif kind == "guard" and event["action"] == "warn":
+        generation.warning = event
 
 
 def _progress(stage: StageHistory, generation: Generation, event: Event) -> None:

@@ -86,6 +86,9 @@ class RunDir:
     def curve(self, stage: str, attempt: int) -> Path:
         return self.stage(stage) / "curves" / f"attempt-{attempt:06d}.csv"
 
+    def guard_memory(self, stage: str, generation: int) -> Path:
+        return self.stage(stage) / f"{generation_name('guard', generation)}.json"
+
     def arrival(self, location: str) -> Path:
         """Where an input from a Globus collection lies. Its folder appears, whole, by one rename."""
         folder = self.path / "arrivals" / hashlib.sha256(location.encode()).hexdigest()[:16]

@@ -7,16 +7,21 @@ from typing import Any, Literal
 
 from campaign.base.disk import Numbered, Record
 
-Action = Literal["stop", "continue", "exclude", "clear", "pin", "unpin"]
+Action = Literal["stop", "continue", "exclude", "clear", "pin", "unpin", "rollback"]
+
+
+def current_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return "an unnamed user"
 
 
 def give_order(orders: Numbered, action: Action, names: list[str] | None, **details: Any) -> int:
     """`names` are stages, hosts or checkpoints; None means all of them."""
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):
-        user = "an unnamed user"
-    return orders.append({"action": action, "names": names, "by": user, "time": time.time(), **details})
+    return orders.append(
+        {"action": action, "names": names, "by": current_user(), "time": time.time(), **details}
+    )
 
 
 @dataclass

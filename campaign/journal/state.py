@@ -78,7 +78,10 @@ class State:
         self, stages: Mapping[str, Declaration], removed: Sequence[str] = (), expected: int | None = None
     ) -> bool:
         """Write the plan after `expected`, or after the last one read. False if that number is taken."""
-        fields = {name: new.model_dump(mode="json", exclude={"revision"}) for name, new in stages.items()}
+        fields = {
+            name: new.model_dump(mode="json", exclude={"revision"}, exclude_defaults=True)
+            for name, new in stages.items()
+        }
         number = (self.revision if expected is None else expected) + 1
         won = self.run.plans.claim(number, {"time": time.time(), "stages": fields, "removed": list(removed)})
         self.refresh()
@@ -128,8 +131,20 @@ class State:
         return Path(stage.checkpoints.path or default)
 
     def run_id(self, declared: Declaration) -> str:
-        """The same across restarts, so that a tracker sees one run."""
-        return f"{self.run.id}-{declared.stage.name.replace('@', '-')}-{declared.generation}"
+        """The same across restarts, so that a tracker sees one run, and new after a rollback."""
+        turn = f"{declared.generation}-{len(self.generation(declared).rollbacks)}"
+        return f"{self.run.id}-{declared.stage.name.replace('@', '-')}-{turn}"
+
+    def readers_of(self, name: str, step: int) -> list[Declaration]:
+        wanted = ("checkpoint", name, step)
+        return [
+            declared
+            for declared in self.declared.values()
+            if any(
+                (source.kind, source.stage, source.step) == wanted
+                for source in declared.stage.inputs.values()
+            )
+        ]
 
     def has_checkpoint_readers(self, name: str) -> bool:
         sources = (source for declared in self.declared.values() for source in declared.stage.inputs.values())

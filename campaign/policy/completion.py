@@ -1,6 +1,6 @@
 """Is the stage done, does it have more to do, or did the attempt fail?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from campaign.policy.diagnosis import Cause, Diagnosis
@@ -35,10 +35,13 @@ def judge_ending(ending: Ending) -> Verdict:
     code, diagnosis = ending.exit_code, ending.diagnosis
     if code == 0 and ending.missing is None and (ending.has_outputs or _may_end_without_outputs(ending)):
         return Verdict(_plain("The command finished."), Decision("finish", "every output is in place"))
-    if ending.interruption and not (
-        diagnosis.cause == Cause.BAD_HOST and ending.interruption[0] == "updated"
-    ):
-        return _interrupted(*ending.interruption)
+    if ending.interruption:
+        plain, decision = _interrupted(*ending.interruption)
+        if (
+            diagnosis.cause == Cause.BAD_HOST
+        ):  # a scheduler may end the job for the very node that we have lost
+            return Verdict(diagnosis, replace(decision, exclude=diagnosis.blame))
+        return Verdict(plain, decision)
     if ending.scheduler_was_away:
         away = Diagnosis("scheduler", Cause.NONE, "The launch failed while the scheduler did not answer.")
         return Verdict(away, Decision("relaunch", "the scheduler is back"))
@@ -62,10 +65,12 @@ def _may_end_without_outputs(ending: Ending) -> bool:
     return ending.diagnosis.cause == Cause.NONE
 
 
-def _interrupted(kind: str, reason: str) -> Verdict:
+def _interrupted(kind: str, reason: str) -> tuple[Diagnosis, Decision]:
     if kind == "stopped":
-        return Verdict(_plain(reason), Decision("stop", "that was asked for"))
+        return _plain(reason), Decision("stop", "that was asked for")
+    if kind == "rollback":
+        return _plain(reason), Decision("rollback", "that was asked for")
     if kind == "updated":
-        return Verdict(_plain(reason), Decision("relaunch", "the new version takes over"))
+        return _plain(reason), Decision("relaunch", "the new version takes over")
     cause = Cause.WALLTIME if kind == "walltime" else Cause.PREEMPTED
-    return Verdict(Diagnosis("scheduler", cause, reason), Decision("handover", "the successor takes over"))
+    return Diagnosis("scheduler", cause, reason), Decision("handover", "the successor takes over")

@@ -36,7 +36,7 @@ def holding_up(ranks: Sequence[RankState]) -> list[RankState]:
     awaited = free if any(rank.waiting for rank in alive) else []
     culprits = [rank for rank in alive if rank.stale] or behind or awaited
     hosts = {rank.host for rank in ranks}
-    if len(culprits) == len(ranks) or len({rank.host for rank in culprits}) > max(1, len(hosts) // 2):
+    if len(culprits) == len(ranks) > 1 or len({rank.host for rank in culprits}) > max(1, len(hosts) // 2):
         return []
     return culprits
 

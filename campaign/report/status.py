@@ -11,6 +11,7 @@ from campaign.journal.history import Attempt
 from campaign.journal.links import Link
 from campaign.journal.state import State
 from campaign.policy.hosts import excluded_hosts, judge_hosts
+from campaign.report.doubts import rollback_warnings, suspect_stages
 from campaign.report.scores import regressions
 from campaign_providers.jobs import JobInfo
 
@@ -41,6 +42,8 @@ def ask_scheduler(state: State) -> Survey:
 def describe(state: State, jobs: Survey) -> Record:
     """`jobs` may be a little old: a link that it lacks is taken to be as the disk says."""
     stages = {name: _stage(state, declared, jobs) for name, declared in state.declared.items()}
+    for name, checkpoint in suspect_stages(state).items():
+        stages[name]["suspect"] = checkpoint
     standings = {state.standing(name).state for name in state.declared}
     infos = [_info(state, link, jobs) for link in _all_links(state) if link.fate in (None, "started")]
     if standings == {"done"}:
@@ -56,7 +59,7 @@ def describe(state: State, jobs: Survey) -> Record:
         "dir": str(state.run.path),
         "state": overall,
         "excluded": sorted(excluded_hosts(judge_hosts(state.history, state.orders, time.time()))),
-        "warnings": regressions(state),
+        "warnings": [*rollback_warnings(state), *regressions(state)],
         "stages": stages,
     }
 
@@ -91,6 +94,7 @@ def _stage(state: State, declared: Declaration, jobs: Survey) -> Record:
     return {
         "state": shown,
         "reason": reason,
+        "suspect": None,
         "step": step,
         "total_steps": total,
         "loss": loss if math.isfinite(loss) else None,

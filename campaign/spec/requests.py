@@ -50,6 +50,7 @@ def job_request(
         base_env=dict(base_env),
         env=dict(site.env),
         survive_node_loss=site.survive_node_loss and bool(stage.spares or stage.min_nodes),
+        fewest_nodes=stage.min_nodes or stage.nodes,
         max_nodes=most_nodes(queue, nodes, stage.walltime),
     )
 

@@ -32,7 +32,7 @@ WATCHDOG_EXIT = 124
 
 @dataclass(frozen=True)
 class Interruption:
-    kind: Literal["walltime", "signalled", "stopped", "updated", "superseded"]
+    kind: Literal["walltime", "signalled", "stopped", "updated", "superseded", "diverged", "rollback"]
     reason: str
     urgent: bool = False  # the time to save and leave is over
     signal: str | None = None  # to send if the stage names none
@@ -52,6 +52,8 @@ class Oversight(Protocol):
     def scheduler_answers(self) -> bool: ...
 
     def take_reading(self, reading: Reading) -> None: ...
+
+    def take_stall(self, seconds: float) -> None: ...
 
     def record_drill(self, index: int, host: str) -> None: ...
 
@@ -107,7 +109,7 @@ class Attempt:
     def run(self) -> Outcome:
         launches = self._prepare()
         self._fleet.hub.begin_attempt(self._mark)
-        self._output = Output(self._log, self._reader, self._take_reading)
+        self._output = Output(self._log, self._reader, self._take_reading, self._oversight.take_stall)
         try:
             self._processes = Processes(launches, self._output.sink, self._fleet.hub.news)
         finally:

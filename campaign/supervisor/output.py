@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import threading
 import time
@@ -14,6 +15,8 @@ from campaign.policy.logs.progress import ProgressReader, Reading
 from campaign.policy.logs.reader import LogReader
 
 NOTE_PREFIX = "[campaign] "
+
+_STALL = re.compile(rb"; training stalled (\d{1,6}\.\d+) s")  # as our own checkpointer logs each save
 
 
 class JobLog:
@@ -47,9 +50,16 @@ class JobLog:
 class Output:
     """Reads one attempt's output in a thread, and keeps what the supervisor needs of it."""
 
-    def __init__(self, log: JobLog, reader: LogReader, on_reading: Callable[[Reading], None]) -> None:
+    def __init__(
+        self,
+        log: JobLog,
+        reader: LogReader,
+        on_reading: Callable[[Reading], None],
+        on_stall: Callable[[float], None],
+    ) -> None:
         self.bytes_read = 0
         self._log, self._reader, self._on_reading = log, reader, on_reading
+        self._on_stall = on_stall
         self._progress = ProgressReader()
         self._lock = threading.Lock()
         self._source, self.sink = os.pipe()
@@ -68,6 +78,8 @@ class Output:
                     self._reader.feed(chunk)
                     for reading in self._progress.feed(chunk):
                         self._on_reading(reading)
+                for seconds in _STALL.findall(chunk) if b"; training stalled" in chunk else ():
+                    self._on_stall(float(seconds))
                 self._log.write(chunk)
 
     def drain(self, seconds: float) -> None:

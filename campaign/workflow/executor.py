@@ -18,6 +18,7 @@ from campaign.chain.source import Source
 from campaign.chain.start import declare, require_startable
 from campaign.journal.layout import RunDir
 from campaign.journal.state import State
+from campaign.remote.transfers import tend_transfers
 from campaign.spec import values
 from campaign.spec.load import resolve_stage
 from campaign.spec.sites import resolve_site
@@ -97,6 +98,8 @@ class CampaignExecutor(ParslExecutor):
                     "%s keeps its frozen source; update=True adopts: %s", name, "; ".join(start.changes)
                 )
             self._own[name] = stage
+        for line in tend_transfers(self.state):
+            logger.warning("%s", line)
         advance(self.state, [name])
         return stage
 

@@ -11,6 +11,7 @@ from campaign.base.errors import CampaignError
 from campaign.chain.advance import advance
 from campaign.chain.survey import Survey
 from campaign.journal.state import State
+from campaign.remote.transfers import tend_transfers
 
 DISK_SECONDS = 0.25
 LOCAL_QUEUE_SECONDS = 2
@@ -50,6 +51,7 @@ class Observer:
         self.state = state
         self.jobs: Survey = {}  # the scheduler's latest word
         self._pending: list[tuple[str, str | None, Future[Any]]] = []
+        self._said: set[str] = set()
         self._lock = threading.Lock()
         self._leaving = threading.Event()
         for work in (self._watch_disk, self._watch_queue):
@@ -109,6 +111,9 @@ class Observer:
                 LOCAL_QUEUE_SECONDS if is_local else QUEUE_SECONDS
             ):
                 try:
+                    for line in set(tend_transfers(self.state)) - self._said:
+                        self._said.add(line)
+                        logger.warning("%s", line)
                     self.jobs = advance(self.state, patient=True).jobs
                 except (OSError, CampaignError) as error:
                     logger.warning("cannot tend the campaign just now: %s", error)

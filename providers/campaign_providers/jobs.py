@@ -29,6 +29,7 @@ class JobRequest:
     base_env: Mapping[str, str] = field(default_factory=dict)  # exported before `setup`
     env: Mapping[str, str] = field(default_factory=dict)  # exported after `setup`
     survive_node_loss: bool = False  # keep the job when one of its nodes dies
+    fewest_nodes: int | None = None  # Slurm: what will do where exclusions leave fewer than `nodes`
     max_nodes: int | None = None  # PBS: the most that the queue takes, with stand-ins for excluded hosts
 
 

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 SCRIPT = Path(__file__).parents[1] / "slurm-cluster"
@@ -38,6 +39,10 @@ class Cluster:
         return subprocess.run(
             command, check=True, capture_output=True, text=True, env=os.environ | self.env
         ).stdout
+
+    def controller(self):
+        init = psutil.Process(int((self.folder / "hosts/slctl/init").read_text().split()[0]))
+        return next(process for process in init.children() if process.name() == "slurmctld")
 
     def queue(self, states="PENDING,RUNNING"):
         """Rows of id, state and name."""

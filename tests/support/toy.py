@@ -6,6 +6,7 @@ A fault is `KIND:STEP[:KEY=VALUE...]`, where a key is attempt, rank or host; att
 
 import argparse
 import json
+import math
 import os
 import signal
 import sys
@@ -26,7 +27,7 @@ def expected(steps):
 
 
 def trace(event, **fields):
-    names = ("STAGE", "JOB", "ATTEMPT", "HOST", "RESUME")
+    names = ("STAGE", "JOB", "ATTEMPT", "HOST", "RESUME", "RUN_ID")
     fields |= {name.lower(): os.environ[f"CAMPAIGN_{name}"] for name in names}
     with open(os.environ.get("TRACE", os.devnull), "a") as file:
         line = {"event": event, "rank": RANK, "pid": os.getpid(), "time": time.time(), **fields}
@@ -48,12 +49,15 @@ def chatter():
 
 
 def strike(fault, step):
+    """True if the run is poisoned from here on."""
     kind, at, *conditions = fault.split(":")
     wanted = {"attempt": "1"} | dict(condition.split("=") for condition in conditions)
     here = {"attempt": os.environ["CAMPAIGN_ATTEMPT"], "rank": str(RANK), "host": os.environ["CAMPAIGN_HOST"]}
     if step != int(at) or any(value not in ("any", here[key]) for key, value in wanted.items()):
-        return
+        return False
     trace("fault", kind=kind, step=step)
+    if kind == "nan":
+        return True
     if kind == "raise":
         raise ValueError("a scripted error")
     if kind == "exit":
@@ -64,6 +68,7 @@ def strike(fault, step):
         threading.Thread(target=chatter, daemon=True).start()
         threading.Event().wait()
     os.kill(os.getpid(), {"abort": signal.SIGABRT, "stop": signal.SIGSTOP}.get(kind, signal.SIGKILL))
+    return False
 
 
 def main():
@@ -99,12 +104,12 @@ def main():
             save(step, value)
             sys.exit(75)
         step += 1
-        for fault in options.fault:
-            strike(fault, step)
+        if any([strike(fault, step) for fault in options.fault]):  # noqa: C419  (each has its turn)
+            value = math.nan
         time.sleep(options.pace)
         value = fold(value, step)
         if RANK == 0:
-            print(f"step: {step}  loss: {1 + 1 / step:.4f}", flush=True)
+            print(f"step: {step}  loss: {1 + 1 / step + 0 * value:.4f}", flush=True)
         if options.every and step % options.every == 0:
             save(step, value)
     if RANK == 0 and "CAMPAIGN_OUTPUT_RESULT" in os.environ:

@@ -11,7 +11,13 @@ from campaign_providers.commands import Reply, ever_fewer, run, script_file
 from campaign_providers.environment import in_local_job, outside_local_job
 from campaign_providers.jobs import Allocation, JobInfo, JobRequest, SchedulerError, Unanswered
 from campaign_providers.slurm.directives import exclusion_list, sbatch_options, sbatch_script, site_option
-from campaign_providers.slurm.replies import JOB_FORMAT, NODE_FORMAT, affordable_exclusions, parse_jobs
+from campaign_providers.slurm.replies import (
+    JOB_FORMAT,
+    NODE_FORMAT,
+    affordable_exclusions,
+    nodes_in_service,
+    parse_jobs,
+)
 
 _UNANSWERED = (
     r"timed out|zero bytes|unexpected message|(send|receive|shutdown) failure|connection reset"
@@ -43,10 +49,9 @@ class SlurmScheduler:
 
     def submit(self, request: JobRequest) -> str:
         self.script(request)  # refuse a bad request before asking Slurm anything
-        hosts: Sequence[str] = request.exclude
         with contextlib.suppress(SchedulerError):
-            hosts = self._affordable(request)
-        for exclude in ever_fewer(hosts):
+            request = self._affordable(request)
+        for exclude in ever_fewer(request.exclude):
             try:
                 return self._sbatch(replace(request, exclude=exclude))
             except SchedulerError as error:
@@ -83,11 +88,15 @@ class SlurmScheduler:
                 raise _error(reply)
 
     def exclude(self, job: str, request: JobRequest) -> None:
-        for exclude in ever_fewer(self._affordable(request)):
-            trimmed = replace(request, exclude=exclude)
+        fitted = self._affordable(request)
+        resized = (
+            [f"NumNodes={fitted.nodes}"] if (request.fewest_nodes or request.nodes) < request.nodes else []
+        )
+        for exclude in ever_fewer(fitted.exclude):
+            trimmed = replace(fitted, exclude=exclude)
             if exclude and request.directives and self._cannot_run(trimmed):
                 continue
-            reply = self._update(job, f"ExcNodeList={exclusion_list(trimmed)}")
+            reply = self._update(job, f"ExcNodeList={exclusion_list(trimmed)}", *resized)
             if not reply.code or reply.says(_NOT_PENDING):
                 return
             if not exclude or not reply.says(_BAD_EXCLUSION):
@@ -126,16 +135,21 @@ class SlurmScheduler:
             return {}
         return {job: info for one in ids for job, info in self._list([one]).items()}
 
-    def _affordable(self, request: JobRequest) -> list[str]:
+    def _affordable(self, request: JobRequest) -> JobRequest:
+        """On a small cluster, spares give way to exclusions, and exclusions to the nodes that are needed."""
         if not request.exclude:
-            return []
+            return request
         reply = run(["sinfo", "--noheader", "--all", "--Node", f"--format={NODE_FORMAT}"], _environment())
         if reply.code:
             raise Unanswered(reply.words)
         partition = request.queue or site_option(request, "--partition", "-p")
         if not partition and "*|" not in reply.out:  # no default partition: the site picks one on submission
             partition = ",".join(set(re.findall(r"\|(.+)\|", reply.out)))
-        return affordable_exclusions(reply.out, partition, request.nodes, request.exclude)
+        fewest = request.fewest_nodes or request.nodes
+        exclude = affordable_exclusions(reply.out, partition, fewest, request.exclude)
+        left = len(nodes_in_service(reply.out, partition)) - len(exclude)
+        nodes = max(fewest, min(request.nodes, left)) if exclude else request.nodes
+        return replace(request, exclude=tuple(exclude), nodes=nodes)
 
     def _cannot_run(self, request: JobRequest) -> bool:
         """Directives can narrow the pool, and scontrol takes a list that strands the job without a word."""
@@ -144,8 +158,8 @@ class SlurmScheduler:
         Path(path).unlink(missing_ok=True)
         return reply.says(_BAD_EXCLUSION)
 
-    def _update(self, job: str, change: str) -> Reply:
-        return run(["scontrol", "update", f"JobId={job}", change], _environment())
+    def _update(self, job: str, *changes: str) -> Reply:
+        return run(["scontrol", "update", f"JobId={job}", *changes], _environment())
 
 
 def _squeue(*options: str) -> Reply:

@@ -67,14 +67,19 @@ def _exit_code(wait_status: str) -> int | None:
     return 128 + (signal & 127) if signal else code
 
 
-def affordable_exclusions(listing: str, partition: str | None, nodes: int, hosts: Sequence[str]) -> list[str]:
-    """The first of `hosts` that leave the partition `nodes` to give, as Slurm spells them."""
+def nodes_in_service(listing: str, partition: str | None) -> dict[str, bool]:
     in_service = {}
     for line in listing.splitlines():
         if len(row := line.strip().split("|")) == 3:
             name, its_partition, state = row
             if its_partition.rstrip("*") in partition.split(",") if partition else its_partition[-1:] == "*":
                 in_service[name] = not _OUT_OF_SERVICE.search(state.lower())
+    return in_service
+
+
+def affordable_exclusions(listing: str, partition: str | None, nodes: int, hosts: Sequence[str]) -> list[str]:
+    """The first of `hosts` that leave the partition `nodes` to give, as Slurm spells them."""
+    in_service = nodes_in_service(listing, partition)
     spelling = {_short(name): name for name in in_service}
     room = len(in_service) - nodes
     room_now = sum(in_service.values()) - nodes

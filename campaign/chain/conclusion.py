@@ -1,0 +1,138 @@
+"""After an attempt: gather what the policy needs, take its decision, and record it."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from campaign.artifacts.layouts import Found
+from campaign.base.disk import Record
+from campaign.chain.checkpoints import CheckpointKeeper
+from campaign.chain.guarding import AttemptGuard, record_rollback
+from campaign.chain.nodes import NodePool
+from campaign.chain.outputs import commit_outputs, missing_output
+from campaign.chain.post import Post
+from campaign.chain.provenance import provenance
+from campaign.chain.resuming import put_aside
+from campaign.chain.rollback import carry_out_rollback
+from campaign.journal.curves import read_curve
+from campaign.journal.history import Attempt
+from campaign.policy.completion import Ending, Verdict, judge_ending
+from campaign.policy.diagnosis import Diagnosis
+from campaign.policy.recovery import Decision, Situation, decide, implicated_by_recovery
+from campaign.policy.saves import infer_save_cost
+from campaign.supervisor.attempt import Assignment, Outcome
+
+
+@dataclass(frozen=True)
+class Aftermath:
+    post: Post
+    pool: NodePool
+    keeper: CheckpointKeeper
+    guard: AttemptGuard
+    assignment: Assignment
+    outcome: Outcome
+    resume: Found | None
+    stalls: list[float]  # of the saves that our own checkpointer logged
+    descent: Record
+
+    def conclude(self, amend: Callable[[Decision], Decision]) -> tuple[Diagnosis, Decision]:
+        post, number = self.post, self.assignment.number
+        verdict = self._verdict()
+        diagnosis, situation = verdict.diagnosis, self._situation(verdict)
+        decision = verdict.decision or decide(diagnosis, situation)
+        if verdict.decision is None or (verdict.counts and decision.action == "rollback"):
+            decision = amend(decision)
+        if decision.action == "finish":
+            step = max(self.keeper.trusted, default=self.outcome.progress.step)
+            commit_outputs(post, step, provenance(post.state, post.declared, self.descent))
+        self.pool.implicate(implicated_by_recovery(situation.attempts), number)
+        self.pool.apply(decision, diagnosis, number)
+        self._record(verdict, decision)
+        if decision.fall_back and self.resume:
+            put_aside(post, self.resume, "it would not load")
+        carry_out_rollback(post.state, post.declared, post.lease, post.log.note)
+        return diagnosis, decision
+
+    def _verdict(self) -> Verdict:
+        post, outcome, stage = self.post, self.outcome, self.assignment.stage
+        post.state.refresh()
+        generation = post.state.generation(post.declared)
+        interruption = (
+            (outcome.interruption.kind, outcome.interruption.reason) if outcome.interruption else None
+        )
+        if generation.pending_rollback is not None:  # by hand, and even if the command has just finished
+            return judge_ending(
+                Ending(1, outcome.diagnosis, ("rollback", generation.rollbacks[-1]["reason"]))
+            )
+        verdict = judge_ending(
+            Ending(
+                exit_code=outcome.exit_code,
+                diagnosis=outcome.diagnosis,
+                interruption=interruption,
+                has_outputs=bool(stage.outputs),
+                missing=missing_output(stage, post.lease),
+                progressed=post.state.attempts(post.declared)[-1].progressed,
+                trains=bool(self.keeper.trusted) or outcome.progress.step is not None,
+                job_progressed=generation.progress_link == post.link,
+                scheduler_was_away=not outcome.launched and self.pool.await_scheduler(),
+            )
+        )
+        finished = verdict.decision is not None and verdict.decision.action == "finish"
+        if fall := self.guard.conclude(finished, outcome.diagnosis):
+            return Verdict(*record_rollback(post, fall), counts=True)
+        if verdict.decision:  # what the guard doubted and has now cleared was held back
+            self.keeper.sweep(quiet=True)
+        return verdict
+
+    def _situation(self, verdict: Verdict) -> Situation:
+        state, declared, step = self.post.state, self.post.declared, self.outcome.progress.step
+        continued = state.orders.number("continue", declared.stage.name)
+        *earlier, current = state.attempts(declared)
+        diagnosis = verdict.diagnosis
+        ended: Attempt = replace(
+            current,
+            ended=time.time(),
+            cause=diagnosis.cause,
+            blame=diagnosis.blame,
+            step=step,
+            counts=verdict.counts,
+        )
+        older = self.resume is not None and any(saved < self.resume.step for saved in self.keeper.trusted)
+        return Situation(
+            attempts=[*(attempt for attempt in earlier if attempt.order >= continued), ended],
+            spares=self.pool.spares,
+            fewest_nodes=self.pool.fewest,
+            suspicion=self.pool.suspicion,
+            limits=declared.stage.limits,
+            can_fall_back=older and step is None and not current.progressed,
+        )
+
+    def _save_cost(self) -> float | None:
+        if self.stalls:
+            return statistics.median(self.stalls)
+        state, declared = self.post.state, self.post.declared
+        points = read_curve(state.run.curve(declared.stage.name, self.assignment.number), last_bytes=1 << 20)
+        return infer_save_cost(points, state.generation(declared).committed_at)
+
+    def _record(self, verdict: Verdict, decision: Decision) -> None:
+        diagnosis, number = verdict.diagnosis, self.assignment.number
+        self.post.record(
+            "attempt-ended",
+            attempt=number,
+            scope=diagnosis.scope,
+            cause=diagnosis.cause.value,
+            blame=diagnosis.blame,
+            reason=diagnosis.reason,
+            evidence=diagnosis.evidence,
+            action=decision.action,
+            decision=decision.reason,
+            counts=verdict.counts,
+            step=self.outcome.progress.step,
+            longest_gap=self.assignment.watchdog.longest_pause,
+            save_stall=sum(self.stalls),
+            save_cost=self._save_cost(),
+        )
+        self.post.log.note(
+            f"Attempt {number} ended. {diagnosis.reason} Next: {decision.action}, as {decision.reason}."
+        )

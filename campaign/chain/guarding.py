@@ -1,0 +1,170 @@
+"""The loss guard at work on one attempt."""
+
+import contextlib
+import threading
+from pathlib import Path
+
+from campaign.base.disk import Record, read_record, write_record
+from campaign.base.errors import CampaignError
+from campaign.chain.post import Post
+from campaign.policy.diagnosis import Cause, Diagnosis
+from campaign.policy.guard.watcher import LossGuard, Verdict
+from campaign.policy.logs.progress import Reading
+from campaign.policy.recovery import Decision
+from campaign.policy.rollback import Fall, remedy
+from campaign.spec.changes import alters_result
+
+
+class AttemptGuard:
+    def __init__(self, post: Post, resumed_from: int) -> None:
+        self._post, self._step = post, resumed_from
+        self._settings = post.declared.stage.guard
+        self._file = post.state.run.guard_memory(post.declared.stage.name, post.declared.generation)
+        self._guard = LossGuard.restore(self._settings, self._memory())
+        self._guard.rewind(resumed_from)
+        self._verdicts: list[Verdict] = []
+        self._fallen: Verdict | None = None
+        self._lock = threading.Lock()
+
+    def _memory(self) -> Record | None:
+        """An update that changes the data or the arguments may well move the loss."""
+        stage, saved = self._post.declared.stage, read_record(self._file)
+        if saved is None or alters_result(
+            self._post.state.declared_in(saved["revision"], stage.name).stage, stage
+        ):
+            return None
+        return dict(saved["memory"])
+
+    @property
+    def faults(self) -> Path:
+        """Where a rank that uses `campaign.train` says that it saw the first value that is not finite."""
+        return self._post.lease.folder / "faults"
+
+    def environment(self) -> dict[str, str]:
+        rollbacks = self._post.state.generation(self._post.declared).rollbacks
+        replay = self._post.state.generation(self._post.declared).open_replay
+        self.faults.mkdir(exist_ok=True)
+        return {
+            "CAMPAIGN_FAULTS": str(self.faults) if self._settings.enabled else "",
+            "CAMPAIGN_REPLAY": f"{replay['trusted'] + 1}-{replay['step']}" if replay else "",
+            "CAMPAIGN_SKIP": ",".join("{}-{}".format(*old["skip"]) for old in rollbacks if old["skip"]),
+        }
+
+    @property
+    def has_fallen(self) -> bool:
+        return self._fallen is not None
+
+    @property
+    def trusted_until(self) -> int | None:
+        with self._lock:
+            return self._guard.trusted_until
+
+    def take(self, reading: Reading, newest_checkpoint: int) -> None:
+        """A loss without a step gets the lowest that it can have, so a rollback errs on the safe side."""
+        with self._lock:
+            self._step = max(self._step, newest_checkpoint) + 1 if reading.step is None else reading.step
+            self._keep(self._guard.observe(self._step, reading.loss, reading.grad_norm))
+
+    def _keep(self, verdict: Verdict | None) -> None:
+        if verdict and verdict.action == "rollback":
+            self._fallen = verdict
+        elif verdict:
+            self._verdicts.append(verdict)
+
+    def report(self) -> None:
+        """Write down warnings, and what a replay has shown."""
+        post = self._post
+        while self._verdicts:
+            verdict = self._verdicts.pop(0)
+            post.log.note(f"Guard, at step {verdict.step}: {verdict.reason}")
+            post.record("guard", step=verdict.step, action=verdict.action, reason=verdict.reason)
+        replay = post.state.generation(post.declared).open_replay
+        if replay and self._step > replay["step"] and self.trusted_until is None:
+            self._close_replay()
+
+    def _close_replay(self) -> None:
+        post = self._post
+        if replay := post.state.generation(post.declared).open_replay:
+            reason = (
+                f"The fault at step {replay['origin_step'] or replay['step']} did not come back in the replay"
+            )
+            if host := replay["host"]:
+                reason += f", and it first appeared on {host}"
+                post.record(
+                    "host",
+                    host=host,
+                    verdict="strike",
+                    weight=1,
+                    reason=f"{reason}.",
+                    evidence=[replay["reason"]],
+                )
+            post.record("replay-passed", host=host)
+            post.log.note(f"{reason}.")
+
+    def remember(self) -> None:
+        with self._lock:
+            memory = self._guard.snapshot()
+        with contextlib.suppress(OSError):
+            write_record(self._file, {"revision": self._post.declared.revision, "memory": memory})
+
+    def conclude(self, complete: bool, diagnosis: Diagnosis) -> Fall | None:
+        """The ranks are gone. A trainer may have stopped on a divergence before the guard was sure of it."""
+        with self._lock:
+            self._keep(self._guard.finish(complete))
+        origin_step, hosts = self._origin()
+        stopped_itself = (
+            self._settings.enabled and not complete and (diagnosis.cause == Cause.DIVERGED or bool(hosts))
+        )
+        if fallen := self._fallen:
+            step, trusted, reason = fallen.step, fallen.to_step or 0, fallen.reason
+        elif stopped_itself:
+            until = self.trusted_until
+            step, trusted, reason = (
+                origin_step or self._step + 1,
+                self._step if until is None else until,
+                diagnosis.reason,
+            )
+        else:
+            self.report()
+            if complete:
+                self._close_replay()
+            self.remember()
+            return None
+        self.remember()
+        alone = len(hosts) == 1 and len(self._post.state.attempts(self._post.declared)[-1].hosts) > 1
+        trusted = min(trusted, origin_step - 1) if origin_step else trusted
+        return Fall(step, trusted, reason, origin_step, hosts.pop() if alone else None)
+
+    def _origin(self) -> tuple[int | None, set[str]]:
+        seen: list[Record] = []
+        for path in self.faults.glob("*.json"):
+            with contextlib.suppress(CampaignError):
+                seen += filter(None, [read_record(path)])
+        first = min((fault["step"] for fault in seen), default=None)
+        return first, {fault["host"] for fault in seen if fault["step"] == first}
+
+
+def record_rollback(post: Post, fall: Fall) -> tuple[Diagnosis, Decision]:
+    """Decide, and record the intent. The checkpoints are moved after that, by this job or the next."""
+    stage, generation = post.declared.stage, post.state.generation(post.declared)
+    continued = post.state.orders.number("continue", stage.name)
+    earlier = [old for old in generation.rollbacks if old["order"] >= continued]
+    cure = remedy(
+        fall, earlier, list(generation.checkpoints), stage.guard.rollbacks, can_replay=bool(stage.recipe)
+    )
+    post.record(
+        "rollback",
+        step=fall.step,
+        trusted=fall.to_step,
+        to_step=cure.to_step,
+        reason=fall.reason,
+        origin_step=fall.origin_step,
+        host=fall.host,
+        replay=cure.replay,
+        skip=cure.skip,
+    )
+    blame = (cure.exclude,) if cure.exclude else ()
+    diagnosis = Diagnosis(
+        "dynamics", Cause.DIVERGED, fall.reason, blame, (f"step {fall.to_step} is the last one trusted",)
+    )
+    return diagnosis, Decision("stop" if cure.give_up else "rollback", cure.reason, exclude=blame)

@@ -1,0 +1,69 @@
+"""Choosing the checkpoint that an attempt resumes from."""
+
+from campaign.artifacts import layouts
+from campaign.artifacts.checksums import OWN_SUMS, find_damage
+from campaign.artifacts.layouts import Found
+from campaign.base.disk import read_record
+from campaign.base.errors import CampaignError
+from campaign.chain.checkpoints import CheckpointKeeper
+from campaign.chain.post import Post
+from campaign.chain.retention import set_aside
+from campaign.chain.rollback import carry_out_rollback
+
+# Our own checkpointer verifies as it loads, spread over the ranks, so the head need not read a large one.
+LARGEST_SELF_VERIFYING_READ = 2 << 30
+
+
+class NothingToResume(CampaignError):
+    pass
+
+
+def put_aside(post: Post, checkpoint: Found, why: str) -> None:
+    post.lease.check()
+    place = set_aside(post.state, post.declared, checkpoint.step, checkpoint.path, why)
+    post.log.note(f"Set {checkpoint.path.name} aside, because {why}. It now lies in {place}.")
+
+
+def resume_point(post: Post, keeper: CheckpointKeeper) -> Found | None:
+    """Set aside what is torn, damaged or rolled back, and return the newest checkpoint that is whole."""
+    declared, generation = post.declared, post.state.generation(post.declared)
+    afresh = f"pass `--rerun {declared.stage.name}` to start afresh"
+    if declared.generation > 1 and declared.stage.checkpoints.path and not post.state.attempts(declared):
+        for checkpoint in keeper.scan():  # a rerun shares a folder that the user named
+            put_aside(post, checkpoint, "it belongs to an earlier run of this stage")
+            layouts.point_at_nothing(checkpoint)
+    carry_out_rollback(post.state, declared, post.lease, post.log.note)
+    keeper.sweep(quiet=True)
+    found = keeper.scan()
+    if generation.highest is None and len(found) > 1:
+        hint = "have the trainer write `.complete` last, or " * (
+            found[-1].layout == "marker" and bool(found[-1].flaw)
+        )
+        raise NothingToResume(
+            f"{keeper.folder} holds {len(found)} checkpoints and none can be trusted ({found[-1].path.name}: "
+            f"{keeper.objection(found[-1])}), so it would start from step 0: {hint}{afresh}."
+        )
+    for checkpoint in reversed(found):
+        trusted = keeper.is_trusted(checkpoint)
+        if objection := keeper.objection(checkpoint) or (trusted and _damage(post, checkpoint)):
+            put_aside(post, checkpoint, objection)
+        elif trusted:
+            layouts.point_at(checkpoint)
+            return checkpoint
+    if generation.highest is not None and generation.lost:
+        step, why = max(generation.lost.items())
+        raise NothingToResume(
+            f"No checkpoint is left to resume from (step {step}: {why}), and it will not start from step 0 "
+            f"unasked: restore one into {keeper.folder}, or {afresh}."
+        )
+    for checkpoint in found[-1:]:
+        layouts.point_at_nothing(checkpoint)
+    return None
+
+
+def _damage(post: Post, checkpoint: Found) -> str | None:
+    declared = post.declared
+    path = post.state.run.checkpoint_manifest(declared.stage.name, declared.generation, checkpoint.step)
+    sums = (read_record(path) or {"files": {}})["files"]
+    large = sum(entry["size"] for entry in sums.values()) > LARGEST_SELF_VERIFYING_READ
+    return find_damage(checkpoint.path, sums, read=not (large and OWN_SUMS in sums))

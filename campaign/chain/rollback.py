@@ -1,0 +1,84 @@
+"""Carrying out a rollback, and ordering one by hand."""
+
+import contextlib
+import os
+from collections.abc import Callable
+
+from campaign.artifacts import layouts
+from campaign.base.disk import scratch_name
+from campaign.base.errors import BadInput
+from campaign.chain.retention import set_aside
+from campaign.chain.survey import survey
+from campaign.journal.declarations import Declaration
+from campaign.journal.lease import Lease, Superseded, newest_lease
+from campaign.journal.orders import current_user, give_order
+from campaign.journal.state import State
+
+
+def carry_out_rollback(
+    state: State, declared: Declaration, lease: Lease, note: Callable[[str], None]
+) -> None:
+    """Move every checkpoint after the recorded step aside. A kill leaves the rest to the next job."""
+    state.refresh()
+    generation, stage = state.generation(declared), declared.stage
+    if (to_step := generation.pending_rollback) is None:
+        return
+    seen = len(generation.rollbacks)
+    found = layouts.scan(state.checkpoint_folder(declared), stage.checkpoints.layout)
+    later = [checkpoint for checkpoint in found if checkpoint.step > to_step]
+    for checkpoint in reversed(later):
+        lease.check()
+        place = set_aside(
+            state, declared, checkpoint.step, checkpoint.path, f"of the rollback to step {to_step}"
+        )
+        note(f"Set {checkpoint.path.name} aside, in {place}.")
+    kept = [checkpoint for checkpoint in found if checkpoint.step <= to_step and not checkpoint.flaw]
+    if kept:
+        layouts.point_at(kept[-1])
+    elif later:
+        layouts.point_at_nothing(later[0])
+    for step in generation.rollbacks[-1]["steps"]:  # a stage that has not started waits for the new one
+        held = state.run.held_checkpoint(stage.name, declared.generation, step)
+        if held.exists() and not any(state.attempts(reader) for reader in state.readers_of(stage.name, step)):
+            os.rename(held, scratch_name(held))
+    state.record("rolled-back", declared, count=seen)
+
+
+def order_rollback(state: State, name: str, step: int) -> int | None:
+    """Returns the step of the checkpoint that the stage will resume from, or None for the start."""
+    declared = state.declaration(name)
+    generation = state.generation(declared)
+    if state.standing(name).state == "done":
+        raise BadInput(
+            f"{name} is done, and its outputs are never overwritten: branch from the checkpoint with "
+            f"`campaign branch {name}@{step}`, or run it afresh with `campaign run FILE --rerun {name}`"
+        )
+    resume = max((old for old in generation.checkpoints if old <= step), default=None)
+    if resume is None and step > 0:
+        have = ", ".join(map(str, sorted(generation.checkpoints)[:8])) or "none"
+        raise BadInput(
+            f"{name} has no checkpoint at or before step {step} (it has {have}); --to 0 starts it afresh"
+        )
+    reached = max([step, *generation.checkpoints])
+    details = {"trusted": step, "origin_step": None, "host": None, "replay": False, "skip": None}
+    reason = f"Rolled back by {current_user()}."
+    state.record(
+        "rollback", declared, step=reached, to_step=step, reason=reason, by=current_user(), **details
+    )
+    give_order(state.run.orders, "rollback", [name])  # jobs watch the orders, and not the journal
+    return resume
+
+
+def roll_back_if_idle(state: State, name: str, note: Callable[[str], None]) -> None:
+    """Where a job holds the stage, that is left to the job."""
+    last = newest_lease(state.run.leases(name))
+    released = last.released
+    if not released:
+        holder = state.links(name)[last.holder["link"] - 1 :][:1]
+        if not holder or survey(state.run, holder)[name, holder[0].number].state != "ended":
+            return
+    with contextlib.suppress(Superseded):
+        lease = last.succeed(last.holder if last.number else {"link": 0, "job": None})
+        carry_out_rollback(state, state.declared[name], lease, note)
+        if released:
+            lease.release()

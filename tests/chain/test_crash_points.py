@@ -1,0 +1,218 @@
+"""SIGKILL at every point between intent, action and record, for `run`, `stop` and a job.
+
+The scheduler is a folder of files, and each actor is a forked child that runs the real code.
+"""
+
+import itertools
+import json
+import os
+import random
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+
+from campaign.artifacts.checksums import find_damage
+from campaign.chain import attempts, control, job, survey
+from campaign.chain.advance import advance
+from campaign.chain.start import declare, propose_plan
+from campaign.journal.catalog import entries
+from campaign.journal.layout import RunDir, is_run_directory
+from campaign.journal.state import State
+from campaign.policy.diagnosis import Cause, Diagnosis
+from campaign.spec.load import load_plan
+from campaign.supervisor.attempt import Outcome
+from campaign_providers.jobs import Allocation, JobInfo
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+
+class World:
+    """Also the scheduler client."""
+
+    def __init__(self, root, monkeypatch):
+        self.root, self.queue, self.run_dir = root, root / "queue", root / "run"
+        self.queue.mkdir(parents=True)
+        (root / "c.yaml").write_text(
+            "name: c\nsource: []\ndefaults: {command: x, outputs: {out: file}, limits: {jobs: 99}}\n"
+            "stages: {a: {}, b: {inputs: {x: a}}}"
+        )
+        self.plan = load_plan(root / "c.yaml")
+        self.countdown, self.own_job = None, None
+        monkeypatch.setattr(survey, "scheduler_client", lambda *_: self)
+
+    def point(self):
+        if self.countdown is not None and threading.current_thread() is threading.main_thread():
+            self.countdown -= 1
+            if self.countdown < 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def jobs(self, *states):
+        found = {path.name: json.loads(path.read_text()) for path in self.queue.iterdir()}
+        return {id: found[id] for id in sorted(found, key=int) if not states or found[id]["state"] in states}
+
+    def put(self, id, **fields):
+        (self.queue / id).write_text(json.dumps(self.jobs().get(id, {}) | fields))
+
+    def submit(self, request):
+        self.point()
+        id = str(len(self.jobs()) + 1)
+        self.put(id, name=request.name, after=request.after, arguments=request.command[-3:], state="queued")
+        self.point()
+        return id
+
+    def status(self, ids):
+        return {id: JobInfo(id, self.jobs()[id]["state"], self.jobs()[id]["name"]) for id in ids}
+
+    def find(self, name):
+        return list(
+            self.status([i for i, j in self.jobs("queued", "running").items() if j["name"] == name]).values()
+        )
+
+    def cancel(self, id, name):
+        self.point()
+        self.put(id, state="ended")
+        self.point()
+
+    def exclude(self, id, request):
+        pass
+
+    def allocation(self):
+        return Allocation(self.own_job, ("n1",), None)
+
+    def act(self, work, die_at=None):
+        """True if the actor was killed."""
+        if not (pid := os.fork()):
+            code = 1
+            try:
+                self.countdown = die_at
+                rename, replace = os.rename, os.replace
+                os.rename = lambda *paths: (rename(*paths), self.point())
+                os.replace = lambda *paths: (replace(*paths), self.point())
+                os.fsync = lambda _: None
+                append = State.record
+                State.record = lambda *given, **fields: (append(*given, **fields), self.point())
+                work()
+                code = 0
+            finally:
+                os._exit(code)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        assert status in (0, -signal.SIGKILL)
+        return status != 0
+
+    def run(self):
+        state = State(RunDir.create(self.run_dir, "c"))
+        declare(state, propose_plan(self.plan, self.root / "c.yaml", self.run_dir), update=False)
+        advance(state)
+
+    def state(self):
+        return State(RunDir(self.run_dir))
+
+    def next_job(self, die_at=None):
+        """Runs the first job that may start. None if there is none."""
+        ended = self.jobs("ended")
+        id = next(
+            (i for i, j in self.jobs("queued").items() if j["after"] is None or j["after"] in ended), None
+        )
+        if id is None:
+            return None
+        self.own_job = id
+        self.put(id, state="running")
+        killed = self.act(lambda: job.main(*self.jobs()[id]["arguments"]), die_at)
+        self.put(id, state="ended")
+        return killed
+
+    def committed(self):
+        found = entries(self.state()) if is_run_directory(self.run_dir) else []
+        assert not any(find_damage(entry.path, entry.manifest()["files"]) for entry in found)
+        return {entry.path: entry.manifest()["id"] for entry in found}
+
+    def repair_and_check(self):
+        before = self.committed()
+        self.act(self.run)
+        state, queued = self.state(), self.jobs("queued")
+        for name in state.declared:
+            waiting = [link for link in state.links(name) if link.job in queued and link.fate is None]
+            assert len(waiting) == (state.standing(name).state == "ready"), name
+        assert len(queued) <= 1
+        assert before.items() <= self.committed().items()
+
+    def finish(self):
+        before = self.committed()
+        while self.next_job() is not None:
+            pass
+        state = self.state()
+        assert [state.standing(name).state for name in "ab"] == ["done", "done"]
+        assert not self.jobs("queued", "running")
+        assert before.items() <= self.committed().items()
+
+
+class InstantAttempt:
+    def __init__(self, assignment, *_):
+        self.env = assignment.env
+
+    def run(self):
+        saved = Path(self.env["CAMPAIGN_CHECKPOINTS"], "step-1")
+        if not saved.exists():
+            saved.mkdir()
+            (saved / ".complete").touch()
+        Path(self.env["CAMPAIGN_OUTPUT_OUT"]).write_text(self.env["CAMPAIGN_JOB"])
+        return Outcome(0, Diagnosis("none", Cause.NONE, ""))
+
+
+@pytest.fixture
+def worlds(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey, "SECOND_LOOK_SECONDS", 0)
+    monkeypatch.setattr(attempts, "Attempt", InstantAttempt)
+    monkeypatch.setattr(job.Fleet, "fence_seconds", 0)
+    monkeypatch.setattr(job.Fleet, "muster", lambda *_: [])
+    warm = World(tmp_path / "warm", monkeypatch)  # so that the children find everything imported
+    warm.run()
+    return (World(tmp_path / str(number), monkeypatch) for number in itertools.count())
+
+
+def test_a_run_killed_at_any_point(worlds):
+    for point, world in enumerate(worlds):
+        killed = world.act(world.run, point)
+        world.repair_and_check()
+        world.finish()
+        if not killed:
+            break
+    assert point >= 10
+
+
+def test_a_job_killed_at_any_point(worlds):
+    for point, world in enumerate(worlds):
+        world.act(world.run)
+        killed = world.next_job(point)
+        if point % 2 or not world.jobs("queued"):
+            world.repair_and_check()  # and otherwise the successor alone has to mend it
+        world.finish()
+        if not killed:
+            break
+    assert point >= 25
+
+
+def test_a_stop_killed_at_any_point_holds_once_it_is_recorded(worlds):
+    for point, world in enumerate(worlds):
+        world.act(world.run)
+        killed = world.act(lambda world=world: control.stop(world.state(), None, now=True), point)
+        if world.state().orders.stop("a"):
+            while world.next_job() is not None:
+                pass
+            assert not world.state().history.stages["a"].attempts
+        world.repair_and_check()
+        if not killed:
+            break
+    assert point >= 5
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_kills_upon_kills(worlds, seed):
+    world, dice = next(worlds), random.Random(seed)
+    for _ in range(12):
+        if dice.random() < 0.4 or world.next_job(dice.randrange(30)) is None:
+            world.act(world.run, dice.randrange(12))
+    world.repair_and_check()
+    world.finish()

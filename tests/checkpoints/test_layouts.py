@@ -1,0 +1,104 @@
+"""Other trainers' folders, and the damage that shows without a checksum."""
+
+import io
+import json
+import math
+import struct
+import zipfile
+
+import pytest
+
+from campaign.artifacts import layouts
+from campaign.artifacts.health import find_nan
+from campaign.artifacts.inspection import visible_damage
+
+
+def build(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def hf(step, without=None):
+    files = dict.fromkeys(("model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth"), "x")
+    files["trainer_state.json"] = json.dumps({"global_step": step})
+    return {f"checkpoint-{step}/{name}": text for name, text in files.items() if name != without}
+
+
+def named(*names):
+    return dict.fromkeys(names, "x")
+
+
+def deepspeed(tag, *ranks):
+    shards = (f"{tag}/bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in ranks)
+    return named(f"{tag}/mp_rank_00_model_states.pt", *shards)
+
+
+POINTER = "latest_checkpointed_iteration.txt"
+MEGATRON = named("iter_0000009/mp_rank_00/model_optim_rng.pt", "iter_0000010/mp_rank_00/model_optim_rng.pt")
+SECOND_IS_TORN = {
+    "marker": named("step-9/.complete", "step-10/.metadata"),
+    "ezpz": named("step-9/.complete", "step-10/.metadata", "step-10/meta.json"),
+    "torchtitan": named("checkpoint/step-9/.metadata", "checkpoint/step-10/__0_0.distcp"),
+    "hf without its state": hf(9) | hf(10, without="trainer_state.json"),
+    "hf without its optimizer": hf(9) | hf(10, without="optimizer.pt"),
+    "hf without its rng": hf(9) | hf(10, without="rng_state.pth"),
+    "hf cut short": hf(9) | hf(10) | {"checkpoint-10/trainer_state.json": '{"glo'},
+    "megatron": MEGATRON | {POINTER: "9"},
+    "megatron with an empty pointer": named(
+        "iter_0000009/a.distcp", "iter_0000009/metadata.json", "iter_0000010/a.distcp"
+    )
+    | {POINTER: ""},
+    "deepspeed": deepspeed("global_step9", 0, 1)
+    | deepspeed("global_step10", 0, 1)
+    | {"latest": "global_step9"},
+    "deepspeed without a rank": deepspeed("tag9", 0, 1) | deepspeed("tag10", 0),
+    "lightning": named(
+        "logs/version_0/checkpoints/epoch=0-step=9.ckpt", "logs/epoch=1-step=10.ckpt/.metadata"
+    ),
+}
+
+
+@pytest.mark.parametrize("files", SECOND_IS_TORN.values(), ids=SECOND_IS_TORN)
+def test_whole_and_torn_checkpoints_are_told_apart(tmp_path, files):
+    build(tmp_path, files | named("runs/events.out", "tmp-checkpoint-11/.complete", "step-12.txt"))
+    assert [(found.step, found.flaw is None) for found in layouts.scan(tmp_path)] == [(9, True), (10, False)]
+
+
+def test_a_pointer_follows_the_fallback(tmp_path):
+    build(tmp_path, MEGATRON | {POINTER: "10"})
+    layouts.point_at(layouts.scan(tmp_path)[0])
+    assert (tmp_path / POINTER).read_text() == "9"
+
+
+def safetensors(kind, data):
+    header = json.dumps({"w": {"dtype": kind, "shape": [], "data_offsets": [0, len(data)]}}).encode()
+    return struct.pack("<Q", len(header)) + header + data
+
+
+def archive():
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as zipped:
+        zipped.writestr("data.pkl", "x" * 100)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "whole"), [("a.pt", archive()), ("a.safetensors", safetensors("F32", bytes(64)))]
+)
+def test_a_file_that_is_cut_short_shows(tmp_path, name, whole):
+    verdicts = []
+    for content in (whole, whole[:-9], whole[:20], b""):
+        build(tmp_path, {name: content, ".complete": ""})
+        verdicts.append(visible_damage(tmp_path, None))
+    assert verdicts == [None, f"{name} is cut short", f"{name} is cut short", f"{name} is empty"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "cut"), [("F32", "f", 0), ("BF16", "f", 2), ("F16", "e", 0), ("F64", "d", 0)]
+)
+@pytest.mark.parametrize("odd", [math.nan, -math.nan, -math.inf, 65000.0])
+def test_nan_is_found_and_a_masks_infinity_is_not(tmp_path, kind, code, cut, odd):
+    data = b"".join(struct.pack(f"<{code}", value)[cut:] for value in (1.5, -1.99, odd, 0.0))
+    build(tmp_path, {"model.safetensors": safetensors(kind, data)})
+    assert bool(find_nan(tmp_path)) == math.isnan(odd)

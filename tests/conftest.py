@@ -1,0 +1,19 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.campaigns import Project
+
+# Tests start hundreds of interpreters, which should not each compile the package.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    project = Project(tmp_path, monkeypatch)
+    yield project
+    project.close()

@@ -1,0 +1,145 @@
+"""The watchdog and the naming of culprits, on a clock that costs nothing."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from campaign.policy.culprits import RankState, Stragglers, holding_up
+from campaign.policy.diagnosis import Cause, Diagnosis
+from campaign.policy.endings import Observations, RankExit, diagnose
+from campaign.policy.watchdog import Watchdog
+from campaign.spec.stage import Watchdog as Limits
+
+WAITING = RankState("a", "0", {"0": 6}, waiting=True, busy=True)
+
+
+def ranks(**second):
+    return [WAITING, RankState("b", "1", {"0": 5}, **second)]
+
+
+def training(**limits):
+    watchdog = Watchdog(Limits(**limits))
+    for step in range(1, 11):
+        watchdog.saw_step(step, step)
+    return watchdog
+
+
+def first_kill(watchdog, seen, chatty=False):
+    for now in range(11, 4000):
+        if chatty:
+            watchdog.saw_output(now)
+        if watchdog.verdict(now, seen):
+            return now
+    return None
+
+
+@pytest.mark.parametrize(
+    ("seen", "at"),
+    [
+        (ranks(), 70),
+        (ranks(stale=True, stack=["t.py:3 in save"]), 70),
+        (ranks(busy=True), 1810),
+        (ranks(stack=["t.py:9 in evaluate"]), 1810),
+        (ranks(stack=["checkpoint.py:9 in checkpoint", "eval_frame.py:1 in forward"]), 70),
+        (None, 1810),
+    ],
+)
+def test_the_learned_limit_ignores_chatter_and_stretches_for_work(seen, at):
+    assert first_kill(training(), seen, chatty=True) == at
+
+
+def test_only_the_first_save_is_waited_for_and_then_its_length_is_known():
+    watchdog = training()
+    watchdog.saw_phase("save")
+    assert watchdog.verdict(300, ranks()) is None
+    watchdog.saw_checkpoint(310)
+    watchdog.saw_step(311, 11)
+    watchdog.saw_phase("save")
+    assert first_kill(watchdog, ranks()) == 311 + 3 * 300
+
+
+def test_set_limits_hold_and_zero_turns_them_off():
+    assert first_kill(training(step=20), ranks(busy=True)) == 30
+    assert first_kill(training(step=0), ranks()) is None
+    assert first_kill(Watchdog(Limits(startup=40)), [], chatty=True) == 40
+
+
+def test_with_no_sign_of_progress_only_idle_output_counts():
+    assert first_kill(Watchdog(Limits()), []) == 1800
+    assert first_kill(Watchdog(Limits()), [], chatty=True) is None
+
+
+def test_the_collectives_of_setting_up_are_not_training():
+    for count, seen in ((8, ranks()), (600, [RankState("a", "0"), RankState("b", "1")])):
+        watchdog = Watchdog(Limits())
+        watchdog.saw_collectives(5, count, ranks=2)
+        assert first_kill(watchdog, seen) >= 1800
+
+
+@given(st.floats(0.01, 1700), st.lists(st.floats(0.4, 1), min_size=1, max_size=40))
+def test_a_steady_job_is_never_killed_however_slow(pace, shares):
+    watchdog, now = Watchdog(Limits()), 0
+    for step, share in enumerate(shares):
+        now += pace * share
+        assert watchdog.verdict(now, ranks()) is None
+        watchdog.saw_step(now, step)
+
+
+def rank(host, waiting, **fields):
+    return RankState(host, host, fields.pop("groups", {"0": 6}), waiting, **fields)
+
+
+@pytest.mark.parametrize(
+    ("seen", "culprits"),
+    [
+        ([rank("a", True), rank("b", False, groups={"0": 5}), rank("c", True)], "b"),
+        ([rank("a", True), rank("b", False, stale=True), rank("c", False, groups={"0": 5})], "b"),
+        (
+            [
+                rank("a", True, groups={"x": 2}),
+                rank("b", True, groups={"x": 1, "y": 9}),
+                rank("c", False, groups={"y": 8}),
+            ],
+            "c",
+        ),
+        ([rank("a", True, gone=True), rank("b", False, groups={"0": 5})], "b"),
+        ([rank("a", True), rank("b", True)], ""),
+        ([rank("a", False), rank("b", False)], ""),
+        ([rank("a", True), rank("b", False), rank("c", False), rank("d", False)], ""),
+    ],
+)
+def test_the_culprit_is_named_and_never_a_victim(seen, culprits):
+    assert "".join(state.host for state in holding_up(seen)) == culprits
+
+
+@pytest.mark.parametrize(
+    ("slow", "named"), [(["b"] * 100, ["b"]), (["b"] * 25 + [None] * 75, []), (["a", "b", "c"] * 40, [])]
+)
+def test_a_straggler_has_to_keep_slowing_the_others(slow, named):
+    stragglers = Stragglers()
+    looks = ({host: 0.1 if late in (host, None) else 0.7 for host in "abc"} for late in slow)
+    assert [host for now, waited in enumerate(looks) for host in stragglers.observe(now, waited)] == named
+
+
+PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.9]:1"
+NOTHING = Diagnosis("software", Cause.UNEXPLAINED, "")
+
+
+@pytest.mark.parametrize(
+    ("exits", "more", "blame"),
+    [
+        ([("a", -6, PEER), ("b", -9, "")], {}, "b"),
+        ([("b", 134, ""), ("a", 1, PEER)], {}, "b"),
+        ([("b", -11, ""), ("a", 1, PEER)], {}, ""),
+        ([("b", -15, "")], {}, ""),
+        ([("a", -9, ""), ("b", -9, "")], {}, ""),
+        ([("b", -9, "")], {"log": Diagnosis("software", Cause.SOFTWARE, "out of memory")}, ""),
+        ([("a", 1, PEER)], {"silent": ["c"]}, "c"),
+        ([], {"silent": ["b", "c"], "isolated": True}, ""),
+    ],
+)
+def test_exits_and_silence(exits, more, blame):
+    endings = [RankExit(host, "abc".index(host), status, words) for host, status, words in exits]
+    assert (
+        "".join(diagnose(Observations("abc", 3, **{"log": NOTHING, "exits": endings, **more})).blame) == blame
+    )

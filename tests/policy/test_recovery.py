@@ -1,0 +1,170 @@
+"""The recovery table, suspicion, budgets, retention and rollback, as pure decisions."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from campaign.journal.curves import Point
+from campaign.journal.history import Attempt, History
+from campaign.journal.orders import Orders
+from campaign.policy.completion import Ending, judge_ending
+from campaign.policy.diagnosis import Cause, Diagnosis
+from campaign.policy.hosts import STRIKE_HALF_LIFE, judge_hosts, split_hosts
+from campaign.policy.recovery import Situation, decide
+from campaign.policy.retention import ROLLBACK_STEPS, expendable
+from campaign.policy.rollback import Fall, remedy
+from campaign.policy.saves import infer_save_cost
+from campaign.spec.stage import Limits
+
+
+def attempt(cause=Cause.NONE, hosts="ab", blame="", **fields):
+    fields = {"started": 0, "ended": 1, "counts": True, **fields}
+    return Attempt(1, 1, 1, 1, "1", tuple(hosts), 0, cause=cause, blame=tuple(blame), **fields)
+
+
+def after(*attempts, spares="", **situation):
+    diagnosis = Diagnosis("hardware", attempts[-1].cause, "", attempts[-1].blame)
+    return decide(diagnosis, Situation(attempts, tuple(spares), **{"fewest_nodes": 2, **situation}))
+
+
+@pytest.mark.parametrize(
+    ("cause", "spares", "action", "exclude", "strike"),
+    [
+        (Cause.BAD_HOST, "s", "swap", "a", ""),
+        (Cause.BAD_HOST, "", "handover", "a", ""),
+        (Cause.LONE_RANK, "s", "swap", "", "a"),
+        (Cause.LONE_RANK, "", "relaunch", "", "a"),
+        (Cause.SOFTWARE, "s", "relaunch", "", ""),
+        (Cause.STORAGE, "s", "relaunch", "", ""),
+        (Cause.QUOTA, "s", "stop", "", ""),
+        (Cause.WALLTIME, "s", "handover", "", ""),
+        (Cause.UNEXPLAINED, "s", "relaunch", "", ""),
+    ],
+)
+def test_the_table(cause, spares, action, exclude, strike):
+    decision = after(attempt(cause, blame="a"), spares=spares)
+    assert (decision.action, decision.exclude, decision.strike) == (action, tuple(exclude), tuple(strike))
+
+
+def test_suspicion_excludes_only_a_host_that_can_be_replaced():
+    third = attempt(Cause.LONE_RANK, blame="a", progressed=True)
+    assert after(third, spares="s", suspicion={"a": 2}).exclude == ("a",)
+    assert after(third, suspicion={"a": 9}).exclude == ()
+
+
+def test_an_abort_at_one_step_on_any_host_stops():
+    assert (
+        after(*(attempt(Cause.LONE_RANK, "abc", host, step=7) for host in "abc"), spares="s").action == "stop"
+    )
+
+
+@given(st.lists(st.sampled_from(list(Cause)), min_size=1), st.integers(0, 3))
+def test_progress_never_runs_out_of_budget_and_its_absence_always_does(causes, spares):
+    def history(count, **fields):
+        return [
+            attempt(cause, blame="a", step=n, **fields)
+            for n, cause in zip(range(count), itertools.cycle(causes))
+        ]
+
+    going = after(*history(50, progressed=True), spares="stu"[:spares])
+    assert going.delay == 0
+    assert (going.action == "stop") == (history(50)[-1].cause == Cause.QUOTA)
+    assert after(*history(Limits().attempts), spares="stu"[:spares]).action == "stop"
+
+
+@given(st.integers(1, 8), st.integers(1, 4), st.data())
+def test_elimination_gets_rid_of_any_one_bad_host(nodes, spares, data):
+    hosts = [f"n{number}" for number in range(nodes + spares)]
+    bad, attempts = data.draw(st.sampled_from(hosts)), []
+    active, idle = split_hosts(hosts, nodes, {})
+    while bad in active:
+        attempts.append(attempt(Cause.UNEXPLAINED, active))
+        decision = after(*attempts, spares=idle)
+        assert (decision.action != "stop", decision.exclude) == (True, ())
+        active, idle = split_hosts(hosts, nodes, {}, active, decision.bench)
+    assert len(attempts) <= 1 + -(-nodes // spares)
+
+
+def test_strikes_fade_with_healthy_running_and_exclusions_lapse_or_are_cleared():
+    history, orders = History(), Orders()
+    where = {"event": "host", "stage": "s", "generation": 1, "order": 0, "time": 0}
+    history.apply(where | {"host": "a", "verdict": "strike", "weight": 1})
+    history.apply(where | {"host": "b", "verdict": "exclude", "until": 100})
+    history.stages["s"].attempts.append(attempt(hosts="a", ended=2 * STRIKE_HALF_LIFE))
+    assert judge_hosts(history, orders, 50)["a"].suspicion == 0.25
+    assert [judge_hosts(history, orders, now)["b"].excluded for now in (50, 150)] == [True, False]
+    orders.apply(1, {"action": "clear", "names": ["a", "b"]})
+    history.apply(where | {"host": "b", "verdict": "exclude", "order": 1})
+    assert {host: record.excluded for host, record in judge_hosts(history, orders, 150).items()} == {
+        "b": True
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "action", "counts"),
+    [
+        ({}, "finish", False),
+        ({"interruption": ("stopped", "")}, "finish", False),
+        ({"missing": "x", "progressed": True}, None, False),
+        ({"missing": "x"}, None, True),
+        ({"exit_code": 75}, None, True),
+        ({"exit_code": 1, "interruption": ("walltime", "")}, "handover", False),
+        ({"has_outputs": False, "trains": True, "interruption": ("walltime", "")}, "handover", False),
+        ({"has_outputs": False, "diagnosis": Diagnosis("software", Cause.SOFTWARE, "")}, None, True),
+        ({"diagnosis": Diagnosis("software", Cause.SOFTWARE, "")}, "finish", False),
+        ({"exit_code": 1, "scheduler_was_away": True}, "relaunch", False),
+    ],
+)
+def test_when_a_stage_is_done(fields, action, counts):
+    verdict = judge_ending(
+        Ending(**{"exit_code": 0, "diagnosis": Diagnosis("none", Cause.NONE, ""), **fields})
+    )
+    assert (verdict.decision and verdict.decision.action, verdict.counts) == (action, counts)
+
+
+@given(
+    st.lists(st.integers(1, 300), min_size=1, max_size=60), st.integers(1, 3), st.sampled_from([None, 100])
+)
+def test_retention_keeps_the_newest_the_needed_and_one_to_roll_back_to(gaps, keep, keep_every):
+    steps, kept = list(itertools.accumulate(gaps)), set()
+    needed = set(steps[3:4])
+    for count, step in enumerate(steps, 1):
+        kept.add(step)
+        assert expendable(kept, None, keep_every, needed) == []
+        kept -= set(expendable(kept, keep, keep_every, needed))
+        milestones = {old for old in steps[:count] if keep_every and old % keep_every == 0}
+        assert kept >= {*steps[:count][-keep:], *(needed & set(steps[:count])), *milestones}
+        assert min(kept) <= max(steps[0], step - ROLLBACK_STEPS)
+        assert len(kept - milestones - needed) <= keep + 3
+
+
+def rolled_back(fall, cure):
+    return {**vars(fall), "trusted": fall.to_step, "replay": cure.replay, "skip": cure.skip}
+
+
+def test_a_replay_tells_the_data_from_the_host():
+    first = Fall(73, 70, "", origin_step=73, host="a")
+    cure = remedy(first, [], [50], 3, can_replay=True)
+    assert (cure.replay, cure.skip, cure.exclude) == (True, None, None)
+    earlier = [rolled_back(first, cure)]
+    moved, stayed = (remedy(Fall(73, 70, "", 73, host), earlier, [50], 3, True) for host in "ba")
+    assert (moved.skip, moved.exclude, stayed.skip, stayed.exclude) == ((73, 73), None, None, "a")
+    assert remedy(Fall(900, 890, ""), earlier * 3, [50], 3, True).replay
+
+
+def test_a_checkpoint_that_diverges_at_once_is_gone_past():
+    fall = Fall(30, 20, "")
+    assert (
+        remedy(fall, [rolled_back(fall, remedy(fall, [], [10, 20], 3, False))], [10, 20], 3, False).to_step
+        == 10
+    )
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_the_cost_of_a_save_is_read_from_the_log(late):
+    times = itertools.accumulate(1 + 7 * (step % 10 == late) for step in range(2, 60))
+    points = [Point(moment, step, 1.0, None) for step, moment in enumerate(times, 2)]
+    assert infer_save_cost(points, range(10, 60, 10)) == 7
+    assert infer_save_cost(points, []) is None
