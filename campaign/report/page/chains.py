@@ -173,7 +173,7 @@ class _Reader:
             logged=_logged(points),
             committed=committed,
             save_stall=attempt.save_stall,
-            expects_steps=bool(declared.stage.recipe),
+            expects_steps=bool(declared.stage.recipe and "steps" in declared.stage.arguments),
             resumable=max(self._state.generation(declared).checkpoints, default=None),
         )
 

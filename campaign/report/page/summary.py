@@ -84,6 +84,7 @@ def _stage(state: State, name: str, status: Record, seen: Sightings, queue: Surv
         for attempt in state.history.stages[name].attempts
     ]
     command = stage.command if isinstance(stage.command, str | None) else shlex.join(stage.command)
+    rollbacks = list(_rollbacks(state, name))
     template = name.partition("@")[0]
     return {
         "state": status.get("state", "removed"),
@@ -100,7 +101,7 @@ def _stage(state: State, name: str, status: Record, seen: Sightings, queue: Surv
         "account": _added(job["account"] for job in jobs),
         "jobs": jobs,
         "attempts": attempts,
-        "incidents": [*_failures(attempts), *_rollbacks(state, name)],
+        "incidents": [*_failures(attempts, {each["attempt"] for each in rollbacks}), *rollbacks],
     }
 
 
@@ -135,13 +136,13 @@ def _attempt(attempt: Attempt, launch: Launch, kept: float) -> Record:
     }
 
 
-def _failures(attempts: list[Record]) -> Iterator[Record]:
+def _failures(attempts: list[Record], rolled_back: set[int]) -> Iterator[Record]:
     """A job that the scheduler ends is no crash, unless a node's failure was why."""
     for attempt in attempts:
         where = {key: attempt[key] for key in ("generation", "step", "reason")}
         where |= {"time": attempt["last_seen"], "attempt": attempt["number"], "hosts": attempt["blame"]}
         failed = attempt["cause"] not in _NO_CRASH or attempt["scope"] == "hardware"
-        if failed and attempt["action"] != "rollback":
+        if failed and not (attempt["cause"] == Cause.DIVERGED and attempt["number"] in rolled_back):
             yield {"kind": "crash", **where}
         if attempt["action"] == "swap":
             yield {"kind": "swap", **where, "reason": attempt["decision"]}
@@ -150,7 +151,7 @@ def _failures(attempts: list[Record]) -> Iterator[Record]:
 def _rollbacks(state: State, name: str) -> Iterator[Record]:
     for number, generation in state.history.stages[name].generations.items():
         for event in generation.rollbacks:
-            told = {key: event.get(key) for key in ("time", "step", "to_step", "reason")}
+            told = {key: event.get(key) for key in ("time", "attempt", "step", "to_step", "reason")}
             yield {"kind": "rollback", "generation": number, **told}
 
 
