@@ -1,0 +1,1 @@
+"""Runs the real recovery policy against simulated failures."""

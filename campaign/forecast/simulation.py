@@ -1,0 +1,192 @@
+"""One stage's chain of jobs, in simulated time. Every decision is the real policy's."""
+
+import random
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from campaign.forecast.assumptions import Assumptions
+from campaign.forecast.detection import Detection
+from campaign.forecast.failures import Failure, FailureSource
+from campaign.forecast.pool import HostPool
+from campaign.forecast.trainer import Bounds, Stint, train
+from campaign.journal.history import Attempt
+from campaign.policy import recovery
+from campaign.policy.budget import BarrenJob, futility, grace_seconds
+from campaign.policy.diagnosis import Cause, Diagnosis
+from campaign.policy.interval import FailureRate, interval_for
+from campaign.policy.recovery import Decision, Situation
+from campaign.spec.stage import Stage
+
+REMEMBERED = 64  # attempts, beyond the stage's budget; no decision looks further back
+
+_WALLTIME = Diagnosis("scheduler", Cause.WALLTIME, "The job is reaching its walltime.")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """`decide` and `oracle` put another policy in the place of ours, for comparison."""
+
+    stage: Stage
+    work: float  # seconds of training, if nothing went wrong
+    given: Assumptions
+    decide: Callable[[Diagnosis, Situation], Decision] = recovery.decide
+    oracle: Callable[[float], float] | None = None  # the MTBF after so much running time
+
+
+@dataclass
+class Tally:
+    """Seconds and counts, over all runs."""
+
+    kept: float = 0
+    saving: float = 0
+    repeating: float = 0  # training that a failure threw away
+    detecting: float = 0
+    restarting: float = 0
+    waiting: float = 0  # outside any job: in the queue, or for a person
+    runs: float = 0  # a run that was cut short counts for the part that it did
+    jobs: int = 0
+    attempts: int = 0
+    failures: int = 0
+    excluded: int = 0
+    stops: int = 0
+    stop_reason: str = ""
+
+    @property
+    def losses(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in ("saving", "repeating", "detecting", "restarting")}
+
+    @property
+    def allocated(self) -> float:
+        return self.kept + self.saving + self.repeating + self.detecting + self.restarting
+
+    @property
+    def goodput(self) -> float:
+        return self.kept / self.allocated if self.kept else 0
+
+
+def simulate(scenario: Scenario, seed: int, attempts: int, runs: int) -> Tally:
+    """Run the stage from its start `runs` times, but for about `attempts` attempts at most."""
+    tally = Tally()
+    for run in range(runs):
+        if run and tally.attempts * (run + 1) / run > attempts:
+            break
+        _Chain(scenario, tally, f"{seed} {run}", attempts + (tally.attempts if run else 0)).run()
+    return tally
+
+
+class _Chain:
+    def __init__(self, scenario: Scenario, tally: Tally, seed: str, most_attempts: int) -> None:
+        self.scenario, self.tally, self.most_attempts = scenario, tally, most_attempts
+        self.stage, self.given = stage, given = scenario.stage, scenario.given
+        self.pool = HostPool(stage, given.lemon_share, seed)
+        self.source = FailureSource(given, stage.nodes, seed)
+        self.detection = Detection(stage, given)
+        self.rate = FailureRate(stage.site.node_mtbf)
+        self.queue = random.Random(f"{seed} queue")
+        self.history: deque[Attempt] = deque(maxlen=stage.limits.attempts + REMEMBERED)
+        self.barren: list[BarrenJob] = []
+        self.saved = 0.0  # of the work
+        self.deadline = 0.0  # on the clock of allocated time
+
+    @property
+    def goes_on(self) -> bool:
+        return self.saved < self.scenario.work and self.tally.attempts < self.most_attempts
+
+    def run(self) -> None:
+        tally = self.tally
+        while self.goes_on:
+            tally.waiting += self.given.queue_wait * self.queue.expovariate(1)
+            before = self.saved
+            decision = self._job()
+            if self.saved > before:
+                self.barren.clear()
+            else:
+                self.barren.append(BarrenJob(self.history[-1].cause == Cause.WALLTIME, decision.reason))
+            if reason := decision.reason if decision.action == "stop" else futility(self.barren, self.stage):
+                tally.stops, tally.stop_reason = tally.stops + 1, reason
+                tally.waiting += self.given.attention
+                self.history.clear()
+                self.barren.clear()
+        tally.runs += self.saved / self.scenario.work
+        tally.excluded += self.pool.excluded
+
+    def _job(self) -> Decision:
+        """Returns the decision with which the job leaves."""
+        self.tally.jobs += 1
+        self.pool.allocate()
+        self.deadline = self.tally.allocated + self.stage.walltime
+        head, delay = self.pool.head, self.given.job_start
+        while True:
+            self.tally.restarting += min(delay, self._until_asked())
+            decision = self._attempt(head)
+            if decision.action not in ("relaunch", "swap") or not self.goes_on:
+                return decision
+            delay = decision.delay
+
+    def _until_asked(self) -> float:
+        return max(0, self.deadline - grace_seconds(self.stage) - self.tally.allocated)
+
+    def _advice(self, running: float) -> float:
+        oracle = self.scenario.oracle
+        mtbf = oracle(self.source.clock + running) if oracle else self.rate.mtbf(self.stage.nodes, running)
+        return interval_for(self.stage, mtbf, self.given.save)
+
+    def _attempt(self, head: str) -> Decision:
+        tally, pool = self.tally, self.pool
+        tally.attempts += 1
+        attempt = Attempt(tally.attempts, 0, 0, tally.jobs, str(tally.jobs), pool.active, 0, tally.allocated)
+        failure = self.source.peek(pool.active, pool.active_lemons)
+        speed = len(pool.active) / self.stage.nodes
+        left = (self.scenario.work - self.saved) / speed
+        bounds = Bounds(left, self._until_asked(), self.deadline - tally.allocated, failure.after)
+        stint = train(bounds, self.given, self._advice)
+        self.source.advance(failure.after if stint.ending == "failure" else stint.seconds)
+        self._account(stint, speed)
+        if stint.ending == "done":
+            self.saved = self.scenario.work
+            return Decision("finish", "every output is in place")
+        diagnosis = self._notice(failure) if stint.ending == "failure" else _WALLTIME
+        attempt.ended, attempt.progressed = tally.allocated, stint.kept > 0
+        if stint.kept or stint.unsaved:
+            attempt.step = int((self.saved + stint.unsaved * speed) / self.given.step)
+        decision = self._conclude(attempt, diagnosis)
+        if failure.kind.symptom == "silence" and head in diagnosis.blame and decision.action != "stop":
+            return Decision("handover", "the head node stopped answering")
+        return decision
+
+    def _account(self, stint: Stint, speed: float) -> None:
+        tally = self.tally
+        self.saved += stint.kept * speed
+        tally.kept += stint.kept * speed
+        tally.repeating += stint.unsaved + stint.kept * (1 - speed)  # fewer nodes leave work to make up
+        tally.saving += stint.saving
+        tally.restarting += stint.starting
+
+    def _notice(self, failure: Failure) -> Diagnosis:
+        kind, tally = failure.kind, self.tally
+        delay, left = self.detection.delay(kind.symptom, failure.after), self.deadline - tally.allocated
+        tally.failures += 1
+        tally.detecting += max(0, min(delay, left))
+        if delay > left:
+            return _WALLTIME
+        blame = () if kind.cause == Cause.UNEXPLAINED else (failure.host,)
+        return Diagnosis(kind.scope, kind.cause, kind.name, blame)
+
+    def _conclude(self, attempt: Attempt, diagnosis: Diagnosis) -> Decision:
+        stage, pool, seconds = self.stage, self.pool, self.tally.allocated - attempt.started
+        attempt.scope, attempt.cause, attempt.blame = diagnosis.scope, diagnosis.cause, diagnosis.blame
+        attempt.counts = diagnosis.cause != Cause.WALLTIME
+        self.history.append(attempt)
+        self.rate.observe(attempt, seconds)
+        pool.serve(seconds, diagnosis.blame)
+        attempts = list(self.history)
+        situation = Situation(
+            attempts, pool.spares, stage.min_nodes or stage.nodes, pool.suspicion, stage.limits
+        )
+        decision = self.scenario.decide(diagnosis, situation)
+        attempt.action = decision.action
+        if implicated := recovery.implicated_by_recovery(attempts):
+            pool.accuse(implicated, 1 / len(implicated))
+        pool.apply(decision)
+        return decision
