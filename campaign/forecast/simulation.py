@@ -1,7 +1,6 @@
 """One stage's chain of jobs, in simulated time. Every decision is the real policy's."""
 
 import random
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,7 +17,7 @@ from campaign.policy.interval import FailureRate, interval_for
 from campaign.policy.recovery import Decision, Situation
 from campaign.spec.stage import Stage
 
-REMEMBERED = 64  # attempts, beyond the stage's budget; no decision looks further back
+REMEMBERED = 32  # attempts up to the last progress; the policy needs only the latest few
 
 _WALLTIME = Diagnosis("scheduler", Cause.WALLTIME, "The job is reaching its walltime.")
 
@@ -84,7 +83,7 @@ class _Chain:
         self.detection = Detection(stage, given)
         self.rate = FailureRate(stage.site.node_mtbf)
         self.queue = random.Random(f"{seed} queue")
-        self.history: deque[Attempt] = deque(maxlen=stage.limits.attempts + REMEMBERED)
+        self.history: list[Attempt] = []
         self.barren: list[BarrenJob] = []
         self.saved = 0.0  # of the work
         self.deadline = 0.0  # on the clock of allocated time
@@ -178,9 +177,11 @@ class _Chain:
         attempt.scope, attempt.cause, attempt.blame = diagnosis.scope, diagnosis.cause, diagnosis.blame
         attempt.counts = diagnosis.cause != Cause.WALLTIME
         self.history.append(attempt)
+        if attempt.progressed:
+            del self.history[:-REMEMBERED]
         self.rate.observe(attempt, seconds)
         pool.serve(seconds, diagnosis.blame)
-        attempts = list(self.history)
+        attempts = self.history
         situation = Situation(
             attempts, pool.spares, stage.min_nodes or stage.nodes, pool.suspicion, stage.limits
         )

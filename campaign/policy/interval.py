@@ -47,7 +47,7 @@ class FailureRate:
 
 
 def _is_machine_failure(attempt: Attempt) -> bool:
-    if getattr(attempt, "drilled", False):
+    if attempt.drilled:
         return False
     return attempt.scope in ("hardware", "fabric") or attempt.cause == Cause.BAD_HOST
 
