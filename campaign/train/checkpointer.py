@@ -224,8 +224,9 @@ class Checkpointer:
     def _commit(self, step: int, released: threading.Event) -> Path:
         ranks, store, begun = self._ranks, self._store, time.monotonic()
         ranks.each(self._snapshot.check_finite)
-        scratch = ranks.first(lambda: store.begin(step))
+        scratch = None
         try:
+            scratch = ranks.first(lambda: store.begin(step))
             shares = ranks.gather(
                 write_shards(self._snapshot, scratch, ranks, self._node_local(), released.set)
             )
@@ -237,7 +238,7 @@ class Checkpointer:
             }
             path = ranks.first(lambda: store.commit(scratch, step, sums, record, self._files))
         except Exception:
-            if ranks.rank == 0:
+            if scratch and ranks.rank == 0:
                 shutil.rmtree(scratch, ignore_errors=True)
             store.check_lease()  # the likelier cause of a folder that vanished
             raise

@@ -75,7 +75,8 @@ class Store:
         return target
 
     def set_aside(self, path: Path, why: str) -> Path:
-        return path.rename(self.folder / f"{why}-{path.name}-{secrets.token_hex(3)}")
+        """Under a hidden name: a campaign takes any visible folder with a marker for a checkpoint."""
+        return path.rename(self.folder / f".{why}-{path.name}-{secrets.token_hex(3)}")
 
     def prune(self, keep: int, newest: int) -> None:
         older = [path for step, path in self.newest_first() if step <= newest]

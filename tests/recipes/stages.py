@@ -8,10 +8,17 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from campaign_recipes import catalog
+from campaign_recipes.model import build
 from tests.train.ranks import Job
 
 
 def call(recipe, arguments):
+    """Shards each layer by itself, as for a real model."""
+    build.SMALLEST_UNIT = 0
+    call_as_it_is(recipe, arguments)
+
+
+def call_as_it_is(recipe, arguments):
     pkgutil.resolve_name(getattr(catalog, recipe.upper()).function)(**arguments)
 
 

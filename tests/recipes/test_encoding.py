@@ -49,6 +49,12 @@ def test_a_chat_teaches_each_reply_and_its_end(template):
     assert learned({"messages": CHAT[:4]}, template) == ["yes<|end|>"]
 
 
+@pytest.mark.parametrize("role", ["Assistant", " assistant ", "gpt"])
+def test_other_spellings_of_the_assistant_are_taught_too(role):
+    chat = [*CHAT[:2], CHAT[2] | {"role": role}, *CHAT[3:]]
+    assert learned({"messages": chat}) == ["yes<|end|>", "é<|end|>"]
+
+
 def test_a_template_that_rewrites_earlier_turns():
     assert learned({"messages": CHAT}, REWRITING) == ["yes<|end|>", "<think>é<|end|>"]
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from campaign_recipes.model import export
 from campaign_recipes.model.source import TINY
-from tests.recipes.stages import Stage, call
+from tests.recipes.stages import Stage, call, call_as_it_is
 
 pytestmark = pytest.mark.torch
 
@@ -32,7 +32,8 @@ def unsharded(tmp_path_factory):
     ids=["accumulated", "hsdp with an idle rank", "fsdp and tp", "replicas and tp"],
 )
 def test_it_matches_an_unsharded_run(tmp_path, unsharded, ranks, options):
-    stage = Stage(tmp_path, "pretrain", **ARGUMENTS, **options).run(ranks)
+    stage = Stage(tmp_path, "pretrain", **ARGUMENTS, **options)
+    stage.run(ranks, call_as_it_is if options.get("shards") == 1 else call)
     for name in ("loss", "grad_norm"):
         assert stage.series(name) == pytest.approx(unsharded.series(name), rel=1e-4)
     torch.testing.assert_close(stage.weights(), unsharded.weights(), rtol=0, atol=1e-4)

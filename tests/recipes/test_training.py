@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from campaign_recipes import catalog, demo
 from campaign_recipes.grpo import advantages, clipped_loss, divergence
 from campaign_recipes.optimizer import schedule
-from tests.recipes.stages import Stage, write_rows
+from tests.recipes.stages import Stage, call_as_it_is, write_rows
 from tests.train.toy import flip_bit
 
 pytestmark = pytest.mark.torch
@@ -110,7 +110,7 @@ def test_a_recipes_checkpoint_is_a_model_input_and_is_verified(tmp_path, pretrai
     ids=lambda config: config["model_type"],
 )
 def test_other_architectures_train_and_load_as_transformers_saves_them(tmp_path, config):
-    stage = Stage(tmp_path / "new", "pretrain", config=config, steps=2, batch_size=2).run(2)
+    stage = Stage(tmp_path / "new", "pretrain", config=config, steps=2, batch_size=2).run(2, call_as_it_is)
     resaved = shutil.copytree(stage.output, tmp_path / "resaved")
     AutoModelForCausalLM.from_pretrained(stage.output).save_pretrained(resaved)
     ours, theirs = (

@@ -62,7 +62,7 @@ def test_damage_leads_to_the_previous_checkpoint(tmp_path, capsys, kind):
     assert complaint.startswith(f"passing over {tmp_path}/step-3: ")
     assert reason in complaint
     assert resumed == f"resumed from {tmp_path}/step-2"
-    assert names(tmp_path)[0].startswith("damaged-step-3-")
+    assert names(tmp_path)[0].startswith(".damaged-step-3-")
 
 
 def test_with_nothing_whole_it_refuses_to_start_over_however_often_it_is_run(tmp_path):

@@ -163,7 +163,7 @@ def test_under_a_campaign_nothing_is_deleted_or_written_over(stage):
     Toy(folder=stage / "ignored", every_steps=1, keep=1).train(2)
     Toy().train(2)
     replaced, *kept = names(stage / "checkpoints")
-    assert replaced.startswith("replaced-step-2-")
+    assert replaced.startswith(".replaced-step-2-")
     assert kept == ["step-1", "step-2"]
     assert (names(stage), names(stage / "staging")) == (["checkpoints", "staging"], [])
 

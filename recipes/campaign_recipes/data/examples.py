@@ -1,6 +1,7 @@
 """The shapes of row that sft, grpo and evaluate take."""
 
 import json
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,9 @@ from campaign_recipes.data.files import Row
 Messages = list[dict[str, Any]]
 
 _ANSWERS = ("completion", "answer", "response")
+_ROLES = {"system": "system", "tool": "tool", "user": "user", "human": "user"} | dict.fromkeys(
+    ("assistant", "gpt", "model"), "assistant"
+)
 
 
 @dataclass(frozen=True)
@@ -84,5 +88,10 @@ def _messages(row: Row, key: str) -> Messages:
             content = "".join(str(part["text"]) for part in content)
         if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             raise ValueError(f"message {number} of `{key}` needs text as its `content`")
-        messages.append(message | {"content": content or ""})
+        messages.append(message | {"role": _role(message["role"]), "content": content or ""})
     return messages
+
+
+def _role(typed: str) -> str:
+    """A reply from `Assistant` must not silently go untaught. Other roles are the template's business."""
+    return _ROLES.get(unicodedata.normalize("NFKC", typed).strip(" .:").lower(), typed)

@@ -17,6 +17,8 @@ from campaign.base.errors import BadInput
 from campaign_recipes.layout import Layout
 from campaign_recipes.model import tensor_parallel
 
+SMALLEST_UNIT = 100_000  # parameters; smaller layers are gathered with the root, in one collective
+
 
 def skeleton(config: Any) -> Any:
     """The model with its matrices on the meta device.
@@ -69,7 +71,7 @@ def materialize(model: Any, layout: Layout, dtype: torch.dtype, *, initialize: b
             tensor_parallel.apply(layer, plan, layout.tensor_mesh)
         if recompute:
             layer.forward = functools.partial(_recomputed, layer.forward)
-        if layout.data_mesh:
+        if layout.data_mesh and sum(each.numel() for each in layer.parameters()) >= SMALLEST_UNIT:
             _shard(layer, layout.data_mesh, dtype)
     if layout.data_mesh:
         _shard(model, layout.data_mesh, dtype)
