@@ -58,7 +58,8 @@ def follow(launches: Iterable[Launch]) -> list["Course"]:
         course.habits, course.expects_steps = course.habits or usual, expects_steps
     last = courses[-1]
     goes_on = last.launch.ending in ("finished", "running")
-    kept = math.inf if goes_on else last.launch.resumable or last.base
+    by_itself = last.base if last.launch.resumed_from is None else 0
+    kept = math.inf if goes_on else last.launch.resumable or by_itself
     for course in reversed(courses):
         course.kept = kept
         if course.marks or course.launch.resumed_from is not None:
@@ -113,7 +114,9 @@ class Course:
         """The step that it started from. A trainer may resume from checkpoints that we do not see."""
         if self.launch.resumed_from is not None:
             return self.launch.resumed_from
-        return max(0, self.marks[0].step - self.habits.stride) if self.marks and self.habits else 0
+        if self.marks and self.habits and self.marks[0].step > 2 * self.habits.stride:
+            return self.marks[0].step - self.habits.stride
+        return 0
 
     def _pace_near(self, gap: int, without: Collection[int] = ()) -> float | None:
         marks = self.marks
@@ -163,22 +166,22 @@ class Course:
             return
         stalls, old = self._stalls(), Mark(self._first_step_begins(), self.base)
         yield old.time, "starting"
-        for gap, new in enumerate(self.marks):
+        first_lost = bisect.bisect(self.marks, self.kept, key=lambda mark: mark.step)
+        turns = {end for gap in (*stalls, first_lost, len(self.marks)) for end in (gap - 1, gap)}
+        for gap in sorted(turn for turn in turns if 0 <= turn < len(self.marks)):
+            new = self.marks[gap]
             if stall := stalls.get(gap):
                 old = Mark(min(new.time, old.time + stall), old.step)
                 yield old.time, "saving"
-            if new.step <= self.kept:
-                yield new.time, "useful"
-            else:
-                yield from self._training(old, new)
+            yield from self._training(old, new)
             old = new
         saved = max((save.step for save in launch.committed), default=-1)
         yield from self._tail(old, saved)
 
     def _training(self, old: Mark, new: Mark) -> Phases:
         if old.step < self.kept:
-            share = min(1, (self.kept - old.step) / (new.step - old.step)) if new.step > old.step else 1
-            yield old.time + share * (new.time - old.time), "useful"
+            lost = (new.step - self.kept) / (new.step - old.step) if new.step > self.kept else 0
+            yield new.time - lost * (new.time - old.time), "useful"
         yield new.time, "redone"
 
     def _without_marks(self) -> Phases:

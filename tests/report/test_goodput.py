@@ -138,6 +138,12 @@ def test_a_rollback_takes_back_the_work_of_earlier_attempts():
     assert seconds(alone(first, second, third)) == {"starting": 30, "useful": 200, "redone": 110}
 
 
+def test_with_every_checkpoint_set_aside_nothing_is_kept():
+    first = Launch(1, 0, 50, 1, "left", logged=steps(10, 0, 40), committed=[Mark(50, 40)])
+    second = Launch(2, 50, 80, 1, "failed", resumed_from=40, logged=steps(60, 40, 60), resumable=None)
+    assert seconds(alone(first, second)) == {"starting": 20, "redone": 60}
+
+
 def test_a_rerun_takes_nothing_from_a_generation_that_finished():
     first = Launch(1, 0, 60, 1, "finished", logged=steps(10, 0, 50))
     second = Launch(2, 60, 120, 1, "finished", generation=2, logged=steps(70, 0, 50))

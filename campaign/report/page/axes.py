@@ -80,5 +80,5 @@ def pins(incidents: Iterable[tuple[float, Record]]) -> list[Pin]:
 
 def _title(incident: Record) -> str:
     step = "" if incident["step"] is None else f" at step {incident['step']:,}"
-    back = "" if incident.get("to_step") is None else f" to step {incident['to_step']:,}"
+    back = "" if incident.get("to_step") is None else f", trusted to step {incident['to_step']:,}"
     return words.shorten(f"{incident['kind'].capitalize()}{step}{back}: {incident['reason']}", 300)

@@ -160,7 +160,7 @@ class _Reader:
         points, committed = self._curves[attempt.number], self._seen.committed[attempt.number]
         signs = [attempt.started, attempt.ended or attempt.started]
         if attempt.ended is None or attempt.number in self._seen.cut_off:
-            signs += [mark.time for mark in (*points[-1:], *committed[-1:])]
+            signs += [point.time for point in points[-1:]] + [save.time for save in committed[-1:]]
             signs += [self._pulse["time"]] if self._pulse.get("attempt") == attempt.number else []
         return Launch(
             number=attempt.number,

@@ -6,7 +6,6 @@ from collections import Counter
 import jinja2
 
 from campaign.base.disk import Record
-from campaign.base.durations import format_duration
 from campaign.report.goodput import PARTS
 from campaign.report.page import words
 from campaign.report.page.chart import loss_chart
@@ -31,7 +30,7 @@ def render(summary: Record) -> str:
     environment.filters |= {
         "clock": words.clock,
         "counted": words.count,
-        "duration": format_duration,
+        "duration": words.duration,
         "hosts": words.hosts,
         "hours": words.hours,
         "percentages": words.percentages,

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from campaign.base.disk import Record
-from campaign.base.durations import format_duration
 from campaign.report.page import words
 from campaign.report.page.axes import Pin, Scale, Tick, pins
 
@@ -73,10 +72,10 @@ def _lane(name: str, stage: Record, scale: Scale) -> Lane:
 def _job_bars(job: Record, scale: Scale) -> Iterator[Bar]:
     name = f"job {job['id'] or '?'}"
     if job["queued"]:
-        waited = format_duration(job["account"]["queue_wait_s"])
+        waited = words.duration(job["account"]["queue_wait_s"])
         yield _bar(scale, job["queued"][0], job["queued"][1], "queued", title=f"{name} waited {waited}.")
     if job["started"] is not None:
-        lasted = format_duration(job["ended"] - job["started"])
+        lasted = words.duration(job["ended"] - job["started"])
         title = f"{name}: {words.count(job['nodes'], 'node')} for {lasted}. {job['reason']}"
         yield _bar(scale, job["started"], job["ended"], "job", name, words.shorten(title, 300))
 

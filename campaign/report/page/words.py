@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
+from campaign.base.durations import format_duration
 from campaign.report.goodput import PARTS
 from campaign.report.page.summary import HOUR
 
@@ -16,6 +17,12 @@ def clock(moment: float, layout: str = "%Y-%m-%d %H:%M:%S") -> str:
         return time.strftime(layout, time.localtime(moment))
     except (OverflowError, OSError, ValueError):
         return "?"
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units."""
+    grain = 3600 if seconds >= 2 * 86400 else 60 if seconds >= 3600 else 0.1
+    return format_duration(round(seconds / grain) * grain)
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
