@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from campaign.chain.fanout import declare_runs_per_checkpoint
+from campaign.chain.notify import announce
 from campaign.chain.submit import add_link, update_exclusions, withdraw
 from campaign.chain.survey import Survey, survey
 from campaign.journal.declarations import Declaration
@@ -111,7 +112,7 @@ class _Tender:
         working = any(map(self.is_working, links))
         self.drop_useless(links, working)
         if reason := futility(self.barren_jobs(declared), declared.stage):
-            state.record("failed", declared, reason=reason)
+            announce(state, declared, "failed", reason=reason)
             return
         if any(self.info(link).state == "unknown" and link.fate != "withdrawn" for link in links):
             self.report.unanswered = True
@@ -167,7 +168,7 @@ class _Tender:
         self.report.unanswered |= kind == "unanswered"
         # What a compute node is refused, a login node may be granted, so only the latter's refusal is final.
         if kind == "refused" and alone and not live and self.own is None:
-            self.state.record("failed", declared, reason=f"The scheduler refused its job: {link.error}")
+            announce(self.state, declared, "failed", reason=f"The scheduler refused its job: {link.error}")
         return False
 
     def too_soon(self, links: list[Link]) -> bool:

@@ -48,7 +48,7 @@ class NodePool:
         wanted = self._post.declared.stage.nodes
         self.active, self.spares = split_hosts(usable, wanted, self.suspicion, self.active, self._benched)
         self._benched = ()
-        left_out = [host for host in self._fleet.machine.hosts if host not in set(usable)]
+        left_out = sorted(set(self._fleet.machine.hosts).difference(usable))
         why = "; ".join(f"{host} {self._unfit.get(host, 'is excluded')}" for host in left_out[:3])
         self.shortage = f"Only {len(usable)} of the {self.fewest} nodes that it needs are usable: {why}."
         return len(usable) >= self.fewest

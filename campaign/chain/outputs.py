@@ -36,3 +36,7 @@ def commit_outputs(post: Post, step: int | None, provenance: Record) -> None:
     lease.check()
     seal_outputs(outputs, lease.staging / "sealed", provenance)
     lease.commit(lease.staging / "sealed", post.state.run.outputs(stage.name, post.declared.generation))
+    post.record(
+        "done",
+        outputs={name: str(output.path) for name, output in post.state.outputs_of(post.declared).items()},
+    )

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from campaign.chain.notify import announce
 from campaign.journal.declarations import Declaration
 from campaign.journal.lease import Lease
 from campaign.journal.state import State
@@ -30,7 +31,7 @@ class Post:
     forwards_signals: bool = False  # where no scheduler signals the ranks itself
 
     def record(self, kind: str, /, **fields: object) -> None:
-        self.state.record(kind, self.declared, link=self.link, job=self.job, **fields)
+        announce(self.state, self.declared, kind, link=self.link, job=self.job, **fields)
 
     def checkpoint_interval(self, save_seconds: float | None = None) -> float:
         """From the failures of the whole campaign, and the cost of a save now or in the latest attempt."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from campaign.base.disk import Record, read_record
 from campaign.chain.advance import advance
+from campaign.chain.notify import announce
 from campaign.chain.submit import cancel
 from campaign.chain.succession import close_open_attempt, release_successor
 from campaign.chain.survey import survey
@@ -41,7 +42,7 @@ def rescue(run: RunDir, stage: str, number: int, witness: str, lost: str | None)
         lasts = declared.stage.exclude_for
         evidence = [f"{witness} heard neither the supervisor nor the agent on {lost}"]
         details = {"reason": reason, "evidence": evidence, "until": lasts and time.time() + lasts}
-        state.record("host", declared, host=lost, verdict="exclude", link=number, job=link.job, **details)
+        announce(state, declared, "host", host=lost, verdict="exclude", link=number, job=link.job, **details)
     close_open_attempt(state, stage, None, lost)
     state.record("job-left", declared, link=number, kind="short", reason=reason)
     advance(state, [stage], own=link)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from campaign.artifacts import layouts
 from campaign.base.disk import scratch_name
 from campaign.base.errors import BadInput
+from campaign.chain.notify import announce
 from campaign.chain.retention import set_aside
 from campaign.chain.survey import survey
 from campaign.journal.declarations import Declaration
@@ -62,8 +63,8 @@ def order_rollback(state: State, name: str, step: int) -> int | None:
     reached = max([step, *generation.checkpoints])
     details = {"trusted": step, "origin_step": None, "host": None, "replay": False, "skip": None}
     reason = f"Rolled back by {current_user()}."
-    state.record(
-        "rollback", declared, step=reached, to_step=step, reason=reason, by=current_user(), **details
+    announce(
+        state, declared, "rollback", step=reached, to_step=step, reason=reason, by=current_user(), **details
     )
     give_order(state.run.orders, "rollback", [name])  # jobs watch the orders, and not the journal
     return resume

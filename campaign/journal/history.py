@@ -1,5 +1,6 @@
 """What has happened, as a pure fold over the journal's events."""
 
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -109,7 +110,7 @@ def _started(event: Event) -> Attempt:
         revision=event["revision"],
         link=event["link"],
         job=event["job"],
-        hosts=tuple(event["hosts"]),
+        hosts=tuple(map(sys.intern, event["hosts"])),
         order=event["order"],
         started=event["time"],
         spares=tuple(event["spares"]),
@@ -137,7 +138,8 @@ def _follow_guard(stage: StageHistory, generation: Generation, event: Event) -> 
         for step in steps:
             del generation.checkpoints[step]
         generation.rollbacks.append({**event, "steps": steps, "attempt": len(stage.attempts)})
-        generation.pending_rollback = min(to_step, generation.pending_rollback or to_step)
+        pending = generation.pending_rollback
+        generation.pending_rollback = to_step if pending is None else min(to_step, pending)
         generation.open_replay = generation.rollbacks[-1] if event["replay"] else None
         generation.warning = None
         # Winning back the lost steps is progress. Going back to the start needs no checkpoint.

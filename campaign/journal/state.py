@@ -165,7 +165,10 @@ class State:
         return sorted(runs, key=lambda name: int(name.partition("@")[2]))
 
     def outputs(self, name: str) -> dict[str, Artifact]:
-        return read_outputs(self.run.outputs(name, self.declared[name].generation))
+        return self.outputs_of(self.declared[name])
+
+    def outputs_of(self, declared: Declaration) -> dict[str, Artifact]:
+        return read_outputs(self.run.outputs(declared.stage.name, declared.generation))
 
     def failure(self, name: str) -> Event | None:
         failure = self.generation(self.declared[name]).failure

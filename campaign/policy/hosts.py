@@ -25,13 +25,16 @@ def judge_hosts(history: History, orders: Orders, now: float) -> dict[str, HostR
     """Hosts with anything against them, the most recently accused first."""
     incidents = {
         host: [event for event in events if event["order"] >= orders.number("clear", host)]
-        for host, events in history.accusations.items()
+        for host, events in list(history.accusations.items())
     }
     for host, order in orders.exclusions().items():
         incidents.setdefault(host, []).append({"verdict": "exclude", "evidence": [], **order})
     healthy: defaultdict[str, list[Attempt]] = defaultdict(list)
-    for attempt in (attempt for stage in history.stages.values() for attempt in stage.attempts):
-        for host in incidents.keys() & set(attempt.hosts).difference(attempt.blame):
+    struck = {host for host, events in incidents.items() if any(event.get("weight") for event in events)}
+    for attempt in (
+        attempt for stage in list(history.stages.values()) for attempt in stage.attempts if struck
+    ):
+        for host in struck.intersection(attempt.hosts).difference(attempt.blame):
             healthy[host].append(attempt)
     records = [_judge(host, events, healthy[host], now) for host, events in incidents.items() if events]
     records.sort(key=lambda record: -record.incidents[-1]["time"])

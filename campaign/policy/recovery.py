@@ -15,6 +15,7 @@ Action = Literal["finish", "relaunch", "swap", "rollback", "handover", "stop"]
 LONGEST_BACKOFF = 60
 STORAGE_PATIENCE = 5  # times the usual backoff
 UNRELATED_AFTER = 3600  # an attempt that ran this long does not repeat the crash before it
+UNLUCKY_NODES = 256  # from this size on, several failures in a row during start-up can be chance
 
 _SOFTWARE = (Cause.SOFTWARE, Cause.DIVERGED, Cause.BAD_CHECKPOINT)
 
@@ -100,7 +101,10 @@ def _replace_hosts(bad: tuple[str, ...], situation: Situation) -> Decision:
 
 def _same_step(situation: Situation) -> list[Attempt]:
     """The latest attempts without progress that all failed at one step, if there are enough to matter."""
-    barren = situation.barren
+    barren = [attempt for attempt in situation.barren if attempt.cause != Cause.BAD_HOST]
+    has_trained = any(attempt.step is not None for attempt in situation.attempts)
+    if barren and barren[-1].step is None and has_trained and len(situation.active) >= UNLUCKY_NODES:
+        return []
     differing = (place + 1 for place, old in enumerate(barren) if old.step != barren[-1].step)
     run = barren[max(differing, default=0) :]
     return run if len(run) >= situation.limits.repeats else []

@@ -110,6 +110,7 @@ def _settings(written: StageKeys, site: Site, folder: Path) -> dict[str, Any]:
         "watchdog": {name: limit for name, limit in _given(written.watchdog).items() if limit is not None},
         "limits": _given(written.limits),
         "guard": _given(written.guard),
+        "notify": _given(written.notify),
         "signatures": [dict(signature) for signature in written.signatures],
         "drill": [dict(fault) for fault in written.drill],
     }

@@ -135,6 +135,31 @@ class GuardKeys(Written):
     check: Command = key("Your own check of a checkpoint; exit 0 means good")
 
 
+def _address(value: Any) -> str:
+    if not (address := values.line(value)).startswith(("http://", "https://", "$")):
+        raise ValueError("is not an http:// or https:// address, nor a $VARIABLE that holds one")
+    return address
+
+
+_EVENTS = {"done": "finished", "finish": "finished", "fail": "failed", "exclude": "excluded"}
+
+
+class NotifyKeys(Written):
+    synonyms: ClassVar = {"url": "webhook", "events": "on"}
+
+    command: Command = key("Gets each event as JSON on its standard input")
+    webhook: Annotated[str, reading(_address, {"type": "string"})] | None = key(
+        "Gets each event as a JSON POST"
+    )
+    on: list[Annotated[str, choice("finished", "failed", "rollback", "excluded", synonyms=_EVENTS)]] = key(
+        "The events to tell of; by default all", []
+    )
+
+    @classmethod
+    def expand(cls, scalar: Any) -> dict[str, Any] | None:
+        return {"webhook" if values.word(scalar).startswith(("http://", "https://")) else "command": scalar}
+
+
 _FAULTS = {
     **dict.fromkeys(("sigabrt", "abrt", "crash"), "abort"),
     **dict.fromkeys(("stall", "wedge"), "hang"),
@@ -225,6 +250,7 @@ class StageKeys(Written):
     )
     probe: Command = key("Your own check of a node; exit 0 means healthy")
     signatures: list[SignatureKeys] = key("Your additions to the table of log messages", [])
+    notify: NotifyKeys | None = key("A command or a webhook that is told what happens")
     drill: list[FaultKeys] = key("Failures to rehearse", [])
     restart: Annotated[str, reading(_restart, {"enum": ["cold"]})] = key("How ranks start again", "cold")
     guard: GuardKeys | None = key("When the loss is bad enough to roll back, or off")
@@ -288,6 +314,7 @@ class ProfileKeys(Written):
     site: SiteKeys | None = key("The machine")
     source: list[Line] | None = key("The paths to freeze, relative to this file")
     defaults: StageKeys | None = key("Keys for every stage")
+    notify: NotifyKeys | None = key("A command or a webhook that is told what happens in any stage")
     stages: dict[str, StageKeys] = key("The stages, by name", {})
 
 

@@ -44,7 +44,7 @@ def load_plan(file: Path, profile: str | None = None, overrides: Sequence[str] =
         campaign = overlay(campaign, _profile(campaign, profile, problems), problems)
     campaign = apply_overrides(campaign, overrides, problems)
 
-    top = problems.validate(ProfileKeys, campaign.without("site", "defaults", "stages", "profiles"))
+    top = problems.validate(ProfileKeys, campaign.without("site", "defaults", "notify", "stages", "profiles"))
     source = _source(top.source, campaign, folder, problems) if top and top.source is not None else None
     site = build_site(campaign.section("site"), folder, problems)
     if site and (lack := lacks_account(site)):
@@ -89,6 +89,7 @@ def _source(paths: list[str], campaign: Keys, folder: Path, problems: Problems) 
 def _stages(campaign: Keys, site: Site, folder: Path, problems: Problems) -> dict[str, Stage]:
     written = campaign.section("stages")
     defaults = overlay_stage(_site_defaults(site, problems), campaign.section("defaults"))
+    defaults = overlay_stage(campaign.without(*(key for key in campaign if key != "notify")), defaults)
     drafts: dict[str, Draft] = {}
     lowered: dict[str, str] = {}
     for name in written:

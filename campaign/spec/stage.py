@@ -69,6 +69,12 @@ class Guard(Model):
     check: str | tuple[str, ...] | None = None  # the user's own check of a checkpoint
 
 
+class Notify(Model):
+    command: str | tuple[str, ...] | None = None
+    webhook: str | None = None
+    on: tuple[str, ...] = ("finished", "failed", "rollback", "excluded")
+
+
 class Fault(Model):
     """One rehearsed failure. It happens once, when the log reaches `step`."""
 
@@ -117,6 +123,7 @@ class Stage(Model):
     exclude_for: float | None = None  # how long a bad host stays excluded; by default for the campaign
     probe: str | tuple[str, ...] | None = None  # the user's own check of a node
     signatures: tuple[Signature, ...] = ()
+    notify: Notify = Notify()
     drill: tuple[Fault, ...] = ()
 
     @property

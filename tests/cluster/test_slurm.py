@@ -15,8 +15,8 @@ QUICK = {"node": "6s"}  # the default of 15 s is measured in benchmarks/
 
 
 @pytest.fixture
-def slurm(project):
-    with slurm_cluster(CLUSTER_SLURMD_TIMEOUT="300") as cluster:
+def slurm(project, request):
+    with slurm_cluster(CLUSTER_SLURMD_TIMEOUT=getattr(request, "param", "300")) as cluster:
         project.use(cluster.env)
         yield cluster
         project.close()
@@ -116,24 +116,23 @@ def test_another_node_ends_a_job_whose_head_has_lost_power(project, slurm):
     assert finish(project)["excluded"] == ["sl1"]
 
 
-def test_a_cut_off_job_is_ended_before_its_successor_writes_and_commits_nothing(project):
+@pytest.mark.parametrize("slurm", ["10"], indirect=True)
+def test_a_cut_off_job_is_ended_before_its_successor_writes_and_commits_nothing(project, slurm):
     """The supervisor is frozen too, so that only the node's own look at the lease can end the old rank."""
-    with slurm_cluster() as slurm:
-        project.use(slurm.env)
-        first = train(project, "--deaf")
-        supervisor = project.supervisor()
-        old_rank = next(p for p in project.processes() if "toy.py" in p.info["cmdline"])
-        slurm.do("cut-node", "sl1")
-        os.kill(supervisor.pid, signal.SIGSTOP)
-        project.wait(lambda: project.trace("start", attempt="2"), "the successor")
-        assert not old_rank.is_running() or old_rank.status() == "zombie"
-        project.gate.touch()
-        project.until_settled()
-        os.kill(supervisor.pid, signal.SIGCONT)
-        supervisor.wait(60)
-        assert "taken over" in project.notes()
-        assert [row["job"] != first.job for row in project.trace("end")] == [True]
-        project.cli("artifacts", "verify")
+    first = train(project, "--deaf")
+    supervisor = project.supervisor()
+    old_rank = next(p for p in project.processes() if "toy.py" in p.info["cmdline"])
+    slurm.do("cut-node", "sl1")
+    os.kill(supervisor.pid, signal.SIGSTOP)
+    project.wait(lambda: project.trace("start", attempt="2"), "the successor")
+    assert not old_rank.is_running() or old_rank.status() == "zombie"
+    project.gate.touch()
+    project.until_settled()
+    os.kill(supervisor.pid, signal.SIGCONT)
+    supervisor.wait(60)
+    assert "taken over" in project.notes()
+    assert [row["job"] != first.job for row in project.trace("end")] == [True]
+    project.cli("artifacts", "verify")
 
 
 def test_doctor_and_launch(project, slurm):

@@ -45,8 +45,9 @@ def test_a_file_is_described_by_its_largest_stage(forecast, tmp_path):
     assert {shape["job"]["queue"] for shape in report["shapes"]} == {"prod"}
 
 
-def test_the_whole_machine_has_no_room_for_spares(forecast):
-    report = forecast("--nodes", 10624, "--site", "aurora", "--json")
+def test_the_whole_machine_has_no_room_for_spares(forecast, tmp_path):
+    (tmp_path / "site.yaml").write_text("extends: aurora\ndefaults: {exclude_for: forever}\n")
+    report = forecast("--nodes", 10624, "--site", tmp_path / "site.yaml", "--json")
     assert report["job"] == {"spares": 0, "walltime_s": 86400, "queue": "prod"}
     assert any("exclude_for" in warning for warning in report["warnings"])
 

@@ -58,6 +58,13 @@ def strike(fault, step):
     trace("fault", kind=kind, step=step)
     if kind == "nan":
         return True
+    if kind in ("compute", "save"):  # a long evaluation or a long save, and no fault at all
+        if kind == "save":
+            Path(os.environ["CAMPAIGN_CHECKPOINTS"], f"step-{step}").mkdir()
+        end = time.monotonic() + 90
+        while time.monotonic() < end:
+            time.sleep(1) if kind == "save" else sum(range(10**5))
+        return False
     if kind == "raise":
         raise ValueError("a scripted error")
     if kind == "exit":

@@ -36,4 +36,4 @@ node_local: /tmp
 
 node_mtbf: 3y  # an assumption, not a measurement; observed failures soon outweigh it
 defaults:
-  watchdog: {startup: 45m}  # imports and checkpoint loads are slow on thousands of ranks
+  exclude_for: 7d  # under PBS each excluded host adds a node to every request

@@ -18,4 +18,4 @@ node_local: /tmp
 
 node_mtbf: 3y  # an assumption, not a measurement; observed failures soon outweigh it
 defaults:
-  watchdog: {startup: 30m}
+  exclude_for: 7d  # the site repairs its nodes, and a campaign lasts longer than that

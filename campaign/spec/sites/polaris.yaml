@@ -35,4 +35,4 @@ node_local: /local/scratch
 
 node_mtbf: 3y  # an assumption, not a measurement; observed failures soon outweigh it
 defaults:
-  watchdog: {startup: 30m}
+  exclude_for: 7d  # under PBS each excluded host adds a node to every request

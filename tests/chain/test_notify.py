@@ -1,0 +1,49 @@
+"""Hooks get JSON, and cannot harm the run."""
+
+import http.server
+import json
+import threading
+
+from campaign.chain import notify
+from tests.support.campaigns import toy
+
+
+def test_a_command_and_a_webhook_hear_of_each_kind_of_event(project):
+    posted = []
+
+    class Webhook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_error(500)
+
+    stages = {
+        "train": toy("--fault nan:13", spares=1, probe="[ $CAMPAIGN_HOST != node1 ]"),
+        "broken": {"command": "exit 3", "limits": {"repeats": 1}, "notify": {"on": ["failed"]}},
+    }
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Webhook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        project.use({"HOOK": f"http://127.0.0.1:{server.server_port}/secret", "no_proxy": "*"})
+        project.write(stages, notify={"command": f"cat >> {project.root}/told; exit 1", "webhook": "$HOOK"})
+        status = project.run(code=1)
+        server.shutdown()
+    told = [json.loads(line) for line in (project.root / "told").read_text().splitlines()]
+    events = {message["event"]: message for message in told}
+    assert sorted(told, key=lambda message: message["time"]) == sorted(
+        posted, key=lambda message: message["time"]
+    )
+    assert (len(told), events["excluded"]["host"], events["rollback"]["to_step"]) == (4, "node1", 12)
+    assert events["finished"]["outputs"] == status["stages"]["train"]["outputs"]
+    assert "exited with code 3" in events["failed"]["reason"]
+    assert "secret" not in project.notes()
+
+
+def test_a_hook_that_hangs_holds_nothing_up_and_is_ended(project, monkeypatch, capfd):
+    project.write({"train": toy("--steps 1", notify={"command": "sleep 600", "on": ["failed"]})})
+    project.run()
+    monkeypatch.setattr(notify, "HOOK_SECONDS", 0.5)
+    state, before = project.state(), set(threading.enumerate())
+    notify.announce(state, state.declared["train"], "failed", reason="x")
+    (delivery,) = set(threading.enumerate()) - before
+    delivery.join()
+    assert "did not finish" in capfd.readouterr().err
+    assert not project.processes()
