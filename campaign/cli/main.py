@@ -16,15 +16,18 @@ from campaign.cli import (
     check,
     doctor,
     explain,
+    forecast,
     hosts,
     init,
     launch,
     logs,
     printing,
+    remote,
     replay,
     report,
     rollback,
     run,
+    schema,
     status,
     stop,
 )
@@ -47,12 +50,15 @@ for command in (
     branch.branch,
     rollback.rollback,
     replay.replay,
+    forecast.forecast,
     report.report,
     doctor.doctor,
+    schema.schema,
 ):
     app.command()(command)
 app.add_typer(artifacts.app, name="artifacts")
 app.add_typer(hosts.app, name="hosts")
+app.add_typer(remote.app, name="remote")
 app.command()(launch.launch)
 
 
@@ -75,6 +81,8 @@ def _run(arguments: list[str]) -> tuple[int, str | None]:
     try:
         if arguments[:1] == ["launch"]:  # it takes ezpz's flags, which only argparse can read
             return launch.main(arguments[1:]), None
+        if arguments[:1] == ["remote"]:
+            remote.add_commands()
         app(arguments, prog_name="campaign")
     except SystemExit as leaving:
         return int(leaving.code or 0), None

@@ -15,7 +15,7 @@ from campaign.journal.declarations import Declaration
 from campaign.journal.state import State
 from campaign.remote.arrivals import arrival_flaw
 from campaign.remote.config import load_config
-from campaign.remote.errors import Unreachable
+from campaign.remote.errors import Refused, Unreachable
 from campaign.remote.trips import Trip, item
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Fetch:
         if kind is None:
             raise CampaignError("there is nothing at that path")
         items = [item(path, target, recursive=kind == "dir")]
-        if manifest := next((name for name in _manifest_places(path) if mover.kind(source, name)), None):
+        if manifest := _find_manifest(mover, source, path):
             items.append(item(manifest, target + SUFFIX))
         label = f"campaign {self.state.run.name} input"
         intent = {
@@ -86,7 +86,8 @@ class Fetch:
             yield f"{self.url} has to wait: {trouble}; see https://app.globus.org/activity/{trip.task}."
         failure = trouble if state == "failed" else self._commit(trip) if state == "moved" else None
         if self.arrival.exists():
-            yield f"{self.url} has arrived."
+            bare = not manifest_path(self.arrival).exists()
+            yield f"{self.url} has arrived{', with no manifest to check it against' * bare}."
         elif failure:
             self.state.refresh()
             if trip.end(failure, order=self.state.orders.last, revision=self.state.revision):
@@ -136,8 +137,16 @@ class Fetch:
         yield reason
 
 
-def _manifest_places(path: str) -> Iterator[str]:
+def _find_manifest(mover: "Mover", collection: str, path: str) -> str | None:
     """Beside an artifact, or where a run directory keeps those of its checkpoints."""
-    yield path + SUFFIX
+    places = [path + SUFFIX]
     if match := _CHECKPOINT.fullmatch(path):
-        yield f"{match[1]}/manifests{match[2] or ''}/step-{int(match[3])}.json"
+        places.append(f"{match[1]}/manifests{match[2] or ''}/step-{int(match[3])}.json")
+    for place in places:
+        try:
+            if mover.kind(collection, place):
+                return place
+        except Refused as error:
+            if error.status != 403:  # a shared folder often lies in one that is not
+                raise
+    return None

@@ -58,6 +58,18 @@ def globus_app(interactive: bool) -> globus_sdk.GlobusApp:
     return globus_sdk.UserApp(name, client_id=client or DEFAULT_CLIENT_ID, config=config)
 
 
+def log_in() -> None:
+    """For Compute and Transfer at once, whether or not the stored login still seems good."""
+    with explained("Globus Auth"):
+        app = globus_app(interactive=True)
+        for client in (globus_sdk.ComputeClientV3, globus_sdk.TransferClient):
+            client(app=app)  # adds its scopes
+        try:
+            app.login(force=True)
+        except EOFError:
+            raise LoginNeeded("the login needs a terminal, to paste a code into") from None
+
+
 @contextlib.contextmanager
 def explained(service: str) -> Iterator[None]:
     """Turns the SDK's errors into ours. Theirs hold the request, and so a token, and are dropped."""

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import globus_sdk
 
 from campaign.base.disk import Record
-from campaign.remote.errors import Refused
+from campaign.remote.errors import Refused, Unreachable
 from campaign.remote.login import explained, globus_app
 
 SERVICE = "Globus Transfer"
@@ -36,6 +36,14 @@ class Mover:
             if error.status == 404 and "Endpoint" not in error.code:
                 return None
             raise
+
+    def trouble_with(self, collection: str) -> str | None:
+        """Asks for the collection's consent, if it needs one and someone is there to give it."""
+        try:
+            self.kind(collection, "/")
+        except (Refused, Unreachable) as error:
+            return str(error)
+        return None
 
     def submission_id(self) -> str:
         with explained(SERVICE):

@@ -71,7 +71,7 @@ def begin_send(state: State, reference: str, url: str, mover: "Mover") -> Trip:
             "label": f"campaign {state.run.name} artifact",
             "source": source,
             "destination": destination,
-            "items": [item(origin, hidden, data.is_dir()), item(manifest_origin, path + SUFFIX)],
+            "items": [item(origin, hidden, data.is_dir()), item(manifest_origin, hidden + SUFFIX)],
         }
         return Trip.begin(trips, last.number + 1 if last else 1, intent, mover)
     except BaseException:
@@ -135,10 +135,14 @@ def _reveal(trip: Trip, mover: "Mover") -> str | None:
     collection, hidden, path = trip.intent["destination"], trip.intent["items"][0]["to"], trip.intent["path"]
     try:
         if mover.kind(collection, path):
-            # Either this rename has been done already, or something else has taken the path meanwhile.
+            # Either the renames have been done already, or something else has taken the path meanwhile.
             return "something else has appeared at that path" if mover.kind(collection, hidden) else None
-        mover.rename(collection, hidden, path)
+        for suffix in (SUFFIX, ""):
+            try:
+                mover.rename(collection, hidden + suffix, path + suffix)
+            except Refused:
+                if mover.kind(collection, hidden + suffix) or not mover.kind(collection, path + suffix):
+                    raise  # otherwise an earlier call has done it
     except Refused as error:
-        if error.status != 404 or not mover.kind(collection, path):
-            return str(error)
+        return str(error)
     return None

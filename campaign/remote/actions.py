@@ -1,0 +1,95 @@
+"""What a site does for each request: the same as the command of that name."""
+
+import json
+import time
+
+from campaign.base.errors import BadInput
+from campaign.chain import control
+from campaign.chain.branch import branch
+from campaign.chain.start import Changed, declare, propose_plan, require_startable
+from campaign.journal.layout import RunDir, is_run_directory
+from campaign.journal.state import State
+from campaign.remote import places
+from campaign.remote.bundle import holds, unpack
+from campaign.remote.ledger import FirstSight, GuardedOrders, Ticket
+from campaign.remote.protocol import Request
+from campaign.report.preview import preview
+from campaign.spec.load import load_plan
+from campaign.spec.requests import warnings
+
+NOTICE_SECONDS = 2  # for a running job to see an urgent stop, end its ranks and say why
+
+
+def run(request: Request, ticket: Ticket) -> tuple[State, list[str]]:
+    overrides = list(request.set)
+    landed = places.landing(request.landed) if request.landed else None
+    if request.input:
+        stage, _, slot = request.input.partition(".")
+        overrides.append(f"stages.{stage}.inputs.{slot}.from={json.dumps(str(landed), ensure_ascii=False)}")
+    directory = places.run_directory(request.model_copy(update={"set": overrides}))
+    existing = places.open_campaign(directory) if is_run_directory(directory) else None
+    sight = ticket.first_sight(FirstSight.of(existing))
+    if landed:
+        places.require_intact(landed)
+    if request.files is not None:
+        workdir, name = places.workdir(request), request.name or ""
+        if existing is None or not sight.is_outdated(existing):
+            unpack(request.files, workdir, name, directory)
+        elif not holds(workdir / name, request.files):  # it was not a twin of this request that froze them
+            raise _overtaken()
+    file = places.campaign_file(request)
+    plan = load_plan(file, request.profile, overrides)
+    preview(plan, directory)  # refuses what no job script can say
+    if existing is None:
+        require_startable(plan.stages.values())
+    proposal = propose_plan(plan, file, directory)
+    state = _guarded(State(RunDir.create(directory, plan.name), "remote"), ticket, sight)
+    try:
+        start = declare(state, proposal, request.update and not sight.is_outdated(state))
+    except Changed:
+        if request.update:
+            raise _overtaken() from None
+        raise
+    lines = [*start.changes, *start.effects]
+    if start.froze:
+        lines.append(f"Froze {file.name} and its source in {state.run.path}.")
+        lines += [f"warning: {warning}" for warning in warnings(plan)]
+    if continued := [
+        name for name in start.continued if not (state.orders.stop(name) or state.failure(name))
+    ]:
+        lines.append(f"Continuing {', '.join(continued)}.")
+    return state, lines
+
+
+def _overtaken() -> BadInput:
+    return BadInput("the campaign was changed after this request first came: send it again under a new key")
+
+
+def add_branch(request: Request, ticket: Ticket) -> tuple[State, list[str]]:
+    state = _open(request, ticket)
+    artifact = request.artifact or ""
+    if request.landed:
+        artifact = str(places.require_intact(places.landing(request.landed)))
+    like, name = request.like or "", request.branch or ""
+    added = branch(state, artifact, like, name, request.set, request.input)
+    return state, [f"Added {name}, like {like}, from {artifact}." if added else f"{name} is there already."]
+
+
+def stop(request: Request, ticket: Ticket) -> tuple[State, list[str]]:
+    state = _open(request, ticket)
+    stages = [state.declaration(name).stage.name for name in request.stages] or None
+    live = control.stop(state, stages, request.now)
+    if request.now and any(link.fate == "started" for link, _ in live):
+        time.sleep(NOTICE_SECONDS)
+        control.clear_queue(state, stages, cancel_running=True)
+    return state, [f"Stopped {', '.join(request.stages) or state.run.name}."]
+
+
+def _open(request: Request, ticket: Ticket) -> State:
+    state = places.open_campaign(places.run_directory(request))
+    return _guarded(state, ticket, ticket.first_sight(FirstSight.of(state)))
+
+
+def _guarded(state: State, ticket: Ticket, sight: FirstSight) -> State:
+    state.run.orders = GuardedOrders(state, ticket, sight)
+    return state

@@ -1,0 +1,75 @@
+"""Where on the site the things lie that a request names."""
+
+import os
+from pathlib import Path
+
+from campaign.base.errors import BadInput
+from campaign.journal.layout import RunDir, is_run_directory
+from campaign.journal.state import State
+from campaign.remote.arrivals import arrival_flaw
+from campaign.remote.config import load_config
+from campaign.remote.protocol import Place, Request
+from campaign.spec.load import load_plan
+
+WORKDIR = "~/campaigns"
+
+
+def workdir(request: Request) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(request.workdir or WORKDIR)))
+
+
+def site_path(request: Request, text: str) -> Path:
+    """A relative path starts at the request's work directory, or else where the handler runs."""
+    return (workdir(request) if request.workdir else Path.cwd()) / os.path.expanduser(text)
+
+
+def campaign_file(request: Request) -> Path:
+    if request.files is None:
+        return site_path(request, request.file or "")
+    return workdir(request) / (request.name or "") / (request.file or "")
+
+
+def run_directory(request: Request) -> Path:
+    if request.dir:
+        return site_path(request, request.dir)
+    if request.name and (request.files is not None or not request.file):
+        return workdir(request) / request.name / "runs" / request.name
+    if not request.file:
+        return _only(sorted(workdir(request).glob("*/runs/*")), workdir(request))
+    file = campaign_file(request)
+    try:
+        plan = load_plan(file, request.profile, [] if request.action == "branch" else request.set)
+    except BadInput as error:
+        if request.action == "run":
+            raise
+        try:  # a campaign can be stopped or mended while its file is being edited
+            return _only(sorted(file.parent.glob("runs/*")), file.parent)
+        except BadInput:
+            raise error from None
+    return plan.folder / "runs" / plan.name
+
+
+def _only(candidates: list[Path], where: Path) -> Path:
+    found = list(filter(is_run_directory, candidates))
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise BadInput(f"{where} holds several campaigns: name one of {', '.join(p.name for p in found)}")
+    raise BadInput(f"there is no campaign under {where}: name its run directory with --dir")
+
+
+def open_campaign(directory: Path) -> State:
+    run = RunDir(directory)
+    run.expect(run.name)
+    return State(run, "remote")
+
+
+def landing(place: Place) -> Path:
+    """Where a Flow has put what it transferred."""
+    return load_config().local_path(f"{place.id}/{place.path.lstrip('/')}")
+
+
+def require_intact(landed: Path) -> Path:
+    if flaw := arrival_flaw(landed):
+        raise BadInput(f"{landed} is not usable: {flaw}; nothing was started, so run the Flow again")
+    return landed
