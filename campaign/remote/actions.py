@@ -1,9 +1,8 @@
 """What a site does for each request: the same as the command of that name."""
 
-import json
 import time
 
-from campaign.base.errors import BadInput
+from campaign.base.errors import BadInput, CampaignError
 from campaign.chain import control
 from campaign.chain.branch import branch
 from campaign.chain.start import Changed, declare, propose_plan, require_startable
@@ -20,17 +19,19 @@ from campaign.spec.requests import warnings
 NOTICE_SECONDS = 2  # for a running job to see an urgent stop, end its ranks and say why
 
 
+def look(request: Request) -> FirstSight:
+    try:
+        directory = places.run_directory(request)
+        return FirstSight.of(places.open_campaign(directory) if is_run_directory(directory) else None)
+    except (CampaignError, OSError):
+        return FirstSight()  # if it is tried again, it cannot tell which stops have come since
+
+
 def run(request: Request, ticket: Ticket) -> tuple[State, list[str]]:
-    overrides = list(request.set)
-    landed = places.landing(request.landed) if request.landed else None
-    if request.input:
-        stage, _, slot = request.input.partition(".")
-        overrides.append(f"stages.{stage}.inputs.{slot}.from={json.dumps(str(landed), ensure_ascii=False)}")
-    directory = places.run_directory(request.model_copy(update={"set": overrides}))
+    directory, sight = places.run_directory(request), ticket.sight
     existing = places.open_campaign(directory) if is_run_directory(directory) else None
-    sight = ticket.first_sight(FirstSight.of(existing))
-    if landed:
-        places.require_intact(landed)
+    if request.landed:
+        places.verified_landing(request.landed)
     if request.files is not None:
         workdir, name = places.workdir(request), request.name or ""
         if existing is None or not sight.is_outdated(existing):
@@ -38,12 +39,12 @@ def run(request: Request, ticket: Ticket) -> tuple[State, list[str]]:
         elif not holds(workdir / name, request.files):  # it was not a twin of this request that froze them
             raise _overtaken()
     file = places.campaign_file(request)
-    plan = load_plan(file, request.profile, overrides)
+    plan = load_plan(file, request.profile, places.overrides(request))
     preview(plan, directory)  # refuses what no job script can say
     if existing is None:
         require_startable(plan.stages.values())
     proposal = propose_plan(plan, file, directory)
-    state = _guarded(State(RunDir.create(directory, plan.name), "remote"), ticket, sight)
+    state = _guarded(State(RunDir.create(directory, plan.name), "remote"), ticket)
     try:
         start = declare(state, proposal, request.update and not sight.is_outdated(state))
     except Changed:
@@ -69,7 +70,7 @@ def add_branch(request: Request, ticket: Ticket) -> tuple[State, list[str]]:
     state = _open(request, ticket)
     artifact = request.artifact or ""
     if request.landed:
-        artifact = str(places.require_intact(places.landing(request.landed)))
+        artifact = str(places.verified_landing(request.landed))
     like, name = request.like or "", request.branch or ""
     added = branch(state, artifact, like, name, request.set, request.input)
     return state, [f"Added {name}, like {like}, from {artifact}." if added else f"{name} is there already."]
@@ -86,10 +87,9 @@ def stop(request: Request, ticket: Ticket) -> tuple[State, list[str]]:
 
 
 def _open(request: Request, ticket: Ticket) -> State:
-    state = places.open_campaign(places.run_directory(request))
-    return _guarded(state, ticket, ticket.first_sight(FirstSight.of(state)))
+    return _guarded(places.open_campaign(places.run_directory(request)), ticket)
 
 
-def _guarded(state: State, ticket: Ticket, sight: FirstSight) -> State:
-    state.run.orders = GuardedOrders(state, ticket, sight)
+def _guarded(state: State, ticket: Ticket) -> State:
+    state.run.orders = GuardedOrders(state, ticket)
     return state

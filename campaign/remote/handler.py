@@ -12,7 +12,7 @@ from campaign.base.errors import CampaignError
 from campaign.chain.advance import advance
 from campaign.journal.state import State
 from campaign.remote import actions, places
-from campaign.remote.ledger import FirstSight, Ticket
+from campaign.remote.ledger import Ticket
 from campaign.remote.protocol import Request, decode, reply, validate
 from campaign.remote.transfers import tend_transfers
 from campaign.report.status import current_status, describe
@@ -39,22 +39,17 @@ def handle(raw: bytes) -> Record:
 
 def _serve(request: Request) -> Record:
     ticket = Ticket(request)
-    is_duplicate = not ticket.take()
     if not request.changes_something:
         state = places.open_campaign(places.run_directory(request))
         if request.action == "status":
             return _answer(request, current_status(state), [])
         return _answer(request, *_tend(state))
+    is_duplicate = not ticket.take(lambda: actions.look(request))
     if result := ticket.result:
         status = current_status(places.open_campaign(Path(result["dir"])))
         return _answer(request, status, ["This request was carried out before."], duplicate=True)
-    try:
-        with _without_credentials():
-            state, lines = _ACTIONS[request.action](request, ticket)
-    except CampaignError:
-        # It may be tried again. If it never found its campaign, it cannot tell which stops came after it.
-        ticket.first_sight(FirstSight())
-        raise
+    with _without_credentials():
+        state, lines = _ACTIONS[request.action](request, ticket)
     if request.action == "stop":
         status, error = current_status(state), None
     else:

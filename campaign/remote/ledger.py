@@ -8,6 +8,7 @@ if nobody has given a later one.
 
 import hashlib
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 
 from campaign.base.disk import Numbered, Record, claim, read_claim
@@ -40,30 +41,36 @@ class FirstSight:
 
 
 class Ticket:
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.id = hashlib.sha256((request.key or "").encode()).hexdigest()[:32]
-        self._folder = state_folder() / "keys" / self.id
+    """A request's key. Refuses one that has been used for something else."""
 
-    def take(self) -> bool:
-        """True for the first delivery. Refuses a key that has been used for something else."""
-        request, digest = self.request, self.request.digest()
-        record = {"key": request.key, "action": request.action, "digest": digest, "time": time.time()}
-        if request.changes_something:
-            state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            if claim(self._folder, record):
-                return True
-        known = read_claim(self._folder) if request.key else None
-        if known and known["digest"] != digest:
+    def __init__(self, request: Request) -> None:
+        self.id = hashlib.sha256((request.key or "").encode()).hexdigest()[:32]
+        self._request, self._digest = request, request.digest()
+        self._folder = state_folder() / "keys" / self.id
+        self._record = self._read()
+
+    def _read(self) -> Record | None:
+        known = read_claim(self._folder) if self._request.key else None
+        if known and known["digest"] != self._digest:
             raise BadInput(
-                f"the key {request.key!r} was used for a different request ({known['action']}): "
+                f"the key {self._request.key!r} was used for a different request ({known['action']}): "
                 "give each request a key of its own"
             )
-        return known is None
+        return known
 
-    def first_sight(self, now: FirstSight) -> FirstSight:
-        claim(self._folder / "sight", asdict(now))
-        return FirstSight(**(read_claim(self._folder / "sight") or {}))
+    def take(self, look: Callable[[], FirstSight]) -> bool:
+        """True for the first delivery."""
+        if self._record:
+            return False
+        about = {"key": self._request.key, "action": self._request.action, "digest": self._digest}
+        state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        is_first = claim(self._folder, {**about, "time": time.time(), "sight": asdict(look())})
+        self._record = self._read()
+        return is_first
+
+    @property
+    def sight(self) -> FirstSight:
+        return FirstSight(**(self._record or {}).get("sight", {}))
 
     @property
     def result(self) -> Record | None:
@@ -76,9 +83,9 @@ class Ticket:
 class GuardedOrders(Numbered):
     """A campaign's orders as one request writes them: checked and numbered in a single claim."""
 
-    def __init__(self, state: State, ticket: Ticket, sight: FirstSight) -> None:
+    def __init__(self, state: State, ticket: Ticket) -> None:
         super().__init__(state.run.orders.folder)
-        self._state, self._ticket, self._sight = state, ticket.id, sight
+        self._state, self._ticket, self._sight = state, ticket.id, ticket.sight
 
     def append(self, record: Record) -> int:
         if record["action"] not in ("stop", "continue"):

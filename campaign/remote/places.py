@@ -1,5 +1,6 @@
 """Where on the site the things lie that a request names."""
 
+import json
 import os
 from pathlib import Path
 
@@ -29,6 +30,17 @@ def campaign_file(request: Request) -> Path:
     return workdir(request) / (request.name or "") / (request.file or "")
 
 
+def overrides(request: Request) -> list[str]:
+    """Of the campaign's file. A branch's are its stage's own."""
+    if request.action == "branch":
+        return []
+    if not (request.landed and request.input):
+        return request.set
+    stage, _, slot = request.input.partition(".")
+    quoted = json.dumps(str(_landing(request.landed)), ensure_ascii=False)
+    return [*request.set, f"stages.{stage}.inputs.{slot}.from={quoted}"]
+
+
 def run_directory(request: Request) -> Path:
     if request.dir:
         return site_path(request, request.dir)
@@ -38,7 +50,7 @@ def run_directory(request: Request) -> Path:
         return _only(sorted(workdir(request).glob("*/runs/*")), workdir(request))
     file = campaign_file(request)
     try:
-        plan = load_plan(file, request.profile, [] if request.action == "branch" else request.set)
+        plan = load_plan(file, request.profile, overrides(request))
     except BadInput as error:
         if request.action == "run":
             raise
@@ -64,12 +76,13 @@ def open_campaign(directory: Path) -> State:
     return State(run, "remote")
 
 
-def landing(place: Place) -> Path:
+def _landing(place: Place) -> Path:
     """Where a Flow has put what it transferred."""
     return load_config().local_path(f"{place.id}/{place.path.lstrip('/')}")
 
 
-def require_intact(landed: Path) -> Path:
+def verified_landing(place: Place) -> Path:
+    landed = _landing(place)
     if flaw := arrival_flaw(landed):
         raise BadInput(f"{landed} is not usable: {flaw}; nothing was started, so run the Flow again")
     return landed

@@ -71,7 +71,12 @@ def test_a_key_is_good_for_one_request(project, where, idle):
     assert standing(project) == "ready"
 
 
-DEATHS = [(actions, "load_plan"), (actions, "declare"), (handler, "_tend"), (ledger.Ticket, "finish")]
+DEATHS = [
+    (handler, "_without_credentials"),
+    (actions, "declare"),
+    (handler, "_tend"),
+    (ledger.Ticket, "finish"),
+]
 
 
 def killed(monkeypatch, at, *arguments, **fields):
