@@ -1,7 +1,8 @@
-"""What a trainer may import: device set-up and a checkpointer. Needs the `train` extra."""
+"""What a trainer may import: device set-up, a checkpointer and the guard. Needs the `train` extra."""
 
 from campaign.train.checkpointer import Checkpointer, Save
 from campaign.train.errors import CheckpointFailed, CheckpointMismatch, CheckpointUnreadable
+from campaign.train.guard import Guard
 from campaign.train.runtime import Runtime, setup
 
 __all__ = [
@@ -9,6 +10,7 @@ __all__ = [
     "CheckpointMismatch",
     "CheckpointUnreadable",
     "Checkpointer",
+    "Guard",
     "Runtime",
     "Save",
     "setup",

@@ -1,10 +1,12 @@
 """When one rank thinks that it is time to save, or to leave."""
 
+import contextlib
 import math
 import os
 import signal
 import threading
 import time
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -12,6 +14,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _DEFAULT_SECONDS = 900.0
 _ASSUMED_BYTES_PER_SECOND = 50e6  # of one rank, until a save has been timed
 _EXIT_SECONDS = 2.0
+_ADVICE_SECONDS = 1.0  # between two looks at the advised interval
 
 
 class Cadence:
@@ -22,6 +25,9 @@ class Cadence:
         self._deadline = _number("CAMPAIGN_DEADLINE")
         # Only one rank looks, or a large job would flood the file system's metadata server.
         self._stop_file = os.environ.get("CAMPAIGN_STOP_FILE") if leader else None
+        self._leader = leader
+        self._advice_file = None if every_seconds else os.environ.get("CAMPAIGN_INTERVAL_FILE")
+        self._advised_at = -math.inf
         self._signalled = False
         self._handlers: dict[int, Any] = {}
         self.save_seconds = 0.0
@@ -50,7 +56,16 @@ class Cadence:
         return bool(self._every_steps and step % self._every_steps == 0)
 
     def time_is_up(self) -> bool:
-        return self._every_seconds is not None and time.monotonic() - self._last_save >= self._every_seconds
+        """The leader's clock decides for all, since only it follows the advice."""
+        if not self._leader:
+            return False
+        now = time.monotonic()
+        if self._advice_file and now - self._advised_at >= _ADVICE_SECONDS:
+            self._advised_at = now
+            with contextlib.suppress(OSError, ValueError):  # the last advice holds
+                if 0 < (seconds := float(Path(self._advice_file).read_bytes())) < math.inf:
+                    self._every_seconds = seconds
+        return self._every_seconds is not None and now - self._last_save >= self._every_seconds
 
     def should_stop(self) -> bool:
         """Call once a step: the time between calls tells whether another step and a save still fit."""

@@ -1,12 +1,12 @@
 """Asynchronous, verified checkpoints for any training loop."""
 
-import hashlib
+import functools
 import os
 import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,10 +16,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from campaign.base.errors import BadInput, CampaignError
+from campaign.train import faults
 from campaign.train.cadence import Cadence
 from campaign.train.errors import CheckpointFailed, CheckpointMismatch, CheckpointUnreadable, one_line
+from campaign.train.local import LocalCopies
+from campaign.train.probe import Probe, Trial, Unsound
 from campaign.train.ranks import Ranks, anywhere
-from campaign.train.reader import load_state
+from campaign.train.reader import Reader
 from campaign.train.shards import write_shards
 from campaign.train.snapshot import Snapshot
 from campaign.train.state import TrainingState
@@ -46,6 +49,7 @@ class Checkpointer:
                 train(step)
 
     Under a campaign, the stage's folder, resume point and retention replace `folder` and `keep`.
+    A checkpoint is committed only if it passes a probe, to which `check` and `fixed_loss` add.
     """
 
     def __init__(
@@ -59,10 +63,16 @@ class Checkpointer:
         every_seconds: float | None = None,
         keep: int | None = None,
         files: Mapping[str, bytes] | None = None,
+        compare: bool = True,
+        check: Callable[[], bool] | None = None,
+        fixed_loss: Callable[[], torch.Tensor | float] | None = None,
     ) -> None:
         for name, value in (("every_steps", every_steps), ("every_seconds", every_seconds), ("keep", keep)):
             if value is not None and not value > 0:
                 raise BadInput(f"{name} must be positive, not {value}")
+        for name, function in (("check", check), ("fixed_loss", fixed_loss)):
+            if function is not None and not callable(function):
+                raise BadInput(f"{name} must be a function without arguments, not {function!r}")
         managed = _path("CAMPAIGN_CHECKPOINTS")
         if not (where := managed or folder):
             raise BadInput("Checkpointer needs folder=... outside a campaign")
@@ -71,7 +81,12 @@ class Checkpointer:
         self._store = Store(Path(where).absolute(), _path("CAMPAIGN_STAGING") if managed else None)
         self._keep = None if managed else keep
         self._files = dict(files or {})
-        self._ranks = Ranks()
+        self._model, self._ranks = model, Ranks()
+        unguarded = faults.guard_is_off()
+        self._probe = Probe(self._ranks, compare and not unguarded, check, fixed_loss)
+        self._replay_ends = {span[-1] for span in faults.steps_to_replay() if span}
+        node_local = _path("CAMPAIGN_NODE_LOCAL")
+        self._copies = LocalCopies(node_local, self._store.folder) if node_local else None
         self._cadence = Cadence(every_steps, every_seconds, leader=self._ranks.rank == 0)
         self._cadence.expect(3 * sum(_local_bytes(parameter) for parameter in model.parameters()))
         self._snapshot = Snapshot()
@@ -103,6 +118,9 @@ class Checkpointer:
             self._saved = self._load_newest()
         elif chosen := _path("CAMPAIGN_RESUME"):
             self._saved = self._load(chosen)
+        if self._copies:
+            self._copies.keep_only(self._saved)
+            self._copies.remove_expired()
         self._cadence.restart()
         return self._saved or 0
 
@@ -113,8 +131,10 @@ class Checkpointer:
         )
         if failed:
             self.wait()
-        if stop or timed or self._cadence.save_due(step):
+        if stop or timed or self._cadence.save_due(step) or step in self._replay_ends:
             self.save(step)
+        if step in self._replay_ends:
+            self.wait()  # a replay has passed only once its result has passed the probe
         if stop:
             self.close()
             self._ranks.say(f"leaving as asked; the next attempt resumes from {self._store.path(step).name}")
@@ -131,8 +151,9 @@ class Checkpointer:
         if anywhere([self._failure is not None])[0]:
             self.wait()
         self._snapshot.take(self._state.capture(self._ranks.rank))
+        trial = self._probe.try_out(self._model)
         self._released = threading.Event()
-        arguments = (step, started, time.monotonic() - started, self._writer, self._released)
+        arguments = (step, trial, started, time.monotonic() - started, self._writer, self._released)
         # Not a daemon: a program that just ends still commits its last checkpoint.
         self._writer = threading.Thread(target=self._write, args=arguments, name=f"checkpoint-{step}")
         self._writer.start()
@@ -149,7 +170,7 @@ class Checkpointer:
             raise failure
 
     def close(self) -> None:
-        """Wait, then give back the buffer, the signal handlers and the process group."""
+        """Wait, then give back the buffer, the node's own disk, the signal handlers and the process group."""
         if self._closed:
             return
         self._closed = True
@@ -158,6 +179,8 @@ class Checkpointer:
         finally:
             self._cadence.close()
             self._snapshot = Snapshot()
+            if self._copies:
+                self._copies.remove()
         self._ranks.close()
 
     def __enter__(self) -> Self:
@@ -170,13 +193,17 @@ class Checkpointer:
             self._cadence.close()  # the other ranks may be anywhere, so the error must not wait for them
 
     def _load(self, path: Path) -> int:
-        record = load_state(path, self._state, self._ranks)
+        reader = Reader(path, self._ranks, self._copies)
+        reader.load_state(self._state)
+        record = self._probe.previous = reader.record
         self._cadence.save_seconds = record["write_seconds"]
         before = record["world_size"]
         resharded = (
             "" if before == self._ranks.size else f", resharded from {before} to {self._ranks.size} ranks"
         )
-        self._ranks.say(f"resumed from {path}{resharded}")
+        local, shared = (f"{count / 1e6:,.3f} MB" for count in reader.bytes_read())
+        sources = f"; read {local} from the nodes' own disks and {shared} from the shared one"
+        self._ranks.say(f"resumed from {path}{resharded}{sources if self._copies else ''}")
         return int(record["step"])
 
     def _load_newest(self) -> int | None:
@@ -201,6 +228,7 @@ class Checkpointer:
     def _write(
         self,
         step: int,
+        trial: Trial,
         started: float,
         stall: float,
         previous: threading.Thread | None,
@@ -210,50 +238,50 @@ class Checkpointer:
             if previous:
                 previous.join()
             if self._failure is None:
-                path = self._commit(step, released)
+                path = self._commit(step, trial, released)
                 seconds = self._cadence.save_seconds = time.monotonic() - started
                 self.saves.append(Save(step, path, stall, seconds))
                 self._ranks.say(f"saved {path.name} in {seconds:.2f} s; training stalled {stall:.3f} s")
         except BaseException as error:
-            self._failure = CheckpointFailed(f"{self._store.path(step)} was not saved: {one_line(error)}")
+            why = "it failed its probe: " * isinstance(error, Unsound) + one_line(error)
+            self._failure = CheckpointFailed(f"{self._store.path(step)} was not saved: {why}")
             self._failure.__cause__ = None if isinstance(error, CampaignError) else error
             self._ranks.say(str(self._failure))
         finally:
             released.set()
 
-    def _commit(self, step: int, released: threading.Event) -> Path:
+    def _commit(self, step: int, trial: Trial, released: threading.Event) -> Path:
         ranks, store, begun = self._ranks, self._store, time.monotonic()
-        ranks.each(self._snapshot.check_finite)
+        figures = self._probe.examine(step, self._snapshot, trial)
+        node_local = self._copies and functools.partial(self._copies.begin, step, self._snapshot.size)
         scratch = None
         try:
             scratch = ranks.first(lambda: store.begin(step))
-            shares = ranks.gather(
-                write_shards(self._snapshot, scratch, ranks, self._node_local(), released.set)
-            )
+            shares = ranks.gather(write_shards(self._snapshot, scratch, ranks, node_local, released.set))
             sums = {name: entry for share in shares for name, entry in share.items()}
             record = {
                 "world_size": ranks.size,
                 "torch": str(torch.__version__),
                 "write_seconds": round(time.monotonic() - begun, 3),
+                **figures,
             }
             path = ranks.first(lambda: store.commit(scratch, step, sums, record, self._files))
         except Exception:
             if scratch and ranks.rank == 0:
                 shutil.rmtree(scratch, ignore_errors=True)
+            if self._copies:
+                self._copies.keep_only(self._probe.previous.get("step"))
             store.check_lease()  # the likelier cause of a folder that vanished
             raise
+        self._probe.previous = {"step": step, **figures}
+        if self._copies:
+            self._copies.keep_only(step)
         if self._keep and ranks.rank == 0:
             try:
                 store.prune(self._keep, step)
             except OSError as error:
                 ranks.say(f"old checkpoints stay: {error}")
         return path
-
-    def _node_local(self) -> Path | None:
-        """The same folder in every attempt, so that what a killed one left is cleared."""
-        root = _path("CAMPAIGN_NODE_LOCAL")
-        owner = hashlib.sha256(os.fsencode(self._store.folder)).hexdigest()[:12]
-        return root and root / f"checkpoint-{owner}-{self._ranks.rank}"
 
 
 def _path(variable: str) -> Path | None:

@@ -50,6 +50,12 @@ class Ranks:
         dist.gather_object(value, values or None, dst=0, group=self.group)
         return values
 
+    def total(self, counts: Sequence[int]) -> list[int]:
+        summed = torch.tensor(counts, dtype=torch.int64, device="cpu")
+        if self.group is not None:
+            dist.all_reduce(summed, group=self.group)
+        return summed.tolist()
+
     def say(self, message: str) -> None:
         if self.rank == 0:
             print(f"{message}\n", end="", flush=True)  # one write, so that threads do not split the line
@@ -74,15 +80,20 @@ class Ranks:
         return value if source == self.rank else box[0]
 
 
-def anywhere(flags: Sequence[bool]) -> list[bool]:
-    """Which flags are set on any rank. Runs on the training group, whose all-reduce scales best."""
+def everywhere(values: Sequence[float], operation: Any) -> list[float]:
+    """Each value, reduced over the ranks. Runs on the training group, whose all-reduce scales best."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
-        return list(flags)
+        return list(values)
     on_host = "gloo" in dist.get_backend_config()
     device = None if on_host else torch.accelerator.current_accelerator()
-    votes = torch.tensor(flags, dtype=torch.int32, device=device or "cpu")
-    dist.all_reduce(votes, dist.ReduceOp.MAX)
-    return [bool(vote) for vote in votes.tolist()]
+    reduced = torch.tensor(values, dtype=torch.float32, device=device or "cpu")
+    dist.all_reduce(reduced, operation)
+    return reduced.tolist()
+
+
+def anywhere(flags: Sequence[bool]) -> list[bool]:
+    """Which flags are set on any rank."""
+    return [bool(vote) for vote in everywhere(flags, dist.ReduceOp.MAX)]
 
 
 def first_cause(error: CheckpointException) -> tuple[int, BaseException]:

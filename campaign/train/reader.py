@@ -3,81 +3,132 @@
 import contextlib
 import errno
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import state_dict_loader
-from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 
 from campaign.artifacts.checksums import COMPLETE, OWN_SUMS, Sums, find_damage
 from campaign.base.disk import FORMAT, Record, read_record
 from campaign.base.errors import CampaignError
 from campaign.train.errors import CheckpointMismatch, CheckpointUnreadable, one_line
-from campaign.train.ranks import Ranks, first_cause
+from campaign.train.local import LocalCopies
+from campaign.train.ranks import Ranks
 from campaign.train.state import MODEL, TrainingState, check_fit, rank_key, unpack
 from campaign.train.store import BOOKKEEPING, METADATA
 
+_SHARD = ".distcp"
 _DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO)
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "not enough memory")
 
 
-def verify(path: Path, ranks: Ranks) -> Record:
-    """Hash every file, a share on each rank, and return the bookkeeping."""
+class Reader:
+    """One checkpoint, of which nothing is read before it is hashed. All ranks make every call together.
 
-    def my_share() -> None:
-        with _blaming(path):
-            share = dict(sorted(sums.items())[ranks.rank :: ranks.size])
-            if damage := find_damage(path, share):
-                raise CheckpointUnreadable(f"{path}: {damage}")
+    A rank reads a shard from its node's own disk if a true copy lies there, and else from `path`.
+    """
 
-    sums = ranks.first(lambda: _read_sums(path))
-    ranks.each(my_share)
-    return cast(Record, ranks.first(lambda: read_record(path / BOOKKEEPING)))
+    def __init__(self, path: Path, ranks: Ranks, copies: LocalCopies | None = None) -> None:
+        self._path, self._ranks, self._copies = path, ranks, copies
+        self._sums = ranks.first(lambda: _read_sums(path))
+        self._verified: set[str] = set()
+        self._local: dict[str, Path | None] = {}
+        self._bytes_read = [0, 0]  # from the node's own disk, and from the shared one
+        self._verify([name for name in self._sums if not name.endswith(_SHARD)])
+        self.record = cast(Record, ranks.first(lambda: read_record(path / BOOKKEEPING)))
+        self._metadata = ranks.each(self._read_metadata)
 
+    def load_state(self, state: TrainingState) -> None:
+        ranks, key = self._ranks, rank_key(self._ranks.rank % self.record["world_size"])
 
-def load_state(path: Path, state: TrainingState, ranks: Ranks) -> Record:
-    def read() -> tuple[dict[str, Any], dict[str, Tensor]]:
-        with _blaming(path):
-            metadata = FileSystemReader(path).read_metadata()
-            key = rank_key(ranks.rank % record["world_size"])
-            size = cast(TensorStorageMetadata, metadata.state_dict_metadata[key]).size
-            packed = torch.empty(size, dtype=torch.uint8, device="cpu")
-            _read_into({key: packed}, path)
-        # The bytes are the ones that were saved, so what fails from here on is the program.
-        own = unpack(packed)
-        with _naming(path):
-            tensors = state.targets(own, metadata)
-        with _blaming(path):
-            _read_into(tensors, path)
-        return own, tensors
+        def allocate() -> Tensor:
+            with _blaming(self._path):
+                size = cast(TensorStorageMetadata, self._metadata.state_dict_metadata[key]).size
+                return torch.empty(size, dtype=torch.uint8, device="cpu")
 
-    record = verify(path, ranks)
-    own, tensors = ranks.each(read)
-    ranks.each(lambda: state.restore(own, tensors, same_rank=ranks.rank < record["world_size"]))
-    return record
+        def prepare() -> tuple[dict[str, Any], dict[str, Tensor]]:
+            # The bytes are the ones that were saved, so what fails from here on is the program.
+            own = unpack(packed)
+            with _naming(self._path):
+                return own, state.targets(own, self._metadata)
 
+        packed = ranks.each(allocate)
+        self._read_into({key: packed})
+        own, tensors = ranks.each(prepare)
+        self._read_into(tensors)
+        ranks.each(lambda: state.restore(own, tensors, same_rank=ranks.rank < self.record["world_size"]))
 
-def load_weights(path: Path, weights: Mapping[str, Tensor], ranks: Ranks) -> None:
-    """Fill a model's state dict from a verified checkpoint."""
-
-    def read() -> None:
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Fill a model's state dict."""
         tensors = {MODEL + name: tensor for name, tensor in weights.items()}
-        with _naming(path):
-            check_fit(tensors, FileSystemReader(path).read_metadata())
-        with _blaming(path):
-            _read_into(tensors, path)
+        with _naming(self._path):
+            self._ranks.each(lambda: check_fit(tensors, self._metadata))
+        self._read_into(tensors)
 
-    ranks.each(read)
+    def bytes_read(self) -> list[int]:
+        """By all ranks: from their nodes' own disks, and from the shared one."""
+        return self._ranks.total(self._bytes_read)
 
+    def _read_metadata(self) -> Metadata:
+        with _blaming(self._path):
+            return FileSystemReader(self._path).read_metadata()
 
-def _read_into(tensors: dict[str, Tensor], path: Path) -> None:
-    # Each rank finds its own slices in the metadata, so no plan has to pass through a coordinator.
-    state_dict_loader.load(tensors, storage_reader=FileSystemReader(path), no_dist=True)
+    def _read_into(self, tensors: dict[str, Tensor]) -> None:
+        # Each rank finds its own slices in the metadata, so no plan has to pass through a coordinator.
+        planner = DefaultLoadPlanner()
+
+        def make_plans() -> dict[str, list[ReadItem]]:
+            by_file: dict[str, list[ReadItem]] = defaultdict(list)
+            with _blaming(self._path):
+                planner.set_up_planner(tensors, self._metadata)
+                for item in planner.create_local_plan().items:
+                    by_file[self._metadata.storage_data[item.storage_index].relative_path].append(item)
+                for name in by_file.keys() - self._local.keys():
+                    expected, step = self._sums[name], self.record["step"]
+                    self._local[name] = self._copies.find(step, name, expected) if self._copies else None
+            return by_file
+
+        plans = self._ranks.each(make_plans)
+        names = sorted(self._sums.keys() - self._verified)
+        wanted = self._ranks.total([name in plans and not self._local[name] for name in names])
+        self._verify([name for name, count in zip(names, wanted, strict=True) if count])
+        self._ranks.each(lambda: [self._read_file(name, items, planner) for name, items in plans.items()])
+
+    def _read_file(self, name: str, items: list[ReadItem], planner: DefaultLoadPlanner) -> None:
+        def read(folder: Path) -> None:
+            reader = FileSystemReader(folder)
+            reader.set_up_storage_reader(self._metadata, False)
+            reader.read_data(LoadPlan(items), planner).wait()
+
+        size = sum(self._metadata.storage_data[item.storage_index].length for item in items)
+        if copy := self._local[name]:
+            try:
+                read(copy.parent)
+            except Exception:  # the node's disk failed after the hash, which says nothing of the checkpoint
+                self._hash([name])
+            else:
+                self._bytes_read[0] += size
+                return
+        with _blaming(self._path):
+            read(self._path)
+        self._bytes_read[1] += size
+
+    def _verify(self, names: list[str]) -> None:
+        """Hash these files on the shared disk, a share on each rank."""
+        self._ranks.each(lambda: self._hash(sorted(names)[self._ranks.rank :: self._ranks.size]))
+        self._verified.update(names)
+
+    def _hash(self, names: list[str]) -> None:
+        with _blaming(self._path):
+            if damage := find_damage(self._path, {name: self._sums[name] for name in names}):
+                raise CheckpointUnreadable(f"{self._path}: {damage}")
 
 
 def _read_sums(path: Path) -> Sums:
@@ -113,19 +164,16 @@ def _blaming(path: Path) -> Iterator[None]:
     """Hold the checkpoint responsible for an error, unless the machine is."""
     try:
         yield
-    except (Exception, CheckpointException) as error:
-        cause = first_cause(error)[1] if isinstance(error, CheckpointException) else error
-        if not _is_damage(cause):
-            raise cause from None
-        raise CheckpointUnreadable(f"{path}: {one_line(cause)}") from None
+    except Exception as error:
+        if not _is_damage(error):
+            raise
+        raise CheckpointUnreadable(f"{path}: {one_line(error)}") from None
 
 
-def _is_damage(error: BaseException) -> bool:
+def _is_damage(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno in _DAMAGE
-    if isinstance(error, CampaignError | MemoryError | torch.OutOfMemoryError) or not isinstance(
-        error, Exception
-    ):
+    if isinstance(error, CampaignError | MemoryError | torch.OutOfMemoryError):
         return False
     device_fault = isinstance(error, getattr(torch, "AcceleratorError", ()))
     return not device_fault and not any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)

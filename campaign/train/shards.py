@@ -30,9 +30,16 @@ warnings.filterwarnings("ignore", message=r"torch\.distributed is .* assuming th
 
 
 def write_shards(
-    snapshot: Snapshot, folder: Path, ranks: Ranks, node_local: Path | None, release: Callable[[], None]
+    snapshot: Snapshot,
+    folder: Path,
+    ranks: Ranks,
+    node_local: Callable[[], Path] | None,
+    release: Callable[[], None],
 ) -> Sums:
-    """Write this rank's share durably into `folder`. `release` is called once the snapshot has been read."""
+    """Write this rank's share durably into `folder`, by way of the folder that `node_local` gives.
+
+    `release` is called once the snapshot has been read.
+    """
     writer = _Writer(folder, node_local, release)
     try:
         state_dict_saver.save(
@@ -96,6 +103,8 @@ class _HashedFiles(FileSystem):
             with file:
                 yield file
         except Exception as error:
+            with contextlib.suppress(OSError):
+                path.unlink()  # or it would keep a node's own disk full
             # torch.save buries a full disk under an assertion about its own file position.
             cause = file.error or error
             if isinstance(cause, OSError):
@@ -109,25 +118,22 @@ class _HashedFiles(FileSystem):
 
 
 class _Writer(FileSystemWriter):
-    def __init__(self, folder: Path, node_local: Path | None, release: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Path, node_local: Callable[[], Path] | None, release: Callable[[], None]
+    ) -> None:
         super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
         self.fs = self.files = _HashedFiles()
         self._folder, self._node_local, self._release = folder, node_local, release
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        local = self._node_local
-        try:
-            results = self._write_locally(plan, planner, local) if local else None
-            if local and results:
-                self._release()
-                for name in self.files.sums:
-                    shutil.copyfile(local / name, self._folder / name)
-            else:
-                results = super().write_data(plan, planner)
-                self._release()
-        finally:
-            if local:
-                shutil.rmtree(local, ignore_errors=True)
+        if written_locally := self._write_locally(plan, planner):
+            local, results = written_locally
+            self._release()
+            for name in self.files.sums:
+                shutil.copyfile(local / name, self._folder / name)
+        else:
+            results = super().write_data(plan, planner)
+            self._release()
         for name, written in self.files.sums.items():
             sync(self._folder / name)
             if (size := (self._folder / name).stat().st_size) != written["size"]:
@@ -135,14 +141,16 @@ class _Writer(FileSystemWriter):
         return results
 
     def _write_locally(
-        self, plan: SavePlan, planner: SavePlanner, local: Path
-    ) -> Future[list[WriteResult]] | None:
-        self.path = local
+        self, plan: SavePlan, planner: SavePlanner
+    ) -> tuple[Path, Future[list[WriteResult]]] | None:
+        if self._node_local is None:
+            return None
         try:
-            local.mkdir(parents=True, exist_ok=True)
-            return super().write_data(plan, planner)
-        except OSError:
-            warnings.warn(f"{local} is unusable; writing straight to the shared disk", stacklevel=1)
+            self.path = local = self._node_local()
+            return local, super().write_data(plan, planner)
+        except OSError as error:
+            message = f"the node's own disk is unusable ({error}); writing straight to the shared disk"
+            warnings.warn(message, stacklevel=1)
             return None
         finally:
             self.path = self._folder

@@ -1,7 +1,5 @@
 """A copy of this rank's shards in host memory, reused from save to save."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -9,7 +7,6 @@ from torch.distributed.tensor import DTensor
 from campaign.train.state import Captured
 
 _PINNING = ("cuda", "xpu")
-_CHECKED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Snapshot:
@@ -39,17 +36,3 @@ class Snapshot:
     @property
     def size(self) -> int:
         return sum(copy.nbytes for copy in self.copies.values())
-
-    def check_finite(self) -> None:
-        for key, copy in self.copies.items():
-            if key in self.state.learned and not _finite(
-                torch.view_as_real(copy) if copy.is_complex() else copy
-            ):
-                raise FloatingPointError(f"{key} holds NaN or infinity")
-
-
-def _finite(tensor: Tensor) -> bool:
-    if tensor.dtype not in _CHECKED or not tensor.numel():
-        return True
-    # Ten times as fast as `isfinite().all()`, and allocates nothing.
-    return all(math.isfinite(extreme) for extreme in torch.aminmax(tensor))

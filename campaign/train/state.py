@@ -1,9 +1,10 @@
 """A trainer's state as flat, named tensors, and back."""
 
+import contextlib
 import io
 import itertools
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -151,6 +152,14 @@ def _accelerator_in_use() -> Any:
     device = torch.accelerator.current_accelerator()
     module = device and torch.get_device_module(device)
     return module if module and getattr(module, "is_initialized", module.is_available)() else None
+
+
+@contextlib.contextmanager
+def same_randomness() -> Iterator[None]:
+    """Whatever is drawn inside is drawn again afterwards."""
+    state = _random_state()
+    yield
+    _restore_random(state)
 
 
 def _random_state() -> dict[str, Any]:

@@ -8,6 +8,7 @@ from campaign.spec.model import Model
 from campaign.spec.recipe import Recipe, RecipeInput
 
 _FUNCTION = r"^[^\W\d][\w.]*:[^\W\d][\w.]*$"
+_PROBE_LOSS = "Refuse a checkpoint whose loss on the first batch has risen by half since the previous one."
 EXACT_MATCH = "campaign_recipes.rewards:exact_match"
 
 
@@ -47,6 +48,7 @@ class Training(Common):
     weight_decay: float = Field(0.01, ge=0, description="AdamW's decay, on matrices only.")
     max_grad_norm: float = Field(1.0, ge=0, description="Gradients are clipped to this norm; 0 never clips.")
     activation_checkpointing: bool = Field(False, description="Recompute each layer in the backward pass.")
+    deterministic: bool = Field(False, description="Use only kernels that give the same bits in every run.")
     save_every: int | None = Field(
         None, ge=1, description="Steps between checkpoints, besides timed ones; 50 for a small model."
     )
@@ -69,6 +71,7 @@ class Pretrain(Training):
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = Field(
         None, description="Of .bin token files; by default uint16 if the vocabulary fits, else uint32."
     )
+    probe_loss: bool = Field(False, description=_PROBE_LOSS)
     skip_bad_rows: bool = Field(False, description="Log and skip a row that cannot be read.")
 
     @field_validator("config")
@@ -81,6 +84,7 @@ class Pretrain(Training):
 
 class FineTune(Training):
     steps: int = Field(729, ge=1, description="Optimizer steps.")
+    probe_loss: bool = Field(False, description=_PROBE_LOSS)
 
 
 class Sampling(Common):

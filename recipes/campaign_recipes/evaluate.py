@@ -36,7 +36,7 @@ def run(**given: Any) -> None:
             metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
         report = json.dumps(metrics | {"rows": count})
         context.ranks.first(lambda: write_text(destination, report + "\n"))
-        context.say(f"metrics {report}")
+        context.say(f"evaluation finished: {report}")  # so worded that no training loss is read from it
 
 
 def _score_all(context: Context, judge: "_Judge", count: int) -> list[float]:

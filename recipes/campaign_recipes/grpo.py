@@ -21,7 +21,7 @@ def run(**given: Any) -> None:
     arguments = Reinforce(**given)
     with started(arguments) as context:
         rounds = _Rounds(context, arguments)
-        train(context, arguments, rounds.learner, rounds.position, rounds.advance)
+        train(context, arguments, rounds.learner, rounds.position, rounds.draw, rounds.advance)
 
 
 def advantages(rewards: Tensor) -> Tensor:
@@ -56,19 +56,21 @@ class _Rounds:
         self.position = Position()
         self.learner = new_learner(context, arguments, lr=1e-6, small_lr=3e-4)
 
-    def advance(self, step: int) -> Metrics:
+    def draw(self) -> range:
+        return self.position.take(self._arguments.batch_size)
+
+    def advance(self, step: int, places: range) -> Metrics:
         arguments, layout = self._arguments, self._context.layout
         count = arguments.batch_size * arguments.group_size
         mine = layout.share(count)  # a group may span ranks, so that few prompts can occupy many
-        samples, scores = self._sample(step, mine)
+        samples, scores = self._sample(step, places, mine)
         rewards = torch.tensor(layout.total([0.0] * mine.start + scores + [0.0] * (count - mine.stop)))
         advantage = advantages(rewards.view(-1, arguments.group_size)).flatten()[mine.start : mine.stop]
         metrics = self._learn(samples, advantage.to(layout.device))
         return metrics | {"reward": rewards.mean().item(), "length": metrics["tokens"] / count}
 
-    def _sample(self, step: int, mine: range) -> tuple[list[Sample], list[float]]:
+    def _sample(self, step: int, places: range, mine: range) -> tuple[list[Sample], list[float]]:
         arguments, context, rows = self._arguments, self._context, self._rows
-        places = self.position.take(arguments.batch_size)
         indices = [rows.shuffled(places[at // arguments.group_size], arguments.seed) for at in mine]
         asked = {index: rows[index] for index in indices}
         encoded = {

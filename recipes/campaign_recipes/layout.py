@@ -27,7 +27,7 @@ class Layout:
                 f"tensor_parallel is {tensor_parallel}, which does not divide {self.world_size} ranks"
             )
         self.data_size = self.world_size // tensor_parallel
-        self.data_rank = runtime.rank // tensor_parallel
+        self.data_rank = runtime.rank // tensor_parallel  # in a replay, the loop sets another rank's
         self.shards = min(shards or self.data_size, self.data_size)
         if self.data_size % self.shards:
             raise BadInput(f"shards is {shards}, which does not divide {self.data_size} data-parallel ranks")

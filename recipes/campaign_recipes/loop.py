@@ -1,11 +1,12 @@
 """The loop that pretrain, sft and grpo share."""
 
+import functools
 import math
 import os
 import random
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,9 +16,11 @@ from campaign_recipes.catalog import Training
 from campaign_recipes.context import Context, output
 from campaign_recipes.data.encoding import Sample
 from campaign_recipes.model.export import export
+from campaign_recipes.model.policy import Policy
 from campaign_recipes.optimizer import Learner
 
 Metrics = dict[str, float]
+T = TypeVar("T")
 
 _SMALL_SAVE_EVERY = 50
 _SMALL_LOG_EVERY = 10
@@ -40,9 +43,18 @@ def imitate(learner: Learner, samples: list[Sample]) -> Metrics:
 
 
 def train(
-    context: Context, arguments: Training, learner: Learner, data: Any, advance: Callable[[int], Metrics]
+    context: Context,
+    arguments: Training,
+    learner: Learner,
+    data: Any,
+    draw: Callable[[], T],
+    learn: Callable[[int, T], Metrics],
+    fixed_batch: list[Sample] | None = None,
 ) -> None:
-    """Resume, call `advance` for each remaining step, and export. `data` holds the position in the data."""
+    """Resume, `draw` a batch and `learn` from it in each remaining step, and export.
+
+    `data` holds the position in the data. Each checkpoint is probed with this rank's `fixed_batch`.
+    """
     policy = learner.policy
     context.say(
         f"training {context.source.config.model_type} with {context.parameters:,} parameters "
@@ -56,15 +68,27 @@ def train(
         {"data": data, "threads": _Threads(context.layout.device)},
         every_steps=arguments.save_every or (_SMALL_SAVE_EVERY if context.small else None),
         files=context.ranks.each(lambda: context.source.files() if context.ranks.rank == 0 else {}),
+        fixed_loss=None if fixed_batch is None else functools.partial(_mean_loss, policy, fixed_batch),
     ) as checkpointer:
         for step in checkpointer.steps(arguments.steps):
-            _seed(arguments.seed, step, context.layout.data_rank)
-            lr = learner.begin(step)
-            log.record(step, advance(step) | {"lr": lr})
+            turn = learner.guard.begin(step)
+            context.layout.data_rank = turn.share
+            _seed(arguments.seed, step, turn.share)
+            batch = draw()
+            if not turn.skip:
+                lr = learner.begin(step)
+                log.record(step, learn(step, batch) | {"lr": lr})
+        learner.guard.close()
         # Still inside, so that a late stop signal does not cut the export short.
         dtype = torch.bfloat16 if arguments.export_precision == "bf16" else torch.float32
         export(policy.model, context.source, output("hf"), dtype, context.ranks)
     context.say(f"exported checkpoint-{arguments.steps}-hf")
+
+
+def _mean_loss(policy: Policy, samples: list[Sample]) -> float:
+    own = -sum(policy.log_probs(batch).sum().item() for batch in policy.batches(samples))
+    loss, tokens = policy.layout.total([float(own), float(sum(sample.targets for sample in samples))])
+    return loss / max(1, tokens)
 
 
 def _seed(seed: int, step: int, data_rank: int) -> None:
@@ -107,5 +131,5 @@ class _Log:
             line = f"step: {step}  " + "  ".join(f"{name}: {value:.5g}" for name, value in metrics.items())
             self._say(line + (f"  tokens/s: {self._tokens / (now - self._since):.0f}" if self._since else ""))
             self._since, self._tokens = now, 0.0
-        if not finite:
+        if not finite:  # only with the guard off; there is still nothing to go on with
             raise FloatingPointError(f"the loss or its gradient is NaN or infinite at step {step}")

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from campaign.train import Guard
 from campaign_recipes.catalog import Training
 from campaign_recipes.model.policy import Batch, Policy
 from campaign_recipes.model.tensor_parallel import Unsplit
@@ -44,10 +45,14 @@ class Learner:
         groups = [{"params": matrices}, {"params": vectors}]
         self.optimizer = torch.optim.AdamW(groups, fused=mesh is None, foreach=False)
         self._unsplit = Unsplit(policy.model, mesh) if mesh else None
+        self.guard = Guard(
+            policy.model, deterministic=arguments.deterministic, ranks_per_share=arguments.tensor_parallel
+        )
+        self._step = 0
 
     def begin(self, step: int) -> float:
         """Set this step's hyperparameters from the arguments, which beat a checkpoint's. Returns the rate."""
-        lr = self.peak_lr * schedule(self._arguments, step)
+        self._step, lr = step, self.peak_lr * schedule(self._arguments, step)
         for group, decay in zip(
             self.optimizer.param_groups, (self._arguments.weight_decay, 0.0), strict=True
         ):
@@ -69,9 +74,10 @@ class Learner:
             if self._unsplit:
                 self._unsplit.reconcile_gradients()
             norm = self._clip()
+        mean = self.guard.report(self._step, loss.item() * layout.data_size, norm, log=False)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return {"loss": layout.total([loss.item()])[0], "grad_norm": norm, "tokens": tokens}
+        return {"loss": mean, "grad_norm": norm, "tokens": tokens}
 
     def _clip(self) -> float:
         """`clip_grad_norm_` cannot mix gradients that lie on different meshes."""

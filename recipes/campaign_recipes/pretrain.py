@@ -1,12 +1,13 @@
 """Next-token training on a stream of packed text or tokens."""
 
+import functools
 from typing import Any
 
 from campaign_recipes.catalog import Pretrain
 from campaign_recipes.context import started
 from campaign_recipes.data.encoding import Sample
 from campaign_recipes.data.packed import Corpus, Format, Lanes
-from campaign_recipes.loop import Metrics, imitate, new_learner, train
+from campaign_recipes.loop import imitate, new_learner, train
 
 _SMALL_SEQ_LEN = 32
 
@@ -23,12 +24,19 @@ def run(**given: Any) -> None:
             context.encoder, vocabulary, arguments.text_field, arguments.token_dtype, arguments.skip_bad_rows
         )
         corpus = Corpus(context.data_files("pretrain", ("jsonl", "text", "npy", "bin")), form, count)
-        lanes = Lanes(corpus, count, layout.share(count), arguments.seed, layout.total)
         learner = new_learner(context, arguments, lr=3e-4, small_lr=3e-3)
+        new_lanes = functools.partial(Lanes, corpus, count, layout.share(count), arguments.seed, layout.total)
+        lanes, reading_as = new_lanes(), layout.data_rank
 
-        def advance(step: int) -> Metrics:
-            return imitate(
-                learner, [Sample(tokens, [True] * len(tokens)) for tokens in lanes.take(length + 1)]
-            )
+        def sequences(source: Lanes) -> list[Sample]:
+            return [Sample(tokens, [True] * len(tokens)) for tokens in source.take(length + 1)]
 
-        train(context, arguments, learner, lanes, advance)
+        def draw() -> list[Sample]:
+            nonlocal reading_as
+            if reading_as != layout.data_rank:  # on all ranks at once
+                reading_as = layout.data_rank
+                lanes.hand_over(layout.share(count))
+            return sequences(lanes)
+
+        fixed = sequences(new_lanes()) if arguments.probe_loss else None
+        train(context, arguments, learner, lanes, draw, lambda _, batch: imitate(learner, batch), fixed)

@@ -5,6 +5,7 @@ from typing import Any
 from campaign_recipes.catalog import FineTune
 from campaign_recipes.context import started
 from campaign_recipes.data import examples
+from campaign_recipes.data.encoding import Sample
 from campaign_recipes.data.rows import Position
 from campaign_recipes.loop import Metrics, imitate, new_learner, train
 
@@ -16,9 +17,15 @@ def run(**given: Any) -> None:
         position = Position()
         learner = new_learner(context, arguments, lr=2e-5, small_lr=2e-3)
 
-        def advance(step: int) -> Metrics:
-            places = position.take(arguments.batch_size)
-            mine = [rows.shuffled(places[at], arguments.seed) for at in context.layout.share(len(places))]
-            return imitate(learner, [context.lesson(rows, index, rows[index]) for index in mine])
+        def draw() -> range:
+            return position.take(arguments.batch_size)
 
-        train(context, arguments, learner, position, advance)
+        def lessons(places: range) -> list[Sample]:
+            mine = [rows.shuffled(places[at], arguments.seed) for at in context.layout.share(len(places))]
+            return [context.lesson(rows, index, rows[index]) for index in mine]
+
+        def learn(step: int, places: range) -> Metrics:
+            return imitate(learner, lessons(places))
+
+        fixed = lessons(range(arguments.batch_size)) if arguments.probe_loss else None
+        train(context, arguments, learner, position, draw, learn, fixed)

@@ -134,6 +134,11 @@ class Lanes:
     def take(self, length: int) -> list[list[int]]:
         return [self._read(lane, length) for lane in self._mine]
 
+    def hand_over(self, mine: range) -> None:
+        """Go on with other lanes, from where their readers stopped. All ranks have to call this together."""
+        state = self.state_dict()
+        self._blocks, self._used, self._mine, self._open = state["blocks"], state["used"], mine, {}
+
     def state_dict(self) -> dict[str, Any]:
         """Every lane's position. All ranks have to call this together."""
         flat = [0] * (2 * self._count)

@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from campaign.base.errors import BadInput
-from campaign.train import CheckpointUnreadable, reader
+from campaign.train import CheckpointUnreadable
 from campaign.train.ranks import Ranks
+from campaign.train.reader import Reader
 from campaign.train.store import METADATA
 
 WEIGHTS = "model.safetensors"
@@ -34,8 +35,7 @@ def load(model: Any, folder: Path, ranks: Ranks) -> None:
     targets = own_weights(model)
     try:
         if (folder / METADATA).exists():
-            reader.verify(folder, ranks)
-            reader.load_weights(folder, targets, ranks)
+            Reader(folder, ranks).load_weights(targets)
         else:
             ranks.each(lambda: _load_hugging_face(targets, model.base_model_prefix, folder))
     except (CheckpointUnreadable, SafetensorError) as error:

@@ -1,0 +1,75 @@
+"""Copies of the newest checkpoint's shards on a node's own disk."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import stat
+import time
+from pathlib import Path
+
+from campaign.artifacts.checksums import FileSum, sum_file
+
+_PREFIX = "campaign-shards-"
+_EXPIRY = "expires-"  # and the job's deadline; an empty file, so that a kill cannot tear it
+_ROOM = 3  # the last copy stays during a save only if the new one fits this many times
+
+
+class LocalCopies:
+    """One folder for a stage's ranks on a node, with a `step-N` for each checkpoint that it holds part of.
+
+    Nothing here is trusted before it is hashed, and no failure here fails a save or a load.
+    """
+
+    def __init__(self, root: Path, store: Path) -> None:
+        # The host tells the local site's virtual nodes apart.
+        owner = os.fsencode(f"{os.getuid()} {os.environ.get('CAMPAIGN_HOST')} {store}")
+        self.folder = root / f"{_PREFIX}{hashlib.sha256(owner).hexdigest()[:16]}"
+
+    def begin(self, step: int, size: int) -> Path:
+        """Where a rank is to write its `size` bytes. Raises OSError if the disk is of no use."""
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not _is_private(self.folder):
+            raise PermissionError(f"{self.folder} is not this user's alone")
+        if deadline := os.environ.get("CAMPAIGN_DEADLINE"):
+            (self.folder / f"{_EXPIRY}{float(deadline):.0f}").touch()
+        if shutil.disk_usage(self.folder).free < _ROOM * size * int(os.environ.get("LOCAL_WORLD_SIZE") or 1):
+            self.keep_only(step)
+        self._path(step).mkdir(exist_ok=True)
+        return self._path(step)
+
+    def find(self, step: int, name: str, expected: FileSum) -> Path | None:
+        """This node's copy of a file, if it is the very one that was committed."""
+        copy = self._path(step) / name
+        with contextlib.suppress(OSError):
+            fits = _is_private(self.folder) and copy.stat().st_size == expected["size"]
+            if fits and sum_file(copy) == expected:
+                return copy
+        return None
+
+    def keep_only(self, step: int | None) -> None:
+        with contextlib.suppress(OSError):
+            for path in list(self.folder.glob("step-*")) if _is_private(self.folder) else ():
+                if step is None or path != self._path(step):
+                    shutil.rmtree(path, ignore_errors=True)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def remove_expired(self) -> None:
+        """What this user's killed jobs have left here, once their deadline has passed."""
+        for folder in self.folder.parent.glob(f"{_PREFIX}*"):
+            with contextlib.suppress(OSError, ValueError):
+                if folder != self.folder and _is_private(folder):
+                    ends = (int(mark.name.removeprefix(_EXPIRY)) for mark in folder.glob(f"{_EXPIRY}*"))
+                    if max(ends) < time.time():
+                        shutil.rmtree(folder, ignore_errors=True)
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+
+def _is_private(folder: Path) -> bool:
+    """Shards are unpickled, and the disk may be everyone's /tmp."""
+    status = folder.lstat()
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022
