@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -37,6 +38,27 @@ def test_events_are_ordered_by_what_their_writer_had_read(tmp_path):
     second.read_new()
     second.append({"event": "effect", "time": 0})
     assert [event["event"] for event in Journal(tmp_path).read_new()] == ["cause", "effect"]
+
+
+@given(steps=st.lists(st.lists(st.integers(1, 3), max_size=12), max_size=4), block=st.integers(1, 400))
+def test_files_read_in_blocks_merge_as_one_sort_would(tmp_path_factory, steps, block):
+    folder, everything = tmp_path_factory.mktemp("journal"), []
+    for writer, gaps in enumerate(steps):
+        own = [{"n": sum(gaps[: index + 1]), "event": writer} for index in range(len(gaps))]
+        (folder / f"{writer}.jsonl").write_text("".join(json.dumps({"format": 1, **e}) + "\n" for e in own))
+        everything += own
+    with mock.patch.multiple("campaign.journal.events", FIRST_BLOCK=1, BLOCK=block):
+        assert Journal(folder).read_new() == sorted(everything, key=lambda event: event["n"])
+
+
+def test_a_failed_read_loses_no_event(tmp_path):
+    Journal(tmp_path, "a").append({"event": "kept"})
+    (tmp_path / "b.jsonl").write_text('{"format": 2, "n": 2, "event": "new"}\n')
+    reader = Journal(tmp_path)
+    with pytest.raises(CampaignError, match="upgrade"):
+        reader.read_new()
+    (tmp_path / "b.jsonl").unlink()
+    assert [event["event"] for event in reader.read_new()] == ["kept"]
 
 
 @given(torn=st.binary(max_size=40))
