@@ -81,7 +81,7 @@ def _run(arguments: list[str]) -> tuple[int, str | None]:
     try:
         if arguments[:1] == ["launch"]:  # it takes ezpz's flags, which only argparse can read
             return launch.main(arguments[1:]), None
-        if arguments[:1] == ["remote"]:
+        if arguments[:1] == ["remote"] or "_CAMPAIGN_COMPLETE" in os.environ:
             remote.add_commands()
         app(arguments, prog_name="campaign")
     except SystemExit as leaving:
