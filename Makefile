@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: bench setup demo test soak lint
 
 setup: .venv/installed
 
@@ -19,6 +19,12 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup $(TESTS)
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak $(SOAK)
+
+bench: setup
+	$(BIN)/python -m benchmarks.restart $(ROWS)
 
 lint: setup
 	$(BIN)/ruff check .

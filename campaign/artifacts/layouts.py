@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from campaign.artifacts.checksums import COMPLETE
+from campaign.artifacts.series import main_series, series_of
 from campaign.base.disk import write_text
 
 _DEPTH = 4  # Lightning's default is lightning_logs/version_0/checkpoints/
@@ -20,6 +21,7 @@ _NAMES = {
 }
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")
 _UNFINISHED = re.compile(r"^[._]|tmp|temp|partial|staging", re.IGNORECASE)
+_ALIAS = re.compile(r"(checkpoint[-_])?(last|latest)(-v\d+)?(\.ckpt|\.pth?)?")
 _POINTERS = {"megatron": "latest_checkpointed_iteration.txt", "deepspeed": "latest"}
 _HF_WEIGHTS = ("*.safetensors", "*model*.bin", "pytorch_model_fsdp*", "global_step*")
 _HF_STATE = ("optimizer*", "scheduler.pt", "rng_state*.pth")
@@ -39,25 +41,31 @@ class Found:
 
 
 def scan(folder: Path, layout: str = "auto") -> list[Found]:
-    """Every checkpoint in or under `folder`, oldest first. Reads names and small text files only."""
+    """The main series of checkpoints under `folder`, oldest first. Reads names and small text files only."""
     named = sorted(_walk(folder, _DEPTH))
-    marked = any((path / COMPLETE).exists() for _, path, _ in named)
-    found: list[Found] = []
+    relative = {path: path.relative_to(folder).as_posix() for _, path, _ in named}
+    marked = {series_of(relative[path]) for path in relative if (path / COMPLETE).exists()}
+    found: dict[str, Found] = {}
+    last_whole: dict[str, Path] = {}
     for step, path, guess in named:
+        series = series_of(relative[path])
         if layout != "auto":
             kind = layout
-        elif marked and path.is_dir() and (guess == "marker" or (path / COMPLETE).exists()):
+        elif series in marked and path.is_dir() and (guess == "marker" or (path / COMPLETE).exists()):
             kind = "marker"
         elif guess == "marker" and (path / ".metadata").exists() and not (path / "meta.json").exists():
             kind = "torchtitan"  # ezpz writes meta.json, and vouches only by its marker
         else:
             kind = guess
-        before = next((old.path for old in reversed(found) if not old.flaw and old.layout == kind), None)
         try:
-            found.append(Found(step, path, kind, *_judge(kind, step, path, before)))
+            seal, flaw = _judge(kind, step, path, last_whole.get(series))
         except FileNotFoundError:
             continue  # the trainer's own clean-up
-    return found
+        found[relative[path]] = Found(step, path, kind, seal, flaw)
+        if not flaw:
+            last_whole[series] = path
+    chosen = main_series([(name, not checkpoint.flaw) for name, checkpoint in found.items()])
+    return sorted((found[name] for name in chosen), key=lambda checkpoint: checkpoint.step)
 
 
 def _walk(folder: Path, depth: int) -> Iterator[tuple[int, Path, str]]:
@@ -139,6 +147,15 @@ def point_at(checkpoint: Found) -> None:
         pointer = checkpoint.path.with_name(_POINTERS[checkpoint.layout])
         if not pointer.exists() or pointer.read_text(errors="replace").strip() != text:
             write_text(pointer, text)
+
+
+def aliases(checkpoint: Found) -> list[Path]:
+    """Such as Lightning's `last.ckpt`: what lies beside it under a name that says "the newest"."""
+    return sorted(
+        path
+        for path in checkpoint.path.parent.iterdir()
+        if _ALIAS.fullmatch(path.name) and (path.suffix or path.is_symlink() or path.is_dir())
+    )
 
 
 def point_at_nothing(removed: Found) -> None:

@@ -45,11 +45,7 @@ def assign(
         cwd=environment.workdir(state, declared),
         folder=post.lease.folder,
         next_lease=post.lease.next_path,
-        watchdog=Watchdog(
-            stage.watchdog,
-            longest_pause=max((attempt.longest_gap for attempt in earlier), default=0),
-            expects_steps=bool(stage.recipe) or any(attempt.step is not None for attempt in earlier),
-        ),
+        watchdog=Watchdog.after(earlier, stage.watchdog, is_recipe=bool(stage.recipe)),
         faults=[(index, fault) for index, fault in enumerate(stage.drill) if index not in drilled],
         drilled=list(drilled.values()),
     )

@@ -12,16 +12,20 @@ from campaign.chain.checkpoints import CheckpointKeeper
 from campaign.chain.conclusion import Aftermath
 from campaign.chain.guarding import AttemptGuard
 from campaign.chain.inputs import InputUnusable, check_inputs, input_paths
-from campaign.chain.nodes import NodePool
+from campaign.chain.nodes import NodePool, ProbeUnusable
 from campaign.chain.oversight import AttemptOversight
+from campaign.chain.packing import Packer
 from campaign.chain.post import Post
 from campaign.chain.resuming import NothingToResume, resume_point
+from campaign.chain.room import wait_for_room
+from campaign.chain.sharing import FolderInUse, claim_folder
 from campaign.chain.source import link_newcomers
 from campaign.policy.diagnosis import Cause, Diagnosis
 from campaign.policy.recovery import Decision
 from campaign.supervisor.attempt import Assignment, Attempt, Outcome
 from campaign.supervisor.fleet import Fleet
 from campaign.supervisor.launching import LauncherMissing
+from campaign.supervisor.readiness import Readiness
 
 _ENDS_THE_JOB = ("walltime", "signalled", "stopped", "superseded")
 _NO_HOSTS_FAULT = (Cause.NONE, Cause.SOFTWARE, Cause.BAD_CHECKPOINT)
@@ -53,6 +57,7 @@ class AttemptLoop:
         self._descent: Record = {}
         self._probe_next = True
         self._last_code = 1
+        self._packer, self._readiness = Packer(post, self._must_leave), Readiness(fleet, post.log.note)
 
     def run(self, fence_first: bool) -> Departure:
         """`fence_first`: the lease's last holder did not promise that its ranks are gone."""
@@ -69,8 +74,14 @@ class AttemptLoop:
                 post.lease = post.lease.succeed(post.lease.holder)
                 post.lease.clear_abandoned()
                 delay = result if self.clean else max(result, self._fleet.fence_seconds)
-        except (NothingToResume, InputUnusable, LauncherMissing) as error:
+        except (NothingToResume, InputUnusable, LauncherMissing, FolderInUse, ProbeUnusable) as error:
             return self._fail(str(error))
+        finally:
+            self._readiness.close()
+
+    def _must_leave(self) -> bool:
+        self._fleet.hub.vouch()
+        return self._post.reason_to_leave() is not None
 
     def _fail(self, reason: str) -> Departure:
         self._post.lease.check()
@@ -92,6 +103,7 @@ class AttemptLoop:
             self._inputs, self._descent = inputs, check_inputs(post.state, post.declared.stage, inputs)
         keeper = CheckpointKeeper(post, self._descent)
         keeper.folder.mkdir(parents=True, exist_ok=True)
+        claim_folder(post.state, post.declared.stage, lambda: post.reason_to_leave() is not None)
         link_newcomers(post.state.run, post.declared)
         enough = pool.choose(probe=self._probe_next)
         if leaving := self._pause(0):
@@ -101,14 +113,20 @@ class AttemptLoop:
         resume = resume_point(post, keeper)
         guard = AttemptGuard(post, resume.step if resume else 0)
         assignment = assign(post, pool.active, inputs, resume, guard.environment())
+        pack, hosts = self._packer.pack(assignment), assignment.hosts
+        ready = self._readiness.prepare(assignment.stage, hosts, assignment.command, pack, self._must_leave)
+        assignment = replace(assignment, ready=ready)
+        if assignment.stage.pack and (leaving := self._pause(0)):
+            return leaving
         oversight = AttemptOversight(post, self._fleet, keeper, guard, assignment.number)
         self._announce(assignment, resume)
         keeper.start(lambda: guard.trusted_until)
         self.clean, self.has_launched = False, True
         try:
-            outcome = Attempt(assignment, self._fleet, post.log, oversight).run()
+            outcome = Attempt(assignment, self._fleet, post.log, oversight, self._readiness.take_remark).run()
             self.clean, self._last_code = outcome.clean, outcome.exit_code
         finally:
+            wait_for_room(post.lease.folder, post.log.note, post.signalled)
             keeper.finish()
         post.lease.check()
         oversight.write_pulse(outcome.progress, force=True)

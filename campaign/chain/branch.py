@@ -7,7 +7,8 @@ from pathlib import Path
 from campaign.base.errors import BadInput
 from campaign.chain.control import resume
 from campaign.chain.downloads import download_inputs
-from campaign.chain.inputs import require_inputs, secure_inputs
+from campaign.chain.inputs import borrow_inputs, require_inputs, secure_inputs
+from campaign.chain.sharing import refuse_shared_folder
 from campaign.journal.catalog import Ambiguous, entries, find_manifest, resolve
 from campaign.journal.state import State
 from campaign.spec.changes import describe_changes
@@ -35,12 +36,13 @@ def branch(
             if changes := describe_changes(earlier.stage, stage):
                 raise BadInput(f"there is a branch {name} already, and it differs: {'; '.join(changes)}")
             return False
-        require_inputs(stage)
+        require_inputs(stage, model)
+        refuse_shared_folder(state, stage)
         fields = {
             "stage": stage,
             "origin": "branch",
             "generation": state.last_generations.get(name, 0) + 1,
-            "downloads": download_inputs(stage, model),
+            "downloads": download_inputs(stage, model) | borrow_inputs(state, stage, model),
         }
         if state.declare({name: model.model_copy(update=fields)}, expected=revision):
             secure_inputs(state, stage)

@@ -20,7 +20,7 @@ from campaign.chain.environment import as_argv, standing_environment, workdir
 from campaign.chain.inputs import InputUnusable, hold_checkpoint
 from campaign.chain.post import Post
 from campaign.chain.provenance import provenance
-from campaign.chain.retention import awaited_steps, prune
+from campaign.chain.retention import PRUNED, awaited_steps, prune
 from campaign.journal.lease import Superseded
 
 CHECK_SECONDS = 1800  # for the user's own check of a checkpoint
@@ -46,6 +46,7 @@ class CheckpointKeeper:
         self._seals: dict[int, int] = {}  # when each trusted checkpoint was completed
         self._unsettled: dict[Path, Fingerprint] = {}
         self._refused: dict[Path, tuple[Fingerprint, str]] = {}
+        self._never_whole: set[int] = set()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="checkpoints", daemon=True)
 
@@ -113,8 +114,29 @@ class CheckpointKeeper:
             if not (self.folder / relative).exists():
                 post.lease.check()
                 post.record("checkpoint-lost", step=step, reason="it was deleted")
+        if self._thread.ident is not None:  # before that, the guard has not had its say
+            self._clear_doubts()
+            self._notice_unrecognised(found)
         if self.committed > before and self._trusted_until() is None:
             prune(post.state, post.declared)
+
+    def _is_doubted(self, step: int) -> bool:
+        return (until := self._trusted_until()) is not None and step > until
+
+    def _clear_doubts(self) -> None:
+        if steps := [step for step in sorted(self._generation.doubted) if not self._is_doubted(step)]:
+            self._post.lease.check()
+            self._post.record("checkpoints-cleared", steps=steps)
+            self._post.tend_chain()
+
+    def _notice_unrecognised(self, found: list[Found]) -> None:
+        """One checkpoint that is not whole is torn. Several, and no other, are of a kind that we misread."""
+        if self._generation.highest is None and not self._generation.unrecognised:
+            self._never_whole |= {checkpoint.step for checkpoint in found if checkpoint.flaw}
+            if len(self._never_whole) > 1 and found and all(checkpoint.flaw for checkpoint in found):
+                reason = f"{found[0].path.name} cannot be resumed from, as {found[0].flaw}"
+                self._post.record("checkpoints-unrecognised", reason=reason)
+                self._post.log.note(f"No checkpoint has become whole so far: {reason}.")
 
     def _is_due(self, checkpoint: Found, quiet: bool) -> bool:
         if self.is_trusted(checkpoint):
@@ -127,9 +149,10 @@ class CheckpointKeeper:
                 return False
         elif checkpoint.step in self._generation.checkpoints:
             return False  # a second folder of a step that has one
-        doubted = (until := self._trusted_until()) is not None and checkpoint.step > until
-        if doubted and awaited_steps(self._post.state, self._post.declared, [checkpoint.step]):
-            return False
+        elif self._generation.lost.get(checkpoint.step) == PRUNED and checkpoint.step < max(
+            self._generation.checkpoints, default=0
+        ):
+            return False  # somebody's own copy of it
         if quiet or checkpoint.layout == "marker":
             return True
         # Without a marker, other ranks may still be writing when the first has finished.
@@ -190,11 +213,13 @@ class CheckpointKeeper:
         post.lease.commit(
             staged, state.run.checkpoint_manifest(declared.stage.name, declared.generation, step)
         )
-        post.record("checkpoint", step=step, path=self._relative(checkpoint))
+        awaited = bool(awaited_steps(state, declared, [step]))
+        doubt = {"doubted": True} if awaited and self._is_doubted(step) else {}
+        post.record("checkpoint", step=step, path=self._relative(checkpoint), **doubt)
         self._seals[step] = sealed
         self._refused.pop(path, None)
         self._unsettled.pop(path, None)
-        if awaited_steps(state, declared, [step]):
+        if awaited or awaited_steps(state, declared, [step]):
             try:
                 hold_checkpoint(state, declared, step)
             except InputUnusable as error:

@@ -19,8 +19,9 @@ from campaign.journal.curves import read_curve
 from campaign.journal.history import Attempt
 from campaign.policy.completion import Ending, Verdict, judge_ending
 from campaign.policy.diagnosis import Diagnosis
-from campaign.policy.recovery import Decision, Situation, decide, implicated_by_recovery
+from campaign.policy.recovery import Decision, Situation, decide, exhaustion, implicated_by_recovery
 from campaign.policy.saves import infer_save_cost
+from campaign.policy.wrappers import ends_as_its_trainer
 from campaign.supervisor.attempt import Assignment, Outcome
 
 
@@ -41,11 +42,18 @@ class Aftermath:
         verdict = self._verdict()
         diagnosis, situation = verdict.diagnosis, self._situation(verdict)
         decision = verdict.decision or decide(diagnosis, situation)
-        if verdict.decision is None or (verdict.counts and decision.action == "rollback"):
+        if verdict.counts and decision.action == "rollback" and (why := exhaustion(situation)):
+            decision = replace(decision, action="stop", reason=why)
+        retries = verdict.decision is None or (verdict.counts and decision.action == "rollback")
+        if retries or decision.action == "handover":
             decision = amend(decision)
         if decision.action == "finish":
             step = max(self.keeper.trusted, default=self.outcome.progress.step)
-            commit_outputs(post, step, provenance(post.state, post.declared, self.descent))
+            if not commit_outputs(post, step, provenance(post.state, post.declared, self.descent)):
+                verdict = judge_ending(
+                    Ending(1, diagnosis, ("updated", "The stage was updated as it ended."))
+                )
+                diagnosis, decision = verdict.diagnosis, verdict.decision or decision
         self.pool.implicate(implicated_by_recovery(situation.attempts), number)
         self.pool.apply(decision, diagnosis, number)
         self._record(verdict, decision)
@@ -76,6 +84,7 @@ class Aftermath:
                 trains=bool(self.keeper.trusted) or outcome.progress.step is not None,
                 job_progressed=generation.progress_link == post.link,
                 scheduler_was_away=not outcome.launched and self.pool.await_scheduler(),
+                own_exit=ends_as_its_trainer(stage.command) and not (post.lease.folder / "crashed").exists(),
             )
         )
         finished = verdict.decision is not None and verdict.decision.action == "finish"
@@ -130,6 +139,7 @@ class Aftermath:
             counts=verdict.counts,
             step=self.outcome.progress.step,
             longest_gap=self.assignment.watchdog.longest_pause,
+            cut_pause=self.assignment.watchdog.cut_pause,
             save_stall=sum(self.stalls),
             save_cost=self._save_cost(),
         )

@@ -45,10 +45,18 @@ def clear_queue(
     return [(link, jobs[link.stage, link.number]) for link in live]
 
 
-def resume(state: State, stages: Iterable[str], updated: Sequence[str] = ()) -> list[str]:
-    """Lift stops and failures, and give those stages and the updated ones fresh budgets."""
+def resume(
+    state: State, stages: Iterable[str], updated: Sequence[str] = (), last_order: int | None = None
+) -> list[str]:
+    """Lift stops and failures, and give those stages and the updated ones fresh budgets.
+
+    A stop that came after `last_order`, when the caller started, is the later word and stays.
+    """
     state.refresh()
     unfinished = [name for name in stages if state.standing(name).state != "done"]
+    if last_order is not None:
+        later = {name for name in (*unfinished, *updated) if state.orders.number("stop", name) > last_order}
+        unfinished, updated = ([n for n in names if n not in later] for names in (unfinished, updated))
     halted = [name for name in unfinished if state.failure(name) or state.orders.stop(name)]
     if names := list(dict.fromkeys([*halted, *updated])):
         give_order(state.run.orders, "continue", names)

@@ -8,6 +8,7 @@ from campaign.base.disk import Record, read_record, write_record
 from campaign.base.errors import CampaignError
 from campaign.chain.post import Post
 from campaign.policy.diagnosis import Cause, Diagnosis
+from campaign.policy.guard.numbering import Numbering
 from campaign.policy.guard.watcher import LossGuard, Verdict
 from campaign.policy.logs.progress import Reading
 from campaign.policy.recovery import Decision
@@ -22,6 +23,7 @@ class AttemptGuard:
         self._file = post.state.run.guard_memory(post.declared.stage.name, post.declared.generation)
         self._guard = LossGuard.restore(self._settings, self._memory())
         self._guard.rewind(resumed_from)
+        self._numbering = Numbering(resumed_from)
         self._verdicts: list[Verdict] = []
         self._fallen: Verdict | None = None
         self._lock = threading.Lock()
@@ -60,9 +62,10 @@ class AttemptGuard:
             return self._guard.trusted_until
 
     def take(self, reading: Reading, newest_checkpoint: int) -> None:
-        """A loss without a step gets the lowest that it can have, so a rollback errs on the safe side."""
         with self._lock:
-            self._step = max(self._step, newest_checkpoint) + 1 if reading.step is None else reading.step
+            if self._fallen:
+                return
+            self._step = self._numbering.take(reading.step, newest_checkpoint)
             self._keep(self._guard.observe(self._step, reading.loss, reading.grad_norm))
 
     def _keep(self, verdict: Verdict | None) -> None:
@@ -115,7 +118,13 @@ class AttemptGuard:
         stopped_itself = (
             self._settings.enabled and not complete and (diagnosis.cause == Cause.DIVERGED or bool(hosts))
         )
-        if fallen := self._fallen:
+        if (
+            refused := None if complete else read_record(self.faults / "refused")
+        ):  # by our checkpointer's probe
+            step, trusted, reason = refused["step"], refused["trusted"], refused["reason"]
+            trusted = trusted if (until := self.trusted_until) is None else min(trusted, until)
+            origin_step, hosts = (origin_step, hosts) if origin_step == step else (None, set())
+        elif fallen := self._fallen:
             step, trusted, reason = fallen.step, fallen.to_step or 0, fallen.reason
         elif stopped_itself:
             until = self.trusted_until
@@ -124,6 +133,11 @@ class AttemptGuard:
                 self._step if until is None else until,
                 diagnosis.reason,
             )
+        elif complete and (ignored := self._ignored_rollback()):
+            reason = (
+                "After the rollback it finished without training, so it did not go back to CAMPAIGN_RESUME."
+            )
+            return Fall(ignored["step"], ignored["trusted"], reason)
         else:
             self.report()
             if complete:
@@ -133,7 +147,22 @@ class AttemptGuard:
         self.remember()
         alone = len(hosts) == 1 and len(self._post.state.attempts(self._post.declared)[-1].hosts) > 1
         trusted = min(trusted, origin_step - 1) if origin_step else trusted
+        newest = max(self._post.state.generation(self._post.declared).checkpoints, default=0)
+        if not (self._post.declared.stage.recipe or origin_step or refused or self._numbering.agrees(newest)):
+            step, trusted = newest + 1, self._numbering.checkpoint_before(trusted)
         return Fall(step, trusted, reason, origin_step, hosts.pop() if alone else None)
+
+    def _ignored_rollback(self) -> Record | None:
+        """The guard's last rollback, if this attempt came right after it and has logged no loss."""
+        state, declared = self._post.state, self._post.declared
+        if len(self._numbering) or declared.stage.recipe or not self._settings.enabled:
+            return None
+        *earlier, current = state.attempts(declared)
+        for last in state.generation(declared).rollbacks[-1:]:
+            follows = last["attempt"] == current.number - 1 and earlier[-1].revision == current.revision
+            if follows and not last.get("by") and any(old.step is not None for old in earlier):
+                return last
+        return None
 
     def _origin(self) -> tuple[int | None, set[str]]:
         seen: list[Record] = []
@@ -149,9 +178,8 @@ def record_rollback(post: Post, fall: Fall) -> tuple[Diagnosis, Decision]:
     stage, generation = post.declared.stage, post.state.generation(post.declared)
     continued = post.state.orders.number("continue", stage.name)
     earlier = [old for old in generation.rollbacks if old["order"] >= continued]
-    cure = remedy(
-        fall, earlier, list(generation.checkpoints), stage.guard.rollbacks, can_replay=bool(stage.recipe)
-    )
+    can_replay = bool(stage.recipe) or (post.lease.folder / "faults" / "replays").exists()  # it uses Guard
+    cure = remedy(fall, earlier, list(generation.checkpoints), stage.guard.rollbacks, can_replay)
     post.record(
         "rollback",
         step=fall.step,

@@ -27,8 +27,11 @@ class InputUnusable(CampaignError):
     pass
 
 
-def require_inputs(stage: Stage) -> None:
-    """Refuse a path that is missing, or is not what the stage says it is."""
+def require_inputs(stage: Stage, old: Declaration | None = None) -> None:
+    """Refuse a path that is missing, or is not what the stage says it is, unless `old` keeps a copy."""
+    if old:
+        kept = {name for name in old.downloads if old.stage.inputs[name] == stage.inputs.get(name)}
+        stage = stage.model_copy(update={"inputs": {n: i for n, i in stage.inputs.items() if n not in kept}})
     for name, path in missing_paths(stage).items():
         raise BadInput(f"{stage.name}: the input {name} does not exist: {path}")
     for name, source in stage.inputs.items():
@@ -48,11 +51,29 @@ def secure_inputs(state: State, stage: Stage) -> None:
         with contextlib.suppress(InputUnusable, PermissionError):  # its job says so, if it still matters then
             if source.kind == "checkpoint":
                 hold_checkpoint(state, state.declared[source.stage or ""], source.step or 0)
-            elif source.kind == "path" and (found := entry_at(Path(source.location or ""))):
+
+
+def borrow_inputs(state: State, stage: Stage, old: Declaration | None) -> dict[str, str]:
+    """Pin the checkpoints that a stage names by path, in whichever campaign. Returns the copies to read."""
+    copies: dict[str, str] = {}
+    for name, source in stage.inputs.items():
+        place = Path(source.location or "")
+        if source.kind != "path":
+            continue
+        if old and old.stage.inputs.get(name) == source:
+            copies |= {name: old.downloads[name]} if name in old.downloads else {}
+            continue
+        with contextlib.suppress(InputUnusable, PermissionError):
+            if (found := entry_at(place)) and found[1].output is None:
                 other, entry = found
-                if entry.output is None and other.run.path != state.run.path:
+                if other.run.path != state.run.path:
                     pinned = pin_name(entry.stage, entry.generation, entry.step or 0)
                     give_order(other.run.orders, "pin", [pinned], reason=f"{state.run.path} reads it")
+                held = hold_checkpoint(
+                    other, other.declared_as(entry.stage, entry.generation), entry.step or 0
+                )
+                copies |= {name: str(held)} if held.resolve() != place.resolve() else {}
+    return copies
 
 
 def input_paths(state: State, declared: Declaration) -> dict[str, Path]:

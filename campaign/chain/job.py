@@ -13,6 +13,7 @@ from campaign.base.errors import CampaignError
 from campaign.chain.advance import advance, is_outdated
 from campaign.chain.attempts import AttemptLoop, Departure
 from campaign.chain.post import Post
+from campaign.chain.room import is_full, wait_for_room
 from campaign.chain.succession import release_successor, take_lease
 from campaign.chain.survey import scheduler_of
 from campaign.chain.tending import ChainTender
@@ -43,6 +44,7 @@ class Job:
         if allocation is None:
             raise CampaignError("this is not inside a job: start a campaign with `campaign run`")
         self.allocation = allocation
+        self._wait_for_room()
         if not self.link.seal(
             "started",
             job=allocation.job,
@@ -67,12 +69,17 @@ class Job:
             self.log.note(f"Leaving: {error}.")
             return 0
         except Exception as error:
+            if is_full(error):
+                self._wait_for_room()
             traceback.print_exc()
             departure = Departure("unfinished", f"The job itself failed: {type(error).__name__}: {error}.")
         if departure.kind != "superseded":
             self._depart(departure)
             self._hand_on()
         return int(departure.kind in ("failed", "unfinished"))
+
+    def _wait_for_room(self) -> None:
+        wait_for_room(self.link.folder, self.log.note, self.signalled)
 
     def _excuse(self) -> Departure | None:
         self.state.refresh()

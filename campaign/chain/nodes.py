@@ -3,15 +3,20 @@
 import time
 from collections.abc import Collection, Sequence
 
+from campaign.base.errors import CampaignError
 from campaign.chain.environment import as_argv, standing_environment, workdir
 from campaign.chain.post import Post
 from campaign.node.probe import USER_PROBE_SECONDS
 from campaign.policy.diagnosis import Diagnosis
-from campaign.policy.hosts import judge_hosts, split_hosts
+from campaign.policy.hosts import is_the_probes_fault, judge_hosts, split_hosts
 from campaign.policy.recovery import Decision
-from campaign.supervisor.fleet import Fleet
+from campaign.supervisor.fleet import Fleet, describe_loss
 
 SCHEDULER_RETRY_SECONDS = 5
+
+
+class ProbeUnusable(CampaignError):
+    pass
 
 
 class NodePool:
@@ -71,6 +76,8 @@ class NodePool:
         fleet, hosts = self._fleet, self._usable()
         wanted = list(dict.fromkeys([*(() if fleet.machine.virtual else fleet.machine.hosts[:1]), *hosts]))
         unheard = len(fleet.unheard)
+        if lost := fleet.lost_agents(wanted):
+            self._post.log.note(describe_loss(lost))
         missing = fleet.muster(wanted, self._interrupted)
         if missing and (self.await_scheduler() or fleet.launch_failed(missing)):
             missing = fleet.muster(wanted, self._interrupted)
@@ -106,14 +113,34 @@ class NodePool:
         self._probed = True
         silent = fleet.silent(asked)
         faults = {
-            host: answers.get(host, "it did not answer")
+            host: answers.get(host, {"why": "it did not answer"})
             for host in asked
             if host in answers or host in fleet.hub.nodes()
         }
+        passed = None in faults.values()
         faults = {host: fault for host, fault in faults.items() if fault}
+        ran = {host: fault for host, fault in faults.items() if "status" in fault}
+        statuses = [fault["status"] for fault in ran.values()]
+        if ran and not passed and is_the_probes_fault(statuses, self._probe_has_passed()):
+            host, fault = next(iter(ran.items()))
+            raise ProbeUnusable(
+                f"The `probe` passes on no node, so no host is blamed. On {host}, {fault['why']}."
+            )
         systemic = len(faults) == len(asked) > 1 or (bool(silent) and fleet.is_everyone(silent, asked))
         for host, fault in faults.items():
-            self._reject(host, f"failed its probe, as {fault}", lost=host in silent, exclude=not systemic)
+            self._reject(
+                host, f"failed its probe, as {fault['why']}", lost=host in silent, exclude=not systemic
+            )
+
+    def _probe_has_passed(self) -> bool:
+        """An attempt starts only on nodes that passed, unless none of them could be asked."""
+        state, probe = self._post.state, self._post.declared.stage.probe
+        return any(
+            attempt.unheard < len(attempt.hosts)
+            and state.declared_in(attempt.revision, name).stage.probe == probe
+            for name, stage in list(state.history.stages.items())
+            for attempt in stage.attempts
+        )
 
     def _reject(self, host: str, why: str, lost: bool, exclude: bool = True) -> None:
         self._unfit[host] = why

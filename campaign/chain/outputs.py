@@ -7,6 +7,7 @@ from campaign.artifacts.types import TYPES
 from campaign.base.disk import Record
 from campaign.chain.post import Post
 from campaign.journal.lease import Lease
+from campaign.spec.changes import alters_result
 from campaign.spec.stage import Stage
 
 
@@ -26,8 +27,11 @@ def missing_output(stage: Stage, lease: Lease) -> str | None:
     return None
 
 
-def commit_outputs(post: Post, step: int | None, provenance: Record) -> None:
-    """All of them appear by one rename, which fails if a later job has taken the lease."""
+def commit_outputs(post: Post, step: int | None, provenance: Record) -> bool:
+    """All of them appear by one rename, which fails if a later job has taken the lease.
+
+    False if they come from a version of the stage that an update has replaced.
+    """
     stage, lease = post.declared.stage, post.lease
     outputs = {
         name: TYPES[stage.outputs[name].type](path, stage.name, step)
@@ -35,8 +39,13 @@ def commit_outputs(post: Post, step: int | None, provenance: Record) -> None:
     }
     lease.check()
     seal_outputs(outputs, lease.staging / "sealed", provenance)
+    post.state.refresh_orders()
+    latest = post.state.declared_as(stage.name, post.declared.generation)
+    if alters_result(stage, latest.stage):
+        return False
     lease.commit(lease.staging / "sealed", post.state.run.outputs(stage.name, post.declared.generation))
     post.record(
         "done",
         outputs={name: str(output.path) for name, output in post.state.outputs_of(post.declared).items()},
     )
+    return True

@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from campaign.base.disk import write_record, write_text
 from campaign.chain.checkpoints import CheckpointKeeper
+from campaign.chain.growth import Growth
 from campaign.chain.guarding import AttemptGuard
 from campaign.chain.post import Post
 from campaign.journal.curves import CurveWriter
 from campaign.policy.budget import grace_seconds
 from campaign.policy.logs.progress import Reading
+from campaign.policy.watchdog import PATIENCE
 from campaign.spec.changes import alters_result
 from campaign.supervisor.attempt import Interruption
 from campaign.supervisor.fleet import Fleet
@@ -21,6 +23,7 @@ SIGNALLED_SECONDS = 20  # schedulers kill soon after they warn
 UNRESPONSIVE_SECONDS = 15  # for a command that has shown no sign of being a trainer
 MOVED_ON_SECONDS = 3  # after the checkpoint that it was asked for
 LEAST_PATIENCE = 60
+STALLED_SAVE_SECONDS = 30  # without growth, once the grace period is over
 ADVICE_SECONDS = 600
 
 
@@ -39,6 +42,13 @@ class AttemptOversight:
         self._asked: tuple[Interruption, float, int] | None = None
         self._saved_since_asked: float | None = None
         self._signalled_at: float | None = None
+        self._overdue: tuple[float, int | None, int] | None = None  # since when, at which step and commit
+        outputs = post.lease.staging / "outputs"
+        self._outputs = Growth([outputs])
+        self._saves = Growth(
+            [keeper.folder, post.lease.staging],
+            lambda: [outputs, *(keeper.folder / name for name in keeper.trusted.values())],
+        )
 
     @property
     def checkpoints_committed(self) -> int:
@@ -46,7 +56,11 @@ class AttemptOversight:
 
     @property
     def saving(self) -> bool:
-        return self._keeper.saving
+        return self._keeper.saving or self._saves.unfinished
+
+    @property
+    def grew_at(self) -> float | None:
+        return max(filter(None, (self._saves.look(), self._outputs.look())), default=None)
 
     def scheduler_answers(self) -> bool:
         return self._post.scheduler_answers()
@@ -70,19 +84,17 @@ class AttemptOversight:
 
     def interruption(self, progress: Progress) -> Interruption | None:
         post = self._post
-        try:
-            found = post.reason_to_leave() or self._update()
-            if not (found and found.kind == "superseded"):
-                self._guard.report()
-                self._advise()
-        except OSError:
-            return None  # the disk is away; the nodes watch the lease, and the trainer will tell
+        found = post.reason_to_leave() or self._update()
         if found and found.kind == "superseded":
             return found
+        with contextlib.suppress(OSError):  # the disk is full or away, and the trainer will tell
+            self._guard.report()
+            self._advise()
         self._fleet.hub.vouch()
         self.write_pulse(progress)
         if self._seen != (seen := (post.state.orders.last, post.state.revision, self._keeper.committed)):
-            post.state.refresh()
+            with contextlib.suppress(OSError):
+                post.state.refresh()
             self._guard.remember()
             if seen[:2] != self._seen[:2] or post.state.has_checkpoint_readers(post.declared.stage.name):
                 post.tend_chain()
@@ -116,6 +128,8 @@ class AttemptOversight:
         new = self._post.state.declared.get(old.stage.name, old)
         if new.revision != old.revision and alters_result(old.stage, new.stage):
             return Interruption("updated", "The stage was updated.")
+        if new.source_revision > old.revision and self._keeper.trusted:
+            return Interruption("updated", "The source was updated.")
         return None
 
     def _has_had_its_time(self, interruption: Interruption, progress: Progress) -> bool:
@@ -135,12 +149,19 @@ class AttemptOversight:
             )
             if moved_on and not self.saving and now - self._saved_since_asked > MOVED_ON_SECONDS:
                 return True
-        if stage.grace is not None:
-            return now - asked_at > stage.grace
         trains = trusted or self.saving or progress.step is not None or stage.recipe
-        return now - asked_at > (
-            max(grace_seconds(stage), LEAST_PATIENCE) if trains else UNRESPONSIVE_SECONDS
-        )
+        usual = max(grace_seconds(stage), LEAST_PATIENCE) if trains else UNRESPONSIVE_SECONDS
+        overdue = now - asked_at > (usual if stage.grace is None else stage.grace)
+        return overdue and not self._is_finishing_a_save(now, progress)
+
+    def _is_finishing_a_save(self, now: float, progress: Progress) -> bool:
+        """No deadline presses, so one save that still grows may end. A command that trains on may not."""
+        self._overdue = self._overdue or (now, progress.step, self._keeper.committed)
+        since, step, committed = self._overdue
+        if progress.step != step and (self._keeper.committed > committed or not self.saving):
+            return False
+        grew_at = self._saves.look()
+        return grew_at is not None and now - grew_at < STALLED_SAVE_SECONDS and now - since < PATIENCE
 
     def write_pulse(self, progress: Progress, force: bool = False) -> None:
         """What `status` shows of a running attempt, and what tells other nodes that this one lives."""

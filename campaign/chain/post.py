@@ -1,5 +1,7 @@
 """A job at work on a stage, and its reasons to leave."""
 
+import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -45,9 +47,10 @@ class Post:
 
     def reason_to_leave(self) -> Interruption | None:
         state, stage = self.state, self.declared.stage
-        if self.lease.next_path.exists():
+        if os.path.exists(self.lease.next_path):
             return Interruption("superseded", "A later job has taken over this stage.", urgent=True)
-        state.refresh_orders()
+        with contextlib.suppress(OSError):  # the deadline comes even while the orders cannot be read
+            state.refresh_orders()
         if stop := state.orders.stop(stage.name):
             return Interruption("stopped", f"Stopped by {stop['by']}.", urgent=stop["now"])
         left, grace = self.deadline - time.time(), grace_seconds(stage)

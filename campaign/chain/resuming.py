@@ -35,12 +35,14 @@ def resume_point(post: Post, keeper: CheckpointKeeper) -> Found | None:
     carry_out_rollback(post.state, declared, post.lease, post.log.note)
     keeper.sweep(quiet=True)
     found = keeper.scan()
-    if generation.highest is None and len(found) > 1:
+    # A lone one may be a first save that was cut short, unless it was there before any attempt.
+    maybe_torn = len(found) == 1 and post.state.attempts(declared) and not generation.unrecognised
+    if generation.highest is None and found and not maybe_torn:
         hint = "have the trainer write `.complete` last, or " * (
             found[-1].layout == "marker" and bool(found[-1].flaw)
         )
         raise NothingToResume(
-            f"{keeper.folder} holds {len(found)} checkpoints and none can be trusted ({found[-1].path.name}: "
+            f"No checkpoint in {keeper.folder} can be trusted ({found[-1].path.name}: "
             f"{keeper.objection(found[-1])}), so it would start from step 0: {hint}{afresh}."
         )
     for checkpoint in reversed(found):

@@ -6,10 +6,13 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from campaign.artifacts.series import series_of
 from campaign.base.disk import scratch_name, sync
 from campaign.journal.declarations import Declaration
 from campaign.journal.state import State
 from campaign.policy.retention import expendable
+
+PRUNED = "it was pruned"
 
 
 def awaited_steps(state: State, owner: Declaration, steps: Iterable[int]) -> set[int]:
@@ -48,7 +51,9 @@ def is_pinned(state: State, stage: str, generation: int, step: int) -> bool:
 def prunable(state: State, declared: Declaration, keep: int | None = None) -> list[int]:
     """The steps that may go. `keep` takes the place of the stage's own setting."""
     state.refresh()
-    steps, settings = list(state.generation(declared).checkpoints), declared.stage.checkpoints
+    paths, settings = state.generation(declared).checkpoints, declared.stage.checkpoints
+    newest = series_of(paths[max(paths)]) if paths else None
+    steps = [step for step, path in paths.items() if series_of(path) == newest]
     needed = awaited_steps(state, declared, steps) | {
         step for step in steps if is_pinned(state, declared.stage.name, declared.generation, step)
     }
@@ -78,7 +83,7 @@ def prune(state: State, declared: Declaration, keep: int | None = None) -> list[
         if step not in prunable(state, declared, keep):
             os.rename(doomed, path)
             continue
-        state.record("checkpoint-lost", declared, step=step, reason="it was pruned")
+        state.record("checkpoint-lost", declared, step=step, reason=PRUNED)
         state.run.checkpoint_manifest(declared.stage.name, declared.generation, step).unlink(missing_ok=True)
         shutil.rmtree(doomed) if doomed.is_dir() else doomed.unlink()
         pruned.append(step)
@@ -95,7 +100,7 @@ def set_aside(state: State, declared: Declaration, step: int, path: Path, why: s
     )
     shelf.mkdir(exist_ok=True)
     names = (path.name if turn == 1 else f"{path.name}.{turn}" for turn in itertools.count(1))
-    place = next(shelf / name for name in names if not (shelf / name).exists())
+    place = next(shelf / name for name in names if not os.path.lexists(shelf / name))
     os.rename(path, place)
     sync(path.parent)
     trusted = state.generation(declared).checkpoints.get(step) == path.relative_to(folder).as_posix()

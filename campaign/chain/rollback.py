@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable
 
 from campaign.artifacts import layouts
+from campaign.artifacts.layouts import Found
 from campaign.base.disk import scratch_name
 from campaign.base.errors import BadInput
 from campaign.chain.notify import announce
@@ -34,6 +36,8 @@ def carry_out_rollback(
         )
         note(f"Set {checkpoint.path.name} aside, in {place}.")
     kept = [checkpoint for checkpoint in found if checkpoint.step <= to_step and not checkpoint.flaw]
+    lease.check()
+    _replace_aliases(state, declared, found, kept[-1] if kept else None, note)
     if kept:
         layouts.point_at(kept[-1])
     elif later:
@@ -43,6 +47,23 @@ def carry_out_rollback(
         if held.exists() and not any(state.attempts(reader) for reader in state.readers_of(stage.name, step)):
             os.rename(held, scratch_name(held))
     state.record("rolled-back", declared, count=seen)
+
+
+def _replace_aliases(
+    state: State, declared: Declaration, found: list[Found], good: Found | None, note: Callable[[str], None]
+) -> None:
+    """A trainer that resumes from `last.ckpt` would take the poison in again."""
+    for neighbour in {checkpoint.path.parent: checkpoint for checkpoint in found}.values():
+        for alias in layouts.aliases(neighbour):
+            was_link, was_folder = alias.is_symlink(), alias.is_dir()
+            place = set_aside(state, declared, found[-1].step, alias, "it may be from after the rollback")
+            note(f"Set {alias.name} aside, in {place}.")
+            if good and was_link:
+                alias.symlink_to(os.path.relpath(good.path, alias.parent))
+            elif good and was_folder == good.path.is_dir():  # a copy, since the trainer will overwrite it
+                scratch = scratch_name(alias)
+                (shutil.copytree if was_folder else shutil.copy2)(good.path, scratch)
+                os.rename(scratch, alias)
 
 
 def order_rollback(state: State, name: str, step: int) -> int | None:

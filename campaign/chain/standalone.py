@@ -1,6 +1,7 @@
 """The process and node loops with no campaign file and no chain: `campaign launch`."""
 
 import contextlib
+import itertools
 import os
 import signal
 import threading
@@ -8,6 +9,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from campaign.base.errors import BadInput
 from campaign.chain.attempts import AttemptLoop
@@ -44,6 +46,10 @@ class LaunchOptions:
     timeout: float | None = None
     auto_retry: bool = False
     retries: int | None = 0  # None for as many as make progress
+    restart: Literal["cold", "warm"] = "cold"
+    preload: tuple[str, ...] = ()
+    mpi: bool | None = None
+    pack: bool = False
     site: str | None = None
     directory: Path | None = None
 
@@ -69,6 +75,17 @@ def shape(options: LaunchOptions, available: int | None, usual_per_node: int) ->
             f"{nodes} nodes and {spares} spares are more than the {available} hosts that there are"
         )
     return nodes, per_node, spares if options.auto_retry else 0
+
+
+def without_a_chain(decision: Decision, failures: int, retries: int | None) -> Decision:
+    """No successor brings fresh hosts, so a bad host that no spare replaces is tried again."""
+    if decision.action == "handover" and not decision.exclude:
+        return Decision("stop", "`launch` does not outlive its allocation")
+    if decision.action == "handover":
+        decision = Decision("relaunch", "no spare is free", strike=decision.exclude, delay=1)
+    if decision.action != "stop" and retries is not None and failures > retries:
+        return replace(decision, action="stop", reason="no retry is left", fall_back=False)
+    return decision
 
 
 def _find_site(name: str | None) -> tuple[Site, Allocation | None]:
@@ -105,6 +122,10 @@ def _stage(
         spares=spares,
         ranks_per_node=per_node,
         walltime=walltime,
+        restart=options.restart,
+        preload=options.preload,
+        mpi=options.mpi,
+        pack=options.pack,
         watchdog=Watchdog(step=timeout, idle=timeout),
         limits=Limits() if options.auto_retry else Limits(repeats=budget, attempts=budget),
     )
@@ -161,17 +182,13 @@ def launch_command(command: Sequence[str], options: LaunchOptions) -> int:
 
     for warning in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(warning, on_signal)
-    failures = 0
+    failures = itertools.count(1)
 
-    def cap_retries(decision: Decision) -> Decision:
-        nonlocal failures
-        failures += 1
-        if decision.action != "stop" and options.retries is not None and failures > options.retries:
-            return replace(decision, action="stop", reason="no retry is left", fall_back=False)
-        return decision
+    def amend(decision: Decision) -> Decision:
+        return without_a_chain(decision, next(failures), options.retries)
 
     fleet = Fleet(Machine.of(hosts, site), post.lease.folder / "agents", stage.watchdog.node)
-    loop = AttemptLoop(post, fleet, cap_retries, steps_are_progress=True)
+    loop = AttemptLoop(post, fleet, amend, steps_are_progress=True)
     with contextlib.closing(fleet):
         departure = loop.run(fence_first=not last.released)
     if loop.clean:

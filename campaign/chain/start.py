@@ -2,19 +2,13 @@
 
 import shutil
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from campaign.base.errors import BadInput
 from campaign.chain.control import resume
-from campaign.chain.declare import (
-    Difference,
-    Proposal,
-    adopt,
-    compare,
-    consequences,
-    read_source,
-)
+from campaign.chain.declare import adopt
+from campaign.chain.difference import Difference, Proposal, compare, consequences, read_source
 from campaign.chain.inputs import require_inputs
 from campaign.journal.state import State
 from campaign.spec.stage import Plan, Stage
@@ -59,8 +53,11 @@ def require_startable(stages: Collection[Stage]) -> None:
         require_inputs(stage)
 
 
-def declare(state: State, proposal: Proposal, update: bool, remedy: str = "--update") -> Start:
+def declare(
+    state: State, proposal: Proposal, update: bool, remedy: str = "--update", last_order: int | None = None
+) -> Start:
     """Bring the disk in line with the proposal, and lift stops and failures. Submits nothing."""
+    last_order = state.orders.last if last_order is None else last_order
     while True:
         state.refresh()
         difference = compare(state, proposal)
@@ -68,15 +65,23 @@ def declare(state: State, proposal: Proposal, update: bool, remedy: str = "--upd
         start = Start(changes=[] if first else difference.lines(), effects=consequences(state, difference))
         if not update and not first and _needs_consent(proposal, difference):
             raise Changed(state.run.name, start.changes, start.effects, remedy)
-        if not (difference if update or proposal.complete else difference.added):
+        if not (difference if update or proposal.complete else difference.added or difference.moved):
             break
         if adopt(state, proposal, difference):
             start.froze = True
+            _rerun_latecomers(state, proposal, difference)
             break
     names = list(state.declared) if proposal.complete else list(proposal.stages)
     renewed = [name for name in names if name in difference.changed or (difference.source and start.froze)]
-    start.continued = resume(state, names, renewed)
+    start.continued = resume(state, names, renewed, last_order)
     return start
+
+
+def _rerun_latecomers(state: State, proposal: Proposal, difference: Difference) -> None:
+    """Stages that finished in their old version between the comparison and the new plan."""
+    late = [name for name in difference.altered if state.standing(name).state == "done"]
+    while late and not adopt(state, again := replace(proposal, rerun=late), compare(state, again)):
+        state.refresh()
 
 
 def _needs_consent(proposal: Proposal, difference: Difference) -> bool:

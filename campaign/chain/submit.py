@@ -17,8 +17,8 @@ from campaign_providers.jobs import JobRequest, SchedulerError, Unanswered
 _LONGEST_LABEL = 100
 
 
-def job_name(campaign: str, campaign_id: str, stage: str, number: int) -> str:
-    return f"{f'{campaign}.{stage}'.replace('@', '.')[:_LONGEST_LABEL]}.{number}.{campaign_id}"
+def job_name(campaign: str, tag: str, stage: str, number: int) -> str:
+    return f"{f'{campaign}.{stage}'.replace('@', '.')[:_LONGEST_LABEL]}.{number}.{tag}"
 
 
 def link_request(
@@ -53,7 +53,8 @@ def add_link(
     """Claim the link and submit its job. None if somebody else has claimed it first."""
     run, stage = state.run, declared.stage
     intent = {
-        "name": job_name(run.name, run.id, stage.name, number),
+        "name": job_name(run.name, run.tag, stage.name, number),
+        "run": str(run.path),
         "scheduler": stage.site.scheduler,
         "account": stage.site.account,
         "generation": declared.generation,

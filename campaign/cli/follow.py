@@ -17,6 +17,7 @@ from campaign.report.status import SETTLED, current_status, describe
 REFRESH_SECONDS = 0.5
 PROGRESS_LINE_SECONDS = 10
 DRAIN_SECONDS = 30
+PASSING_SECONDS = 3  # a reason that is gone by then, as between two jobs, is not worth a line
 
 
 def follow(state: State, status: Record, as_json: bool) -> Record:
@@ -82,7 +83,9 @@ class _Lines:
             for a in stage["attempts"]
             if a["action"]
         }
+        self._warned: set[str] = set()
         self._last: dict[str, tuple[object, str, float]] = {}
+        self._seen: dict[str, tuple[tuple[str, str], float]] = {}
 
     def show(self, status: Record) -> None:
         for name, stage in status["stages"].items():
@@ -92,10 +95,20 @@ class _Lines:
                     self._say(f"{time.strftime('%H:%M:%S')} {name}: {attempt_line(attempt)}")
             if self._every_change:
                 self._show_stage(name, stage)
+        for warning in status["warnings"]:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self._say(f"{time.strftime('%H:%M:%S')} warning: {warning}")
 
     def _show_stage(self, name: str, stage: Record) -> None:
         standing, progress = (stage["state"], stage["reason"]), progress_text(stage)
         old_standing, old_progress, when = self._last.get(name, (None, "", 0))
+        earlier, since = self._seen.get(name, (None, 0))
+        if standing != earlier:
+            self._seen[name] = (standing, since := time.monotonic())
+        is_between_jobs = stage["state"] == "waiting" and "--repair" in stage["reason"]
+        if is_between_jobs and time.monotonic() - since < PASSING_SECONDS:
+            return
         due = progress != old_progress and (
             not old_progress or time.monotonic() - when > PROGRESS_LINE_SECONDS
         )

@@ -20,6 +20,12 @@ def _size(text: str) -> int | None:
     return None if text in ("-1", "auto") else _count(text)
 
 
+def _module(text: str) -> str:
+    if text.endswith(".py") or not all(part.isidentifier() for part in text.split(".")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not the name of a module")
+    return text
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="campaign launch",
@@ -50,6 +56,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--auto-retry", action="store_true", help="diagnose each failure, and relaunch or swap in a spare")
     add("--spare-nodes", dest="spares", type=_size, help="by default, all hosts beyond those that train")
     add("--max-failover-retries", dest="most_retries", type=_count, help="a cap on --auto-retry")
+    add(
+        "--restart",
+        choices=("cold", "warm"),
+        help="warm forks the ranks from a parent that has imported torch",
+    )
+    add("--preload", type=_module, action="append", default=[], help="a module for that parent to import too")
+    add(
+        "--no-mpi",
+        dest="mpi",
+        action="store_false",
+        default=None,
+        help="the ranks use no MPI, and may be forked",
+    )
+    add("--pack", action="store_true", help="unpack the Python environment on each node's own disk")
     add("--site", help="a built-in site or a site file; by default the scheduler that is found")
     add("--dir", dest="directory", type=Path, help="for logs and state; by default logs/campaign-JOB-TIME")
     return parser
@@ -82,6 +102,10 @@ def main(arguments: list[str]) -> int:
         timeout=None if given.timeout is None else parse_duration(given.timeout),
         auto_retry=given.auto_retry,
         retries=given.most_retries if given.auto_retry else given.retries or 0,
+        restart=given.restart or ("warm" if given.preload else "cold"),
+        preload=tuple(given.preload),
+        mpi=given.mpi,
+        pack=given.pack,
         site=given.site,
         directory=given.directory,
     )

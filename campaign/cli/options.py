@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -43,4 +44,6 @@ def open_campaign(directory: Path | None) -> "State":
 
     run = RunDir(directory or only_campaign(Path()))
     run.expect(run.name)
+    if run.path.stat().st_uid != os.getuid():  # the owner's jobs have to read what a teammate writes here
+        os.umask(0o002)
     return State(run)

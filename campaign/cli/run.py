@@ -86,7 +86,6 @@ def _declare(
 ) -> "State":
     from campaign.chain.start import declare, propose_plan, require_startable
     from campaign.journal.layout import RunDir, is_run_directory
-    from campaign.journal.state import State
     from campaign.report.preview import preview
     from campaign.spec.load import load_plan
     from campaign.spec.requests import warnings
@@ -97,7 +96,7 @@ def _declare(
     if not is_run_directory(directory):
         require_startable(plan.stages.values())
     proposal = propose_plan(plan, file, directory, rerun)
-    state = State(RunDir.create(directory, plan.name))
+    state = options.open_campaign(RunDir.create(directory, plan.name).path)
     start = declare(state, proposal, update)
     lines = [*start.changes, *start.effects]
     if start.froze:

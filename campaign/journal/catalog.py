@@ -7,6 +7,7 @@ from campaign.artifacts.manifest import manifest_path, read_outputs
 from campaign.base.disk import Record, read_record
 from campaign.base.errors import BadInput
 from campaign.journal.layout import RunDir, generation_name, is_run_directory
+from campaign.journal.owners import campaign_writing_in
 from campaign.journal.state import State
 
 _MOST_CHOICES = 12
@@ -102,12 +103,25 @@ def _choices(found: list[Entry]) -> str:
 
 
 def entry_at(path: Path) -> tuple[State, Entry] | None:
-    """The artifact at this path, if it lies in the run directory of any campaign."""
+    """The artifact at this path, if it lies in the run directory or a checkpoint folder of any campaign."""
     path = path.resolve()
-    if folder := next(filter(is_run_directory, path.parents), None):
-        state = State(RunDir(folder))
-        return next(((state, entry) for entry in entries(state) if entry.path == path), None)
+    folder = next(filter(is_run_directory, path.parents), None)
+    run = RunDir(folder) if folder else campaign_writing_in(path)
+    if run is None:
+        return None
+    state = State(run)
+    for entry in entries(state):
+        original = _original(state, entry)
+        if path in (entry.path, original and original.resolve()):
+            return state, entry
     return None
+
+
+def _original(state: State, entry: Entry) -> Path | None:
+    """Where the trainer wrote a checkpoint, of which the entry may be our copy."""
+    declared = state.declared_as(entry.stage, entry.generation)
+    relative = None if entry.output else state.generation(declared).checkpoints.get(entry.step or 0)
+    return state.checkpoint_folder(declared) / relative if relative else None
 
 
 def find_manifest(path: Path, state: State | None = None) -> Record | None:

@@ -15,8 +15,9 @@ class Declaration(Model):
     generation: int = 1  # goes up when the stage has to start afresh
     revision: int = 0  # the plan that made this declaration
     source: str | None = None  # the frozen copy, in the run directory's `source`
+    source_revision: int = 0  # the last plan that changed the source's contents
     commit: str | None = None  # as `git describe` gave it
     folder: str  # of which that is a copy
     workdir: str  # relative to the run directory, or absolute if nothing is frozen
     base_env: dict[str, str] = {}  # the declarer's PATH, which PBS would not pass on
-    downloads: dict[str, str] = {}  # where each `hub` input lies
+    downloads: dict[str, str] = {}  # where each input from the hub or another campaign is kept

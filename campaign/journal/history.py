@@ -31,6 +31,7 @@ class Attempt:
     decision: str = ""  # why that action
     step: int | None = None  # the last one logged
     longest_gap: float = 0  # between two signs of progress
+    cut_pause: float = 0  # the gap at which the learned limit ended it, with no rank plainly stuck
     save_stall: float = 0  # in all, as our own checkpointer logs it
     save_cost: float | None = None  # of one save, logged or inferred
     drilled: bool = False
@@ -45,6 +46,8 @@ class Generation:
     committed_at: dict[int, float] = field(default_factory=dict)
     lost: dict[int, str] = field(default_factory=dict)  # those that were set aside or deleted, and why
     setbacks: list[dict[str, object]] = field(default_factory=list)  # trusted checkpoints that were set aside
+    doubted: set[int] = field(default_factory=set)  # not to be branched from until the guard clears them
+    unrecognised: str | None = None  # why none of the several that the trainer has written is whole
     highest: int | None = None
     progress_link: int = 0  # the last link whose job made progress
     rollbacks: list[Event] = field(default_factory=list)  # each with the `steps` that it set aside
@@ -82,9 +85,15 @@ class History:
             generation.checkpoints[event["step"]] = event["path"]
             generation.committed_at[event["step"]] = event["time"]
             generation.lost.pop(event["step"], None)
+            if event.get("doubted"):
+                generation.doubted.add(event["step"])
             if generation.highest is None or event["step"] > generation.highest:
                 generation.highest = event["step"]
                 _progress(stage, generation, event)
+        elif kind == "checkpoints-cleared":
+            generation.doubted.difference_update(event["steps"])
+        elif kind == "checkpoints-unrecognised":
+            generation.unrecognised = event["reason"]
         elif kind == "progress":
             _progress(stage, generation, event)
         elif kind == "checkpoint-lost":
@@ -128,15 +137,17 @@ def _end(stage: StageHistory, event: Event) -> None:
         for key in ("scope", "cause", "reason", "action", "decision", "step", "longest_gap", "counts"):
             setattr(attempt, key, event[key])
         attempt.save_stall, attempt.save_cost = event.get("save_stall", 0), event.get("save_cost")
+        attempt.cut_pause = event.get("cut_pause", 0)
 
 
 def _follow_guard(stage: StageHistory, generation: Generation, event: Event) -> None:
     kind = event["event"]
     if kind == "rollback":
         to_step = event["to_step"]
-        steps = sorted(step for step in generation.checkpoints if step > to_step)
+        steps = sorted(step for step in {*generation.checkpoints, *generation.doubted} if step > to_step)
         for step in steps:
-            del generation.checkpoints[step]
+            generation.checkpoints.pop(step, None)
+        generation.doubted.difference_update(steps)
         generation.rollbacks.append({**event, "steps": steps, "attempt": len(stage.attempts)})
         pending = generation.pending_rollback
         generation.pending_rollback = to_step if pending is None else min(to_step, pending)

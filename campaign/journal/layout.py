@@ -1,7 +1,10 @@
 """Where things lie in a run directory."""
 
+import contextlib
 import hashlib
+import os
 import secrets
+import stat
 import time
 from functools import cached_property
 from pathlib import Path
@@ -38,11 +41,16 @@ class RunDir:
         """Make the directory, or open the one that this campaign already has."""
         run = cls(path)
         try:
+            above = next(folder for folder in run.path.parents if folder.exists()).stat().st_mode
+            is_new = not is_run_directory(run.path)
             claim(run.path / IDENTITY, {"name": name, "id": secrets.token_hex(4), "created": time.time()})
             for folder in (run.plans.folder, run.orders.folder, run.journal):
                 folder.mkdir(exist_ok=True)
         except OSError as error:
             raise BadInput(f"cannot use {path} as the run directory: {error.strerror}") from None
+        if is_new and above & stat.S_IWGRP and not above & stat.S_ISVTX:  # a team's folder: all may stop it
+            with contextlib.suppress(OSError):
+                run.orders.folder.chmod(run.orders.folder.stat().st_mode | stat.S_IRWXG)
         run.expect(name)
         return run
 
@@ -63,8 +71,21 @@ class RunDir:
 
     @property
     def id(self) -> str:
-        """Random, and part of every job's name, so that no stranger's job can pass for ours."""
         return self._identity["id"]
+
+    @property
+    def tag(self) -> str:
+        """Part of every job's name, so that no job of a stranger, or of a copy, can pass for ours."""
+        return hashlib.sha256(self.id.encode() + os.fsencode(self.path)).hexdigest()[:8]
+
+    def is_copy_of(self, path: Path) -> bool:
+        """As against the same directory, moved or under another name."""
+        try:
+            return path != self.path and RunDir(path).id == self.id and not path.samefile(self.path)
+        except PermissionError:
+            return True
+        except (OSError, BadInput):
+            return False
 
     def stage(self, name: str) -> Path:
         return self.path / "stages" / name

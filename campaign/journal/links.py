@@ -68,3 +68,5 @@ def refresh_links(run: RunDir, stage: str, known: list[Link]) -> None:
         known.append(Link(stage, number, claims.path(number), claims.read(number)))
     for link in known:
         link.refresh()
+        if link.ending is None and run.is_copy_of(origin := Path(link.intent["run"])):
+            link.ending = {"reason": f"it belongs to {origin}, of which this is a copy"}

@@ -59,8 +59,7 @@ class State:
 
     def refresh(self) -> None:
         with self._lock:
-            for event in self._journal.read_new():
-                self.history.apply(event)
+            self._journal.feed(self.history.apply)
             self.refresh_orders()
 
     def _apply_plan(self, number: int) -> None:
@@ -95,6 +94,14 @@ class State:
     def declared_as(self, name: str, generation: int) -> Declaration:
         """The last declaration of that generation."""
         return self._generations[name, generation]
+
+    def began_in(self, declared: Declaration) -> int:
+        """The plan that started this generation."""
+        return min(
+            revision
+            for (revision, name), old in self._versions.items()
+            if (name, old.generation) == (declared.stage.name, declared.generation)
+        )
 
     def latest_source(self, origin: str) -> str | None:
         kin = [declared for declared in self.declared.values() if declared.origin == origin]
@@ -226,6 +233,9 @@ class State:
 
     def _checkpoint_standing(self, owner: Declaration, step: int) -> Standing | None:
         name, generation = owner.stage.name, self.generation(owner)
+        in_doubt = step in generation.doubted and self._standings[name].state != "done"
+        if in_doubt or (generation.pending_rollback is not None and step > generation.pending_rollback):
+            return None
         if step in generation.checkpoints or self.run.held_checkpoint(name, owner.generation, step).exists():
             return Standing("ready")
         if self._standings[name].state == "done" or max(generation.checkpoints, default=0) > step:

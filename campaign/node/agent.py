@@ -16,8 +16,9 @@ from typing import Any
 
 from campaign.node import probe
 from campaign.node.names import locate
-from campaign.node.ranks import Member, Ranks
+from campaign.node.ranks import Member, Ranks, merge_alike
 from campaign.node.sentry import Sentry
+from campaign.node.standby import Standby
 from campaign.node.wire import Channel, Message, agent_address
 
 
@@ -28,6 +29,7 @@ class Agent:
         self.job = job
         self.host = host
         self.ranks = Ranks()
+        self.standby = Standby(host)
         self.sentry = Sentry(job, host, self.ranks)
         self.mark = ""  # of the attempt that the supervisor runs now
         self.supervisor: Channel | None = None
@@ -38,7 +40,8 @@ class Agent:
         self.finished = False
 
         self.listener = socket.socket(socket.AF_UNIX)
-        self.listener.bind(agent_address(job["agent"], host))
+        _clear_dead_socket(address := agent_address(job["agent"], host))
+        self.listener.bind(address)
         self.listener.listen(256)
 
     def run(self) -> None:
@@ -61,6 +64,7 @@ class Agent:
                 self.supervisor = None
                 self._in_background(self._dial)
         self.ranks.end(member.mark for member in self.ranks.members)
+        self.standby.close()
 
     def _serve(self, ready: Any) -> None:
         if ready is self.listener:
@@ -122,6 +126,10 @@ class Agent:
                 self.ranks.members.append(member)
                 if member.is_shim:
                     self._tell({"is": "started", "mark": member.mark})
+            elif "forked" in message:
+                member.forked = message["forked"]
+            elif message.get("is") == "remark":
+                self._tell({**message, "mark": member.mark, "rank": member.hello["rank"]})
             elif member.is_shim:
                 self._report_exit(member, message)
                 if self.supervisor:
@@ -152,6 +160,8 @@ class Agent:
             self.ranks.warn(request["mark"], getattr(signal, request["signal"]))
         elif action == "dump":
             self.ranks.dump_stacks(request["mark"])
+        elif action == "measure":
+            threading.Thread(target=self.ranks.inspect, args=(request["mark"],), daemon=True).start()
         elif action == "drill":
             self.frozen = request["fault"] == "freeze"
             self.ranks.rehearse(request["mark"], request["fault"])
@@ -163,11 +173,22 @@ class Agent:
             return probe.find_fault(self.host, request)
         if request["do"] == "devices":
             return probe.device_count()
+        if request["do"] == "prepare":
+            return self.standby.prepare(request["plan"])
+        if request["do"] == "release":
+            return self.standby.close()
         if request["do"] == "port":
             return probe.free_port()
         if request["do"] == "inspect":
-            return self.ranks.inspect(request["mark"])
+            return merge_alike(self.ranks.inspect(request["mark"]))
         return self.ranks.end([request["mark"]])
+
+
+def _clear_dead_socket(address: str) -> None:
+    """Where addresses are files, a killed agent leaves its own behind."""
+    with socket.socket(socket.AF_UNIX) as caller, contextlib.suppress(OSError, ValueError):
+        if caller.connect_ex(address):
+            os.unlink(address)
 
 
 def _readable(sources: list[Any], timeout: float) -> list[Any]:
@@ -183,8 +204,9 @@ def main(job_file: str, hosts: str) -> int:
     with open(job_file, encoding="utf-8") as file:
         job = json.load(file)
     host, _ = locate(hosts.split(","), 1, job["rank_variables"] if "," in hosts else [])
+    agent = Agent(job, host)
     try:
-        Agent(job, host).run()
+        agent.run()
     finally:
         with contextlib.suppress(OSError, ValueError):  # an abstract address has no file
             os.unlink(agent_address(job["agent"], host))

@@ -28,45 +28,45 @@ def device_count() -> int:
     return max(len(glob.glob(pattern)) for pattern in ("/dev/nvidia[0-9]*", "/dev/dri/renderD*"))
 
 
-def _run_users_probe(argv: list[str], cwd: str, env: dict[str, str]) -> str | None:
+def _run_users_probe(argv: list[str], cwd: str, env: dict[str, str]) -> Message | None:
     with tempfile.TemporaryFile() as output:
-        probe = subprocess.Popen(
-            argv,
-            cwd=cwd,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+        try:
+            probe = subprocess.Popen(
+                argv,
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        except OSError as error:
+            return {"why": f"the stage's probe cannot be run: {argv[0]}: {error.strerror}", "status": 127}
         try:
             status = probe.wait(USER_PROBE_SECONDS)
         except subprocess.TimeoutExpired:
             os.killpg(probe.pid, signal.SIGKILL)
-            return f"the stage's probe did not finish in {USER_PROBE_SECONDS} s"
+            return {"why": f"the stage's probe did not finish in {USER_PROBE_SECONDS} s", "status": 124}
         output.seek(max(0, output.tell() - 300))
         lines = output.read().decode(errors="replace").strip().splitlines()
-    return (
-        f"the stage's probe exited with {status}" + "".join(f": {line}" for line in lines[-1:])
-        if status
-        else None
-    )
+    said = "".join(f": {line}" for line in lines[-1:])
+    return {"why": f"the stage's probe exited with {status}{said}", "status": status} if status else None
 
 
-def find_fault(host: str, request: Message) -> str | None:
-    """The first thing that is wrong with this node, if anything is."""
+def find_fault(host: str, request: Message) -> Message | None:
+    """The first thing that is wrong with this node: `why`, and a `status` if the stage's probe found it."""
     try:
         for path in request["paths"]:
             os.stat(path)
         if device_count() < request["devices"]:
-            return f"it shows {device_count()} of its {request['devices']} devices"
+            return {"why": f"it shows {device_count()} of its {request['devices']} devices"}
         if _wrong_sum():
-            return "it got a known sum wrong"
+            return {"why": "it got a known sum wrong"}
         if request["argv"]:
             env = {**os.environ, **request["env"], "CAMPAIGN_HOST": host}
             return _run_users_probe(request["argv"], request["cwd"], env)
     except OSError as error:
-        return f"it cannot reach {error.filename}: {error.strerror}"
+        return {"why": f"it cannot reach {error.filename}: {error.strerror}"}
     return None
 
 

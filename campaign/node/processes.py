@@ -83,6 +83,19 @@ def bytes_moved(pid: int) -> int:
     return sum(int(row[1]) for row in rows if row[0] in (b"rchar:", b"wchar:", b"read_bytes:"))
 
 
+def age(pid: int) -> float:
+    """Seconds since it started; infinite where that is not known."""
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    if not fields:
+        return float("inf")
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
+
+
+def sleeps_in(pid: int) -> str:
+    """The kernel function in which its main thread sleeps."""
+    return _read(pid, "wchan").decode(errors="replace").partition(".")[0]
+
+
 def catches(pid: int, number: int) -> bool:
     for row in _read(pid, "status").splitlines():
         if row.startswith(b"SigCgt:"):

@@ -1,63 +1,207 @@
-"""The parent of one rank: gives it torchrun's variables, and tells the agent exactly how it ended."""
+"""Stands over one rank: gives it torchrun's variables, and tells the agent exactly how it ended."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import select
 import signal
 import socket
-import subprocess
 import sys
-from typing import Any
+import time
 
 from campaign.node import processes
 from campaign.node.names import locate
-from campaign.node.wire import agent_address, encode
+from campaign.node.variables import rank_command
+from campaign.node.wire import Message, agent_address, encode
+
+TYPE_CHECKING = False  # a shim's imports are part of every restart
+if TYPE_CHECKING:
+    from campaign.node.warm.client import ForkedRank
 
 STDERR_TAIL = 16 << 10
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-# A launcher or scheduler that sends these sends them to the rank as well.
+# A launcher or scheduler that sends these to a process group sends them to the rank as well.
 _OUTLIVED = (signal.SIGUSR1, signal.SIGUSR2)
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
-def rank_environment(plan: dict[str, Any], host: str, rank: int) -> dict[str, str]:
-    hosts, per_node = plan["hosts"], plan["per_node"]
-    env = {**os.environ, **plan["env"], "CAMPAIGN_HOST": host}
-    env[processes.MARK] = plan["mark"]
-    env["NODE_RANK"] = env["GROUP_RANK"] = str(rank // per_node)
-    if plan["launch"] == "nodes":
-        env["PET_NODE_RANK"] = env["NODE_RANK"]
-    place = {
-        "RANK": rank,
-        "WORLD_SIZE": len(hosts) * per_node,
-        "LOCAL_RANK": rank % per_node,
-        "LOCAL_WORLD_SIZE": per_node,
-    }
-    for name, value in place.items():
-        if plan["starts_own_ranks"]:  # each of them would inherit RANK=0
-            env.pop(name, None)
+class ColdRank:
+    """A new process, which inherits open descriptors: PMI hands a rank its connection as one."""
+
+    news: tuple[int, ...] = ()  # SIGCHLD tells
+
+    def __init__(self, argv: list[str], env: dict[str, str], cwd: str) -> None:
+        self.returncode: int | None = None
+        self.stderr, sink = os.pipe()
+        try:
+            self.pid = _spawn(argv, env, cwd, sink)
+        finally:
+            os.close(sink)
+
+    def poll(self) -> int | None:
+        if self.returncode is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        return self.returncode
+
+    def send_signal(self, number: int) -> None:
+        if self.returncode is None:
+            processes.send([self.pid], number)
+
+    def shares_signals(self) -> bool:
+        return True
+
+
+def _spawn(argv: list[str], env: dict[str, str], cwd: str, stderr: int) -> int:
+    """As `subprocess` would, which takes longer to import than this takes to run."""
+    os.chdir(cwd)
+    actions = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0), (os.POSIX_SPAWN_DUP2, stderr, 2)]
+    failure: OSError = FileNotFoundError(errno.ENOENT, "", argv[0])
+    for folder in [""] if os.sep in argv[0] else env.get("PATH", os.defpath).split(os.pathsep):
+        if os.path.exists(path := os.path.join(folder, argv[0])):
+            try:
+                return os.posix_spawn(path, argv, env, file_actions=actions, setsigdef=_IGNORED_BY_PYTHON)
+            except OSError as error:
+                failure = error
+    raise failure
+
+
+class Shim:
+    def __init__(self, plan: Message, host: str, rank: int) -> None:
+        self._plan, self._host, self._rank = plan, host, rank
+        self._agent = self._connect()
+        self._child: ColdRank | ForkedRank | None = None
+        self._early_signals: list[int] = []
+        self._complained = 0.0
+
+    def _connect(self) -> socket.socket | None:
+        plan, agent = self._plan, socket.socket(socket.AF_UNIX)
+        agent.settimeout(5)
+        hello = {
+            "is": "shim",
+            "rank": self._rank,
+            "pid": os.getpid(),
+            "key": plan["env"]["CAMPAIGN_AGENT_KEY"],
+        }
+        try:
+            agent.connect(agent_address(plan["env"]["CAMPAIGN_AGENT"], self._host))
+            agent.sendall(encode({**hello, "mark": plan["mark"], "next_lease": plan["next_lease"]}))
+        except OSError:
+            agent.close()
+            return None
+        return agent
+
+    def _remark(self, news: Message) -> None:
+        if self._agent:
+            with contextlib.suppress(OSError):
+                self._agent.sendall(encode({"is": "remark", **news}))
+
+    def run(self) -> int:
+        try:
+            child = self._start()
+        except OSError as error:
+            missing = isinstance(error, FileNotFoundError)
+            status = 127 if missing else 126
+            why = "command not found" if missing else error.strerror
+            _relay(tail := f"campaign: {error.filename}: {why}\n".encode(errors="replace"))
         else:
-            env[name] = str(value)
-    hook = os.path.join(os.path.dirname(__file__), "hook")
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [hook, env.get("PYTHONPATH")]))
-    env["PWD"] = plan["cwd"]
-    return env
+            status, tail = self._watch(child)
+        if status < 0:
+            _relay(f"{self._host}: rank {self._rank} died from signal {-status}\n".encode())
+        words = tail.decode(errors="replace") if status else ""
+        with contextlib.suppress(OSError):
+            self._report({"host": self._host, "rank": self._rank, "status": status, "stderr": words})
+        return 128 - status if status < 0 else status
 
+    def _start(self) -> ColdRank | ForkedRank:
+        argv, env = rank_command(self._plan, self._host, self._rank)
+        before = {number: signal.getsignal(number) for number in (*_PASSED_ON, *_OUTLIVED)}
+        child: ColdRank | ForkedRank | None = self._fork(argv, env) if self._plan["warm"] else None
+        if child is None:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+            child = ColdRank(argv, env, self._plan["cwd"])
+        self._child = child
+        self._catch_signals()
+        for early in self._early_signals:
+            child.send_signal(early)
+        return child
 
-def _connect(plan: dict[str, Any], host: str, rank: int) -> socket.socket | None:
-    agent = socket.socket(socket.AF_UNIX)
-    agent.settimeout(5)
-    hello = {"is": "shim", "rank": rank, "pid": os.getpid(), "key": plan["env"]["CAMPAIGN_AGENT_KEY"]}
-    try:
-        agent.connect(agent_address(plan["env"]["CAMPAIGN_AGENT"], host))
-        agent.sendall(encode({**hello, "mark": plan["mark"], "next_lease": plan["next_lease"]}))
-    except OSError:
-        agent.close()
-        return None
-    return agent
+    def _fork(self, argv: list[str], env: dict[str, str]) -> ForkedRank | None:
+        from campaign.node.command import NotWarm
+        from campaign.node.warm.client import ForkedRank, ignored_signals
+
+        ignored, child = ignored_signals(), ForkedRank(self._remark, self._early_signals)
+        self._catch_signals()
+        self._remark({"forked": None})
+        try:
+            child.start(self._plan, self._host, argv, env, ignored)
+        except NotWarm as error:
+            self._remark({"cold": str(error), "lasting": error.lasting})
+            return None
+        finally:
+            self._remark({"forked": child.pid})
+        return child
+
+    def _catch_signals(self) -> None:
+        def take(number: int, _: object) -> None:
+            if self._child is None:
+                self._early_signals.append(number)
+            elif number in _PASSED_ON or not self._child.shares_signals():
+                self._child.send_signal(number)
+
+        for number in (*_PASSED_ON, *_OUTLIVED):
+            signal.signal(number, take)
+
+    def _watch(self, child: ColdRank | ForkedRank) -> tuple[int, bytes]:
+        """Relay the rank's stderr until it exits, and return its tail. With no agent, guard the lease."""
+        wake, waker = os.pipe()
+        os.set_blocking(waker, False)
+        signal.set_wakeup_fd(waker)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        agent = self._agent.fileno() if self._agent else None
+        watched = [wake, child.stderr] + ([agent] if agent else [])
+        tail = b""
+        last_reads = 64  # what the rank left behind may go on writing
+        while last_reads:
+            ended = child.poll() is not None
+            ready = select.select([*watched, *child.news], [], [], 0 if ended else 1)[0]
+            for source in set(ready).intersection(watched):
+                data = b"" if source == agent else os.read(source, 1 << 16)
+                if not data:
+                    watched.remove(source)
+                elif source == child.stderr:
+                    _relay(data)
+                    tail = (tail + data)[-STDERR_TAIL:]
+                    self._notice_complaint(tail, len(data))
+            if ended:
+                last_reads = last_reads - 1 if child.stderr in ready else 0
+            elif agent not in watched and os.path.exists(self._plan["next_lease"]):
+                processes.end_all(self._plan["mark"], [child.pid])
+        return child.returncode or 0, tail
+
+    def _notice_complaint(self, tail: bytes, new: int) -> None:
+        """A Python that has printed its traceback still takes half a second to unload torch."""
+        said = b"Error: " in tail[-new - 6 :] and b"Traceback (most recent call last)" in tail
+        if said and time.monotonic() - self._complained > 0.1:
+            self._complained = time.monotonic()
+            self._remark({"complained": True})
+
+    def _report(self, ending: Message) -> None:
+        """Tell the agent. A failure that it cannot pass on goes by the disk instead."""
+        if self._agent:
+            with contextlib.suppress(OSError):
+                self._agent.sendall(encode(ending))
+                if self._agent.recv(1):
+                    return
+        if ending["status"]:
+            path = os.path.join(self._plan["exits"], str(ending["rank"]))
+            with open(path, "wb") as file:
+                file.write(encode({"format": 1, **ending}))
+            os.rename(path, f"{path}.json")
 
 
 def _relay(data: bytes) -> None:
@@ -66,80 +210,10 @@ def _relay(data: bytes) -> None:
         sys.stderr.buffer.flush()
 
 
-def _watch(child: subprocess.Popen[bytes], agent: socket.socket | None, next_lease: str) -> bytes:
-    """Relay the rank's stderr until it exits, and return its tail. With no agent, guard the lease."""
-    assert child.stderr
-    wake, waker = os.pipe()
-    os.set_blocking(waker, False)
-    signal.set_wakeup_fd(waker)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    stderr = child.stderr.fileno()
-    watched = [wake, stderr] + ([agent.fileno()] if agent else [])
-    tail = b""
-    last_reads = 64  # what the rank left behind may go on writing
-    while last_reads:
-        ended = child.poll() is not None
-        ready = select.select(watched, [], [], 0 if ended else 1)[0]
-        for source in ready:
-            data = os.read(source, 1 << 16) if source in (wake, stderr) else b""
-            if not data:
-                watched.remove(source)
-            elif source == stderr:
-                _relay(data)
-                tail = (tail + data)[-STDERR_TAIL:]
-        if ended:
-            last_reads = last_reads - 1 if stderr in ready else 0
-        elif (agent is None or agent.fileno() not in watched) and os.path.exists(next_lease):
-            processes.end_all(None, [child.pid])
-    return tail
-
-
-def _report(ending: dict[str, Any], agent: socket.socket | None, folder: str) -> None:
-    """Tell the agent. A failure that it cannot pass on goes by the disk instead."""
-    if agent:
-        with contextlib.suppress(OSError):
-            agent.sendall(encode(ending))
-            if agent.recv(1):
-                return
-    if ending["status"]:
-        path = os.path.join(folder, str(ending["rank"]))
-        with open(path, "wb") as file:
-            file.write(encode({"format": 1, **ending}))
-        os.rename(path, f"{path}.json")
-
-
 def main(plan_file: str) -> int:
     with open(plan_file, encoding="utf-8") as file:
         plan = json.load(file)
     host, rank = locate(plan["hosts"], plan["per_node"], plan["rank_variables"])
     if os.path.exists(plan["next_lease"]):
         return 1  # a launch that arrives after its attempt has ended
-    agent = _connect(plan, host, rank)
-    try:
-        child = subprocess.Popen(
-            plan["argv"],
-            cwd=plan["cwd"],
-            env=rank_environment(plan, host, rank),
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            close_fds=False,  # PMI hands a rank its connection as an open descriptor
-        )
-    except OSError as error:
-        missing = isinstance(error, FileNotFoundError)
-        status = 127 if missing else 126
-        tail = f"campaign: {error.filename}: {'command not found' if missing else error.strerror}\n".encode()
-        _relay(tail)
-    else:
-        for number in _PASSED_ON:
-            signal.signal(number, lambda received, _: child.send_signal(received))
-        for number in _OUTLIVED:
-            signal.signal(number, lambda *_: None)
-        tail = _watch(child, agent, plan["next_lease"])
-        status = child.returncode
-    if status < 0:
-        _relay(f"{host}: rank {rank} died from signal {-status}\n".encode())
-    ending = {"host": host, "rank": rank, "status": status}
-    ending["stderr"] = tail.decode(errors="replace") if status else ""
-    with contextlib.suppress(OSError):
-        _report(ending, agent, plan["exits"])
-    return 128 - status if status < 0 else status
+    return Shim(plan, host, rank).run()

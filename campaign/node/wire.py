@@ -23,15 +23,18 @@ class Channel:
         self.sock = sock
         self.longest = longest
         self.broken = False
-        self._incoming = b""
+        self._incoming = bytearray()
         self._outgoing = b""
 
     def fileno(self) -> int:
         return self.sock.fileno()
 
     def send(self, message: Message) -> None:
-        self._outgoing += encode(message)
-        self.flush()
+        self.write(encode(message))
+
+    def write(self, line: bytes) -> bool:
+        self._outgoing += line
+        return self.flush()
 
     def flush(self) -> bool:
         """Send what the socket takes now. True when nothing is left."""
@@ -51,10 +54,13 @@ class Channel:
             return []
         except OSError:
             data = b""
-        *lines, self._incoming = (self._incoming + data).split(b"\n")
+        self._incoming += data
+        lines: list[bytearray] = []
+        if b"\n" in data:
+            *lines, self._incoming = self._incoming.split(b"\n")
         self.broken |= not data or len(self._incoming) > self.longest
         try:
-            messages = [json.loads(line) for line in lines]
+            messages = [json.loads(line.decode()) for line in lines]
         except (ValueError, RecursionError):
             self.broken = True
             return []

@@ -7,6 +7,8 @@ from campaign.policy.diagnosis import Cause, Diagnosis
 from campaign.policy.endings import NOT_FINISHED
 from campaign.policy.recovery import Decision
 
+_BEYOND_HANDLING = (Cause.DIVERGED, Cause.BAD_HOST, Cause.LONE_RANK, Cause.WALLTIME, Cause.PREEMPTED)
+
 
 @dataclass(frozen=True)
 class Ending:
@@ -19,6 +21,7 @@ class Ending:
     trains: bool = False  # the stage has logged a step or saved a checkpoint
     job_progressed: bool = False
     scheduler_was_away: bool = False
+    own_exit: bool = False  # the trainer itself gave the exit code, and no process under it crashed
 
 
 class Verdict(NamedTuple):
@@ -33,6 +36,9 @@ def _plain(reason: str) -> Diagnosis:
 
 def judge_ending(ending: Ending) -> Verdict:
     code, diagnosis = ending.exit_code, ending.diagnosis
+    if code == 0 and ending.own_exit and diagnosis.cause not in _BEYOND_HANDLING:
+        diagnosis = _plain("It handled the errors in its log.")
+        ending = replace(ending, diagnosis=diagnosis)
     if code == 0 and ending.missing is None and (ending.has_outputs or _may_end_without_outputs(ending)):
         return Verdict(_plain("The command finished."), Decision("finish", "every output is in place"))
     if ending.interruption:

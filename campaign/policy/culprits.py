@@ -8,16 +8,20 @@ STRAGGLER_WINDOW = 20  # seconds
 STRAGGLER_LEAD = 0.3  # share of their time that the others wait more
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RankState:
+    """One rank, or `size` ranks of a host that are in the same state."""
+
     host: str
     rank: str
     groups: Mapping[str, int] = field(default_factory=dict)  # collectives enqueued in each
     waiting: bool = False  # in a collective
     stale: bool = False  # stopped, or its interpreter no longer runs threads
-    busy: bool = False  # on CPU, device or disk
+    busy: bool = False  # on CPU, device, disk or network
     gone: bool = False
     stack: Sequence[str] = ()  # innermost first
+    awaits: float | None = None  # the age of a program that it waits for, or 0 for a socket
+    size: int = 1
 
 
 def holding_up(ranks: Sequence[RankState]) -> list[RankState]:
@@ -30,13 +34,17 @@ def holding_up(ranks: Sequence[RankState]) -> list[RankState]:
     front: dict[str, int] = {}
     for rank in ranks:
         for group, count in rank.groups.items():
-            front[group] = max(count, front.get(group, 0))
+            if count > front.get(group, -1):
+                front[group] = count
     free = [rank for rank in alive if not rank.waiting]
-    behind = [rank for rank in free if any(count < front[group] for group, count in rank.groups.items())]
+    behind = [
+        rank for rank in free if any(count < front.get(group, 0) for group, count in rank.groups.items())
+    ]
     awaited = free if any(rank.waiting for rank in alive) else []
     culprits = [rank for rank in alive if rank.stale] or behind or awaited
     hosts = {rank.host for rank in ranks}
-    if len(culprits) == len(ranks) > 1 or len({rank.host for rank in culprits}) > max(1, len(hosts) // 2):
+    everyone = len(culprits) == len(ranks) and sum(rank.size for rank in ranks) > 1
+    if everyone or len({rank.host for rank in culprits}) > max(1, len(hosts) // 2):
         return []
     return culprits
 

@@ -15,7 +15,7 @@ _ACCUSING = (signal.SIGKILL, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signa
 _VAGUE = (Cause.NONE, Cause.UNEXPLAINED, Cause.LONE_RANK)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class RankExit:
     host: str
     rank: int
@@ -101,7 +101,8 @@ def _timed_out(ending: RankExit) -> bool:
 
 def _died_alone(failures: Sequence[RankExit], seen: Observations) -> list[RankExit]:
     """The ranks of one host that were killed or aborted, while all the others only followed."""
-    unprovoked = [ending for ending in failures[:200] if not _is_victim(ending)]
+    killed_later = [ending for ending in failures[200:] if ending.signal == signal.SIGKILL]
+    unprovoked = [ending for ending in (*failures[:200], *killed_later[:200]) if not _is_victim(ending)]
     dead = [ending for ending in unprovoked if ending.signal in _ACCUSING]
     if not dead or unprovoked[0].signal not in _ACCUSING or len({ending.host for ending in dead}) > 1:
         return []

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from campaign.journal.events import Event
 from campaign.journal.history import Attempt, History
 from campaign.journal.orders import Orders
+from campaign.policy.watchdog import false_alarms
 
 STRIKE_HALF_LIFE = 24 * 3600  # seconds of healthy running
 EXCLUDING_SUSPICION = 2.5  # three strikes, even if they have faded a little
@@ -23,17 +24,22 @@ class HostRecord:
 
 def judge_hosts(history: History, orders: Orders, now: float) -> dict[str, HostRecord]:
     """Hosts with anything against them, the most recently accused first."""
+    stages = list(history.stages.items())
+    withdrawn = {(name, number) for name, stage in stages for number in false_alarms(stage.attempts)}
     incidents = {
-        host: [event for event in events if event["order"] >= orders.number("clear", host)]
+        host: [
+            event
+            for event in events
+            if event["order"] >= orders.number("clear", host)
+            and (event["verdict"] == "slow" or (event["stage"], event.get("attempt")) not in withdrawn)
+        ]
         for host, events in list(history.accusations.items())
     }
     for host, order in orders.exclusions().items():
         incidents.setdefault(host, []).append({"verdict": "exclude", "evidence": [], **order})
     healthy: defaultdict[str, list[Attempt]] = defaultdict(list)
     struck = {host for host, events in incidents.items() if any(event.get("weight") for event in events)}
-    for attempt in (
-        attempt for stage in list(history.stages.values()) for attempt in stage.attempts if struck
-    ):
+    for attempt in (attempt for _, stage in stages for attempt in stage.attempts if struck):
         for host in struck.intersection(attempt.hosts).difference(attempt.blame):
             healthy[host].append(attempt)
     records = [_judge(host, events, healthy[host], now) for host, events in incidents.items() if events]
@@ -55,6 +61,11 @@ def _judge(host: str, incidents: list[Event], healthy: list[Attempt], now: float
 
 def excluded_hosts(records: Mapping[str, HostRecord]) -> tuple[str, ...]:
     return tuple(host for host, record in records.items() if record.excluded)
+
+
+def is_the_probes_fault(statuses: Collection[int], has_passed_before: bool) -> bool:
+    """For a user's probe that has failed wherever it ran. A shell gives 126 or 127 if it cannot run it."""
+    return not has_passed_before or set(statuses) <= {126, 127}
 
 
 def split_hosts(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from campaign.journal.history import Attempt
 from campaign.policy.diagnosis import Cause
-from campaign.policy.recovery import UNRELATED_AFTER
+from campaign.policy.watchdog import UNRELATED_AFTER
 from campaign.spec.stage import Stage
 
 ASSUMED_SAVE_SECONDS = 10

@@ -8,13 +8,13 @@ from typing import Literal
 from campaign.journal.history import Attempt
 from campaign.policy.diagnosis import Cause, Diagnosis
 from campaign.policy.hosts import EXCLUDING_SUSPICION
+from campaign.policy.watchdog import UNRELATED_AFTER
 from campaign.spec.stage import Limits
 
 Action = Literal["finish", "relaunch", "swap", "rollback", "handover", "stop"]
 
 LONGEST_BACKOFF = 60
 STORAGE_PATIENCE = 5  # times the usual backoff
-UNRELATED_AFTER = 3600  # an attempt that ran this long does not repeat the crash before it
 UNLUCKY_NODES = 256  # from this size on, several failures in a row during start-up can be chance
 
 _SOFTWARE = (Cause.SOFTWARE, Cause.DIVERGED, Cause.BAD_CHECKPOINT)
@@ -53,16 +53,21 @@ class Decision:
     delay: float = 0
 
 
+def exhaustion(situation: Situation) -> str | None:
+    barren = len(situation.barren)
+    return f"{barren} attempts in a row made no progress" if barren >= situation.limits.attempts else None
+
+
 def decide(diagnosis: Diagnosis, situation: Situation) -> Decision:
     decision = _remedy(diagnosis, situation)
     barren = len(situation.barren)
     if decision.action == "stop":
         return decision
-    if barren >= situation.limits.attempts:
-        return replace(decision, action="stop", reason=f"{barren} attempts in a row made no progress")
+    if why := exhaustion(situation):
+        return replace(decision, action="stop", reason=why)
     if decision.action != "relaunch" or decision.fall_back or not barren:
         return decision
-    patience = STORAGE_PATIENCE if diagnosis.cause == Cause.STORAGE else 1
+    patience = STORAGE_PATIENCE if diagnosis.cause in (Cause.STORAGE, Cause.QUOTA) else 1
     return replace(decision, delay=patience * min(LONGEST_BACKOFF, 2 ** (barren - 1) / 2))
 
 
@@ -73,6 +78,9 @@ def _remedy(diagnosis: Diagnosis, situation: Situation) -> Decision:
     if cause in (Cause.WALLTIME, Cause.PREEMPTED):
         return Decision("handover", "the successor takes over")
     if cause == Cause.QUOTA:
+        again = situation.barren and any(old.cause == Cause.QUOTA for old in situation.attempts[-2:-1])
+        if "No space left" in diagnosis.reason and not again:
+            return Decision("relaunch", "a disk that is shared may have room again")
         return Decision("stop", "retrying cannot free space")
     if cause == Cause.STORAGE:
         return Decision("relaunch", "storage errors often pass")

@@ -1,6 +1,7 @@
 """Tries a site with a real chain of two jobs, and says which of its parts worked."""
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from campaign.spec.requests import may_chain
 from campaign.spec.stage import Plan
 
 STAGE = "doctor"
+_SLURM_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf")
 
 # The first job saves and asks for more, until it is handed over. The second finishes.
 _PATIENT = """
@@ -36,6 +38,14 @@ pathlib.Path(os.environ["CAMPAIGN_OUTPUT_PROOF"]).touch()
 """
 
 
+def _site_here() -> str:
+    """A distribution's own Slurm clients are often installed where there is no Slurm."""
+    set_up = "SLURM_CONF" in os.environ or any(Path(f, "slurm.conf").exists() for f in _SLURM_FOLDERS)
+    if (sbatch := shutil.which("sbatch")) and (set_up or Path(sbatch).resolve().parent != Path("/usr/bin")):
+        return "slurm"
+    return "pbs" if shutil.which("qsub") else "local"
+
+
 def _plan(
     folder: Path,
     file: Path | None,
@@ -44,14 +54,13 @@ def _plan(
     overrides: Sequence[str],
     nodes: int,
 ) -> Plan:
-    found = "slurm" if shutil.which("sbatch") else "pbs" if shutil.which("qsub") else "local"
     stage = {
         "command": [sys.executable, "-c", _PATIENT],
         "outputs": {"proof": "file"},
         "nodes": nodes,
         "walltime": "10m",
     }
-    chosen = str(Path(site).resolve()) if site and Path(site).is_file() else site or found
+    chosen = str(Path(site).resolve()) if site and Path(site).is_file() else site or _site_here()
     own = folder / "doctor.yaml"
     own.write_text(
         json.dumps(

@@ -1,4 +1,4 @@
-"""What the guard has warned of, and the stages that started from a checkpoint that was later rolled back."""
+"""What casts doubt on a stage: the guard's warnings, a start from step 0, a parent that was rolled back."""
 
 from campaign.journal.state import State
 
@@ -16,6 +16,23 @@ def suspect_stages(state: State) -> dict[str, str]:
         for parent in {source.stage or "" for source in declared.stage.inputs.values()} & suspects.keys():
             suspects.setdefault(name, suspects[parent])
     return suspects
+
+
+def restart_warnings(state: State) -> list[str]:
+    warnings = []
+    for name, declared in state.declared.items():
+        generation, attempts = state.generation(declared), state.attempts(declared)
+        if not attempts or state.standing(name).state == "done":
+            continue
+        reached = max((attempt.step or 0 for attempt in attempts[:-1]), default=0)
+        if reached and attempts[-1].resumed_from is None:
+            warnings.append(
+                f"{name} started again from step 0 in attempt {attempts[-1].number}, after it had reached "
+                f"step {reached}: it had no checkpoint to resume from."
+            )
+        if generation.unrecognised and generation.highest is None:
+            warnings.append(f"{name} has no whole checkpoint: {generation.unrecognised}.")
+    return warnings
 
 
 def rollback_warnings(state: State) -> list[str]:

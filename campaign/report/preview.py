@@ -17,7 +17,7 @@ from campaign_providers.jobs import Refused
 
 def preview(plan: Plan, directory: Path) -> Record:
     run, base_env = RunDir(directory), carried_variables()
-    campaign_id = run.id if is_run_directory(run.path) else "xxxxxxxx"  # drawn when it first runs
+    campaign_id = run.tag if is_run_directory(run.path) else "xxxxxxxx"  # drawn when it first runs
     stages = {}
     for name, stage in plan.stages.items():
         request = link_request(run, stage, base_env, 1, job_name(plan.name, campaign_id, name, 1))

@@ -11,7 +11,7 @@ from campaign.journal.history import Attempt
 from campaign.journal.links import Link
 from campaign.journal.state import State
 from campaign.policy.hosts import excluded_hosts, judge_hosts
-from campaign.report.doubts import rollback_warnings, suspect_stages
+from campaign.report.doubts import restart_warnings, rollback_warnings, suspect_stages
 from campaign.report.scores import regressions
 from campaign_providers.jobs import JobInfo
 
@@ -59,7 +59,7 @@ def describe(state: State, jobs: Survey) -> Record:
         "dir": str(state.run.path),
         "state": overall,
         "excluded": sorted(excluded_hosts(judge_hosts(state.history, state.orders, time.time()))),
-        "warnings": [*rollback_warnings(state), *regressions(state)],
+        "warnings": [*restart_warnings(state), *rollback_warnings(state), *regressions(state)],
         "stages": stages,
     }
 
@@ -132,6 +132,8 @@ def _activity(
     if working and not waiting:
         if error:
             return "running", f"Its successor could not be queued, and that is tried again: {error}"
+        if not attempts or attempts[-1].link != working[-1].number:
+            return "running", ""  # it has only just started
         return "running", "No successor is queued; `campaign run --repair` queues one where a job may not."
     if working:
         return "running", "Heartbeats cannot get through, so only the log is watched." * bool(

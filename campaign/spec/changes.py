@@ -34,6 +34,22 @@ def alters_allocation(old: Stage, new: Stage) -> bool:
     return before != after or old.site.scheduler != new.site.scheduler
 
 
+def relocated(stage: Stage, old: Path, new: Path) -> Stage:
+    """The stage as it reads once its campaign's folder has moved."""
+
+    def move(place: str | None) -> str | None:
+        return str(new / Path(place).relative_to(old)) if place and Path(place).is_relative_to(old) else place
+
+    inputs = {
+        name: source.model_copy(update={"location": move(source.location)})
+        if source.kind == "path"
+        else source
+        for name, source in stage.inputs.items()
+    }
+    checkpoints = stage.checkpoints.model_copy(update={"path": move(stage.checkpoints.path)})
+    return stage.model_copy(update={"inputs": inputs, "checkpoints": checkpoints})
+
+
 def describe_input(source: Input) -> str:
     """The input as a user would write it."""
     return {

@@ -195,10 +195,11 @@ class SignatureKeys(Written):
     scope: Annotated[str, choice(*_SCOPES)] = key("What a match means", ...)
 
 
-def _restart(value: Any) -> str:
-    if values.one_of(("cold", "warm"))(value) == "warm":
-        raise ValueError("warm restarts are not built yet; use cold")
-    return "cold"
+def _module(value: Any) -> str:
+    name = values.line(value)
+    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError(f"{name} is not the name of a module, such as transformers or my_package.model")
+    return name
 
 
 def _expiry(value: Any) -> float | None:
@@ -252,7 +253,14 @@ class StageKeys(Written):
     signatures: list[SignatureKeys] = key("Your additions to the table of log messages", [])
     notify: NotifyKeys | None = key("A command or a webhook that is told what happens")
     drill: list[FaultKeys] = key("Failures to rehearse", [])
-    restart: Annotated[str, reading(_restart, {"enum": ["cold"]})] = key("How ranks start again", "cold")
+    restart: Annotated[str, choice("cold", "warm")] | None = key(
+        "warm forks the ranks from a parent that has done the imports; the default of the built-in recipes"
+    )
+    preload: list[Annotated[str, reading(_module, {"type": "string"})]] = key(
+        "Modules that the warm parent imports, besides torch", []
+    )
+    mpi: Flag | None = key("Whether the ranks use MPI, which rules out forking them")
+    pack: Flag = key("Unpack the code and the Python environment on each node's own disk", False)
     guard: GuardKeys | None = key("When the loss is bad enough to roll back, or off")
 
 

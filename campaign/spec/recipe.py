@@ -26,3 +26,4 @@ class Recipe:
     # From the validated arguments and the names of the stage's inputs, what is wrong with the pair.
     objection: Callable[[Any, frozenset[str]], str | None] = lambda arguments, inputs: None
     keep: int | None = None  # how many of its checkpoints to keep, unless the stage says
+    preload: tuple[str, ...] = ()  # modules that are safe to import before a fork; with any, it restarts warm

@@ -125,6 +125,10 @@ class Stage(Model):
     signatures: tuple[Signature, ...] = ()
     notify: Notify = Notify()
     drill: tuple[Fault, ...] = ()
+    restart: Literal["cold", "warm"] = "cold"
+    preload: tuple[str, ...] = ()  # modules that a warm parent imports, besides torch
+    mpi: bool | None = None  # whether the ranks use MPI; None goes by the launcher
+    pack: bool = False  # whether nodes run from copies on their own disks
 
     @property
     def is_template(self) -> bool:

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Protocol
 
-from campaign.base.disk import read_record, write_record
+from campaign.base.disk import Record, read_record, write_record
 from campaign.node import processes
 from campaign.policy.culprits import RankState, holding_up
 from campaign.policy.diagnosis import Diagnosis
@@ -17,7 +17,7 @@ from campaign.policy.logs.progress import Reading
 from campaign.policy.logs.reader import LogReader
 from campaign.policy.watchdog import Watchdog
 from campaign.spec.stage import Fault, Stage
-from campaign.supervisor.fleet import Fleet
+from campaign.supervisor.fleet import Fleet, describe_loss
 from campaign.supervisor.hub import AwakeClock
 from campaign.supervisor.launching import Processes, node_command
 from campaign.supervisor.output import JobLog, Output
@@ -47,6 +47,9 @@ class Oversight(Protocol):
     @property
     def saving(self) -> bool: ...
 
+    @property
+    def grew_at(self) -> float | None: ...
+
     def interruption(self, progress: Progress) -> Interruption | None: ...
 
     def scheduler_answers(self) -> bool: ...
@@ -73,6 +76,11 @@ class Assignment:
     watchdog: Watchdog
     faults: Sequence[tuple[int, Fault]] = ()  # still to be rehearsed, with their places in the drill
     drilled: Sequence[str] = ()
+    ready: Record = field(default_factory=lambda: {"warm": None, "pack": None})  # from `Readiness`
+
+    @property
+    def command(self) -> Record:
+        return {"argv": list(self.argv), "env": dict(self.env), "cwd": str(self.cwd)}
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,18 @@ class Outcome:
 
 
 class Attempt:
-    def __init__(self, assignment: Assignment, fleet: Fleet, log: JobLog, oversight: Oversight) -> None:
+    """`on_cold` hears why a rank could not be forked."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        fleet: Fleet,
+        log: JobLog,
+        oversight: Oversight,
+        on_cold: Callable[[str, Record], None] = lambda host, remark: None,
+    ) -> None:
+        self._on_cold = on_cold
+        self._complaints: dict[int, float] = {}  # when each rank last printed a traceback
         self._task, self._fleet, self._log, self._oversight = assignment, fleet, log, oversight
         stage, hosts = assignment.stage, assignment.hosts
         self._mark = f"{fleet.token}-{assignment.number}"
@@ -150,6 +169,7 @@ class Attempt:
             "launch": task.stage.launch,
             "starts_own_ranks": once and len(task.hosts) * task.stage.ranks_per_node > 1,
             "rank_variables": () if direct else machine.launcher.rank_variables,
+            **task.ready,
             "mark": self._mark,
             "next_lease": str(task.next_lease),
             "exits": str(task.folder / "exits"),
@@ -193,6 +213,7 @@ class Attempt:
         while not self._processes.ended and clock.tick() < end_by:
             hub.news.clear()
             exits = self._exits()
+            self._take_remarks()
             if interruption := oversight.interruption(self._watch.progress):
                 self._interrupt(interruption)
                 if interruption.urgent:
@@ -201,15 +222,38 @@ class Attempt:
                 end_by = min(end_by, clock.now + LAUNCHER_SECONDS)
             elif not interruption and any(ending.failed for ending in exits):
                 end_by = min(end_by, clock.now + SETTLE_SECONDS)
+                if self._all_have_spoken(exits):
+                    return
             elif self._fleet.silent(self._task.hosts) or self._is_hung(clock.now):
                 return
             hub.news.wait(max(0, min(TICK, end_by - clock.now)))
 
+    def _take_remarks(self) -> None:
+        while self._fleet.hub.remarks:
+            host, when, remark = self._fleet.hub.remarks.popleft()
+            if "cold" in remark:
+                self._on_cold(host, remark)
+            elif remark["mark"] == self._mark:
+                self._complaints[remark["rank"]] = when
+
+    def _all_have_spoken(self, exits: Sequence[RankExit]) -> bool:
+        """A signal has ended a rank, and each of the others has ended too or has just said why it will."""
+        if not next(ending for ending in exits if ending.failed).signal:
+            return False
+        since = time.monotonic() - SETTLE_SECONDS
+        spoken = {rank for rank, when in self._complaints.items() if when > since}
+        return len(spoken.union(ending.rank for ending in exits)) == self._world
+
     def _is_hung(self, now: float) -> bool:
         phases = [phase for phase in (self._output.announced, self._oversight.saving and "save") if phase]
         self._watch.observe(now, self._output.bytes_read, self._oversight.checkpoints_committed, phases)
+        self._watch.observe_disk(now, self._oversight.grew_at)
         for host, reason in self._watch.read_beats(now).items():
             self._oversight.record_straggler(host, reason)
+        if self._watch.collectives_moved_at == now:
+            self._output.outlive(self._fleet.longest_lag)
+        if lost := self._fleet.revive(self._task.hosts):
+            self._log.note(describe_loss(lost))
         self._hang = self._watch.hang(now)
         return self._hang is not None
 
@@ -248,7 +292,8 @@ class Attempt:
             if silent:  # nodes that were lost together are not all overdue yet
                 silent = fleet.silent(task.hosts, longer_than=fleet.silence_limit - 2 * fleet.beat)
         code = self._exit_code(exits)
-        log = self._output.diagnose(0 if code == NOT_FINISHED else code, exits if self._world > 1 else [])
+        exits = self._output.attribute(exits) if self._world > 1 else exits
+        log = self._output.diagnose(0 if code == NOT_FINISHED else code)
         if code in (0, NOT_FINISHED):
             return Outcome(
                 code, log, self._interruption or self._late_interruption(code), self._watch.progress
@@ -286,6 +331,7 @@ class Attempt:
         fleet = self._fleet
         hosts = list(dict.fromkeys(self._task.hosts + self._places))
         fleet.hub.begin_attempt("")
+        self._take_remarks()
         self._processes.end(patience=0 if fleet.hears_all(hosts) else 2)
         answers = fleet.ask(hosts, {"do": "kill", "mark": self._mark}, timeout=10)
         clean = all(answers.get(host) for host in hosts)

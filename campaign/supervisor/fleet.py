@@ -13,7 +13,7 @@ from typing import Any
 from campaign.base.disk import write_record
 from campaign.node import probe, sentry
 from campaign.node.wire import Message
-from campaign.supervisor.hub import AwakeClock, Hub
+from campaign.supervisor.hub import AwakeClock, Digest, Hub
 from campaign.supervisor.launching import Machine, Processes, node_command
 
 MOST_LAUNCHES = (
@@ -22,6 +22,13 @@ MOST_LAUNCHES = (
 FIRST_AGENT_SECONDS = 60
 BEATS_PER_SECOND = 2500
 GUARDS = 2
+REDIAL_SECONDS = 2  # for an agent that has only lost its connection
+MOST_REVIVALS = 5  # of one host's agent, in the middle of attempts
+
+
+def describe_loss(hosts: Sequence[str]) -> str:
+    more = f" and {len(hosts) - 3} more" if hosts[3:] else ""
+    return f"The agent on {', '.join(hosts[:3])}{more} is gone. Starting another."
 
 
 class Fleet:
@@ -38,6 +45,7 @@ class Fleet:
         self.unheard: set[str] = set()  # hosts that are used without heartbeats
         self._launches: list[tuple[Sequence[str], Processes]] = []
         self._launched = 0
+        self._revivals: dict[str, tuple[int, float]] = {}  # how many, and when the next may be
         key = secrets.token_hex(16)
         self.hub = Hub(hosts, key, "127.0.0.1" if machine.virtual else "")
         (folder / "unheard").mkdir(parents=True, exist_ok=True)
@@ -65,15 +73,38 @@ class Fleet:
     def fence_seconds(self) -> float:
         return sentry.fence_seconds(self.beat)
 
-    def ask(self, hosts: Sequence[str], request: Message, timeout: float = 30) -> dict[str, Any]:
-        return self.hub.ask(hosts, request, timeout, self.silence_limit)
+    @property
+    def longest_lag(self) -> float:
+        """Well above the time that a rank's counters take to get here."""
+        return 10 + 2 * self.beat
+
+    def ask(
+        self, hosts: Sequence[str], request: Message, timeout: float = 30, digest: Digest | None = None
+    ) -> dict[str, Any]:
+        return self.hub.ask(hosts, request, timeout, self.silence_limit, digest)
 
     def silent(self, hosts: Sequence[str], longer_than: float | None = None) -> list[str]:
-        nodes, limit = self.hub.nodes(), longer_than or self.silence_limit
-        return [host for host in hosts if host in nodes and self.hub.silence(nodes[host]) > limit]
+        silent = self.hub.silent(longer_than or self.silence_limit)
+        return [host for host in hosts if host in silent] if silent else []
 
     def hears_all(self, hosts: Sequence[str]) -> bool:
-        return self.hub.nodes().keys() >= set(hosts)
+        """And has, since the attempt began: what ranks did in a gap has to be learnt in other ways."""
+        return self.hub.hears_all(hosts)
+
+    def lost_agents(self, hosts: Sequence[str], longer_than: float = 0) -> list[str]:
+        lost = self.hub.lost(longer_than)
+        return [host for host in hosts if host in lost] if lost else []
+
+    def revive(self, hosts: Sequence[str]) -> list[str]:
+        """Start agents in place of those that have died, without waiting for them. Returns their hosts."""
+        now, due = time.monotonic(), []
+        for host in self.lost_agents(hosts, REDIAL_SECONDS):
+            count, not_before = self._revivals.get(host, (0, now))
+            if count < MOST_REVIVALS and now >= not_before:
+                self._revivals[host] = (count + 1, now + 10 * 2**count)
+                due.append(host)
+        self._launch_in_groups(due)
+        return due
 
     def is_everyone(self, hosts: Sequence[str], among: Sequence[str]) -> bool:
         """Whether these are all of several hosts beyond the head: then the fault is hardly theirs."""
@@ -85,14 +116,17 @@ class Fleet:
         connected = self.hub.nodes()
         missing = [host for host in hosts if host not in connected and host not in self.unheard]
         while missing and not interrupted():
-            size = -(-len(missing) // MOST_LAUNCHES)
-            for first in range(0, len(missing), size):
-                self._launch(missing[first : first + size])
+            self._launch_in_groups(missing)
             before, missing = len(missing), self._await(missing, interrupted)
             self._end_launches_of(missing)
-            if size == 1 or len(missing) == before:
+            if before <= MOST_LAUNCHES or len(missing) == before:
                 break
         return missing
+
+    def _launch_in_groups(self, hosts: Sequence[str]) -> None:
+        size = max(1, -(-len(hosts) // MOST_LAUNCHES))
+        for first in range(0, len(hosts), size):
+            self._launch(hosts[first : first + size])
 
     def _launch(self, hosts: Sequence[str]) -> None:
         self._launched += 1
@@ -120,6 +154,7 @@ class Fleet:
             launching = {host for group, processes in self._launches if not processes.ended for host in group}
             if launching.isdisjoint(hosts):
                 break
+            time.sleep(len(hosts) / 100_000)  # thousands arrive each second
             self.hub.news.wait(0.25)
         return hosts
 
@@ -129,8 +164,9 @@ class Fleet:
         return any((status or 0) > 0 for host in hosts for status in latest[host].statuses)
 
     def _end_launches_of(self, hosts: Sequence[str]) -> None:
+        ending = set(hosts)
         for group, processes in self._launches:
-            if set(group) <= set(hosts):
+            if ending.issuperset(group):
                 processes.end()
 
     def dismiss(self, host: str) -> None:

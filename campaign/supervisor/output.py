@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from campaign.policy.diagnosis import Diagnosis
@@ -75,7 +76,7 @@ class Output:
             while chunk := source.read(1 << 20):
                 with self._lock:
                     self.bytes_read += len(chunk)
-                    self._reader.feed(chunk)
+                    self._reader.feed(chunk, time.monotonic())
                     for reading in self._progress.feed(chunk):
                         self._on_reading(reading)
                 for seconds in _STALL.findall(chunk) if b"; training stalled" in chunk else ():
@@ -86,9 +87,23 @@ class Output:
         """Wait for the end of the output, which a process left behind can put off for ever."""
         self._thread.join(seconds)
 
-    def diagnose(self, exit_code: int | None, exits: list[RankExit]) -> Diagnosis:
+    def outlive(self, seconds: float) -> None:
+        """Training has made progress within the last `seconds`, so older errors did not end it."""
         with self._lock:
-            for ending in exits:
-                if ending.failed and ending.stderr:
-                    self._reader.attribute(ending.rank, ending.stderr)
+            self._reader.outlive(time.monotonic() - seconds)
+
+    def attribute(self, exits: list[RankExit]) -> list[RankExit]:
+        """Match the failed ranks' last words with the log. Returns the exits without words that are old."""
+        with self._lock:
+            return [
+                replace(ending, stderr="")
+                if ending.failed
+                and ending.stderr
+                and not self._reader.attribute(ending.rank, ending.stderr, ending.signal is not None)
+                else ending
+                for ending in exits
+            ]
+
+    def diagnose(self, exit_code: int | None) -> Diagnosis:
+        with self._lock:
             return self._reader.diagnose(exit_code)

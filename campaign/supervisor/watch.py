@@ -1,15 +1,19 @@
 """Feeds an attempt's signs of life to the watchdog, and looks at the ranks when they stop coming."""
 
 import collections
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from campaign.node.wire import Message
 from campaign.policy.culprits import RankState, Stragglers
 from campaign.policy.logs.progress import Reading
 from campaign.policy.watchdog import Watchdog
 from campaign.supervisor.fleet import Fleet
+from campaign.supervisor.hub import Beat
 
 MEASURE_SECONDS = 5  # between two looks at the ranks, over which their CPU and disk use is judged
+FIRST_MEASURE_SECONDS = 30  # longer, so that work that comes in bursts is seen
 
 
 @dataclass
@@ -28,8 +32,11 @@ class Watch:
         self._readings: collections.deque[Reading] = collections.deque(maxlen=64)
         self._stragglers = Stragglers()
         self._collectives = self._output = self._checkpoints = 0
+        self._grew_at: float | None = None
         self._looked: float | None = None
         self._beats_read = 0.0
+        self._beats: dict[str, Beat] = {}
+        self.collectives_moved_at: float | None = None
 
     def take_reading(self, reading: Reading) -> None:
         """Called on the thread that reads the output."""
@@ -47,7 +54,7 @@ class Watch:
         if output != self._output:
             self.watchdog.saw_output(now)
         while self._readings:
-            self.watchdog.saw_step(now, self._readings.popleft().step)
+            self.watchdog.saw_step(now, self._readings.popleft().step, self.progress.loss is not None)
         if checkpoints != self._checkpoints:
             self.watchdog.saw_checkpoint(now)
         self._output, self._checkpoints = output, checkpoints
@@ -56,29 +63,35 @@ class Watch:
         if self.progress.total and self.progress.step == self.progress.total:
             self.watchdog.saw_phase("export")
 
+    def observe_disk(self, now: float, grew_at: float | None) -> None:
+        if grew_at != self._grew_at:
+            self._grew_at = grew_at
+            self.watchdog.saw_write(now)
+
     def read_beats(self, now: float) -> dict[str, str]:
         """Returns the hosts newly found to be stragglers, each with the reason."""
         if now - self._beats_read < self._fleet.beat:
             return {}
         self._beats_read = now
         nodes = self._fleet.hub.nodes()
-        beats = {host: nodes[host].beat for host in self._hosts if host in nodes and nodes[host].beat}
-        before, self._collectives = self._collectives, sum(beat["collectives"] for beat in beats.values())
+        fresh = {host: beat for host in self._hosts if host in nodes and (beat := nodes[host].beat)}
+        self._beats |= fresh  # a host whose agent is away keeps its count, so that its return is no progress
+        before, self._collectives = self._collectives, sum(beat.collectives for beat in self._beats.values())
         self.watchdog.saw_collectives(
-            now, self._collectives, sum(beat["counting"] for beat in beats.values())
+            now, self._collectives, sum(beat.counting for beat in self._beats.values())
         )
         if self._collectives <= before:
             return {}
-        waited = {host: beat["waited"] for host, beat in beats.items() if beat["waited"] is not None}
-        return self._stragglers.observe(now, waited)
+        self.collectives_moved_at = now
+        return self._stragglers.observe(now, {host: beat.waited for host, beat in fresh.items()})
 
     def hang(self, now: float) -> str | None:
         left = self.watchdog.seconds_left(now)
-        if left > MEASURE_SECONDS:
+        if left > (FIRST_MEASURE_SECONDS if self.watchdog.limits.step is None else MEASURE_SECONDS):
             self._looked = None
         elif self._looked is None:
             self._looked = now
-            self.inspect(timeout=MEASURE_SECONDS)
+            self._fleet.hub.tell(self._hosts, {"do": "measure", "mark": self._mark})
         elif left <= 0 and (now - self._looked >= MEASURE_SECONDS or self.watchdog.limits.step is not None):
             self._looked = now
             ranks, answered = self.inspect(timeout=MEASURE_SECONDS)
@@ -87,5 +100,15 @@ class Watch:
 
     def inspect(self, timeout: float) -> tuple[list[RankState], set[str]]:
         """The state of every rank that can be seen, and the hosts that answered."""
-        answers = self._fleet.ask(self._hosts, {"do": "inspect", "mark": self._mark}, timeout)
-        return [RankState(host, **row) for host in self._hosts for row in answers.get(host, ())], set(answers)
+        answers = self._fleet.ask(self._hosts, {"do": "inspect", "mark": self._mark}, timeout, _rank_states)
+        # A new agent that shows no rank may only not have met them.
+        answered = {host for host, ranks in answers.items() if ranks or self._fleet.hears_all([host])}
+        return [rank for host in self._hosts for rank in answers.get(host, ())], answered
+
+
+def _rank_states(host: str, rows: list[Message]) -> list[RankState]:
+    """Thousands of hosts tell of the same frames and groups, which are kept once."""
+    for row in rows:
+        row["stack"] = tuple(map(sys.intern, row["stack"]))
+        row["groups"] = {sys.intern(group): int(count) for group, count in row["groups"].items()}
+    return [RankState(host, **row) for row in rows]

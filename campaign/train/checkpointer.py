@@ -253,7 +253,8 @@ class Checkpointer:
     def _commit(self, step: int, trial: Trial, released: threading.Event) -> Path:
         ranks, store, begun = self._ranks, self._store, time.monotonic()
         figures = self._probe.examine(step, self._snapshot, trial)
-        node_local = self._copies and functools.partial(self._copies.begin, step, self._snapshot.size)
+        copies = self._copies
+        node_local = functools.partial(copies.begin, step, self._snapshot.size) if copies else None
         scratch = None
         try:
             scratch = ranks.first(lambda: store.begin(step))

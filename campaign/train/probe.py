@@ -154,7 +154,7 @@ def _quantity(key: str) -> str:
 def _compare_replicas(step: int, key: str, holders: Sequence[_Share]) -> None:
     figures = np.stack([share.groups[key].figures for share in holders])
     usual = np.median(figures, axis=0)
-    differs = (np.abs(figures - usual) > REPLICA_TOLERANCE * usual[:, :1]).any(axis=2)
+    differs = np.asarray((np.abs(figures - usual) > REPLICA_TOLERANCE * usual[:, :1]).any(axis=2))
     if not differs.any():
         return
     name = holders[0].groups[key].keys[int(differs.any(axis=0).argmax())]
@@ -200,7 +200,7 @@ def _cut(tensor: Tensor, rank: int) -> object:
 def _norm_and_sum(values: Tensor, scratch: Tensor) -> tuple[float, float]:
     """In double precision, where squares neither overflow nor fall to slow subnormal numbers."""
     square = total = 0.0
-    for piece in values.view(-1).split(len(scratch)):
+    for piece in torch.split(values.view(-1), len(scratch)):
         wide = scratch[: len(piece)].copy_(piece)
         square, total = square + float(wide.dot(wide)), total + float(wide.sum())
     return math.sqrt(square), total

@@ -99,7 +99,12 @@ class Reader:
         names = sorted(self._sums.keys() - self._verified)
         wanted = self._ranks.total([name in plans and not self._local[name] for name in names])
         self._verify([name for name, count in zip(names, wanted, strict=True) if count])
-        self._ranks.each(lambda: [self._read_file(name, items, planner) for name, items in plans.items()])
+
+        def read_files() -> None:
+            for name, items in plans.items():
+                self._read_file(name, items, planner)
+
+        self._ranks.each(read_files)
 
     def _read_file(self, name: str, items: list[ReadItem], planner: DefaultLoadPlanner) -> None:
         def read(folder: Path) -> None:

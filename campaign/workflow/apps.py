@@ -185,6 +185,7 @@ def load_stages(
     plan = load_plan(Path(file), profile, overrides)
     executor.state.run.expect(plan.name)
     require_startable([stage for name, stage in plan.stages.items() if name not in executor.state.declared])
-    declare(executor.state, propose_plan(plan, Path(file), executor.dir), executor.update, "update=True")
+    proposal = propose_plan(plan, Path(file), executor.dir)
+    declare(executor.state, proposal, executor.update, "update=True", executor.last_order)
     advance(executor.state)
     return {name: observe(dfk, executor, stage) for name, stage in plan.stages.items()}

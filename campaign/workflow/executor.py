@@ -13,7 +13,7 @@ from parsl.executors.errors import InvalidResourceSpecification
 
 from campaign.base.errors import BadInput
 from campaign.chain.advance import advance
-from campaign.chain.declare import Proposal, read_source
+from campaign.chain.difference import Proposal, read_source
 from campaign.chain.source import Source
 from campaign.chain.start import declare, require_startable
 from campaign.journal.layout import RunDir
@@ -73,6 +73,7 @@ class CampaignExecutor(ParslExecutor):
 
     def start(self) -> None:
         self.state = State(RunDir.create(self.dir, self.name))
+        self.last_order = self.state.orders.last  # a stop after this one holds against this driver
         self.observer = Observer(self.state)
         self._threads = ThreadPoolExecutor(thread_name_prefix="campaign-app")
 
@@ -88,11 +89,15 @@ class CampaignExecutor(ParslExecutor):
                 raise BadInput(
                     f"{name} was called twice with different arguments: give each call a stage_name="
                 )
+            if name in self._own:  # one of Parsl's retries, which must not lift a failure
+                return stage
             if name not in known:
                 require_startable([stage])
             self._source = self._source or read_source(self.dir, self.folder, self._listed, [stage])
             proposal = Proposal({name: stage}, "python", self._source)
-            start = declare(self.state, proposal, self.update, remedy="CampaignExecutor(update=True)")
+            start = declare(
+                self.state, proposal, self.update, "CampaignExecutor(update=True)", self.last_order
+            )
             if start.changes and not start.froze and not self._own:
                 logger.warning(
                     "%s keeps its frozen source; update=True adopts: %s", name, "; ".join(start.changes)

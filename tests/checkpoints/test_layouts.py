@@ -54,7 +54,8 @@ SECOND_IS_TORN = {
     | {"latest": "global_step9"},
     "deepspeed without a rank": deepspeed("tag9", 0, 1) | deepspeed("tag10", 0),
     "lightning": named(
-        "logs/version_0/checkpoints/epoch=0-step=9.ckpt", "logs/epoch=1-step=10.ckpt/.metadata"
+        "logs/version_0/checkpoints/epoch=0-step=9.ckpt",
+        "logs/version_1/checkpoints/epoch=1-step=10.ckpt/.metadata",
     ),
 }
 
@@ -63,6 +64,23 @@ SECOND_IS_TORN = {
 def test_whole_and_torn_checkpoints_are_told_apart(tmp_path, files):
     build(tmp_path, files | named("runs/events.out", "tmp-checkpoint-11/.complete", "step-12.txt"))
     assert [(found.step, found.flaw is None) for found in layouts.scan(tmp_path)] == [(9, True), (10, False)]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        "best/step-9/.complete",
+        "best_11/.complete",
+        "export/checkpoint-11/config.json",
+        "checkpoint-11/config.json",
+        "samples/step_11/a.png",
+        "run/pictures/step-11/a.png",
+        "run/copies/of/step-11/.complete",
+    ],
+)
+def test_copies_exports_and_samples_are_no_checkpoints(tmp_path, beside):
+    build(tmp_path, named("run/step-9/.complete", "run/step-10/.metadata", beside))
+    assert [found.path for found in layouts.scan(tmp_path)] == [tmp_path / f"run/step-{n}" for n in (9, 10)]
 
 
 def test_a_pointer_follows_the_fallback(tmp_path):

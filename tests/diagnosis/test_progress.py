@@ -101,6 +101,11 @@ def test_hf_trainer_takes_its_step_from_the_training_bar_only():
         ("Compiling each block with torch.compile", "compile"),
         ("save_steps=50 eval_steps=10 compile=True", None),
         ("saving every 50 steps", None),
+        ("Saving metrics...", None),
+        ("saving training stats", None),
+        ("Saving state", "save"),
+        ("Validating batch", None),
+        ("Validating batch 3/50", "evaluation"),
     ],
 )
 def test_announced(log, announced):

@@ -14,6 +14,7 @@ STEPS = "step=1 loss=3\nstep=2 loss=2\n"
 MORE_STEPS = "step=3 loss=2\nstep=4 loss=2\n"
 TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 1, in <module>\n'
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
+OOM = TRACEBACK + "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
 ZIP = "RuntimeError: PytorchStreamReader failed reading zip archive: failed finding central directory\n"
 DCP = "torch.distributed.checkpoint.api.CheckpointException: CheckpointException ranks:dict_keys([0])\n"
 LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.2]:24726\n"
@@ -91,6 +92,28 @@ def test_a_failed_ranks_last_error_counts_although_others_went_on():
     reader = read(tail + STEPS + MORE_STEPS)
     reader.attribute(1, tail)
     assert "KeyError: 'x'" in reader.diagnose(1).reason
+
+
+@pytest.mark.parametrize(("signalled", "later"), [(True, 0), (False, 600)])
+def test_an_error_that_its_rank_outlived_is_not_its_last_word(signalled, later):
+    reader = read(OOM + STEPS)
+    reader.feed(MORE_STEPS.encode(), now=later)
+    assert not reader.attribute(1, OOM, signalled)
+    assert reader.diagnose(137).cause is Cause.UNEXPLAINED
+
+
+def test_a_victims_old_error_does_not_hide_the_rank_that_was_killed():
+    reader = read(f"{OOM}{STEPS}a2: rank 1 died from signal 9\n{TRACEBACK}{LOST}")
+    assert reader.attribute(0, OOM + TRACEBACK + LOST)
+    assert reader.diagnose(137).blame == ("a2.site",)
+
+
+def test_collectives_outlive_an_error_where_no_step_is_logged():
+    reader = read(OOM)
+    reader.feed(b"a2: rank 1 died from signal 9\n", now=600)
+    assert reader.diagnose(137).cause is Cause.SOFTWARE
+    reader.outlive(before=590)
+    assert reader.diagnose(137).blame == ("a2.site",)
 
 
 def test_a_lost_peer_is_blamed_only_if_it_reported_nothing():

@@ -4,9 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from campaign.journal.history import Attempt, History
+from campaign.journal.orders import Orders
 from campaign.policy.culprits import RankState, Stragglers, holding_up
 from campaign.policy.diagnosis import Cause, Diagnosis
 from campaign.policy.endings import Observations, RankExit, diagnose
+from campaign.policy.hosts import judge_hosts
 from campaign.policy.watchdog import Watchdog
 from campaign.spec.stage import Watchdog as Limits
 
@@ -41,6 +44,12 @@ def first_kill(watchdog, seen, chatty=False):
         (ranks(busy=True), 1810),
         (ranks(stack=["t.py:9 in evaluate"]), 1810),
         (ranks(stack=["checkpoint.py:9 in checkpoint", "eval_frame.py:1 in forward"]), 70),
+        (ranks(stack=["t.py:9 in validate"]), 1810),
+        (ranks(stack=["trainer.py:9 in _save_checkpoint"]), 1810),
+        (ranks(stack=["t.py:9 in validate_batch", "t.py:20 in save_metrics"]), 70),
+        (ranks(stack=["eval_frame.py:1 in compile_wrapper", "t.py:2 in _maybe_log_save_evaluate"]), 70),
+        (ranks(awaits=0), 1810),
+        (ranks(awaits=5000), 70),
         (None, 1810),
     ],
 )
@@ -56,6 +65,74 @@ def test_only_the_first_save_is_waited_for_and_then_its_length_is_known():
     watchdog.saw_step(311, 11)
     watchdog.saw_phase("save")
     assert first_kill(watchdog, ranks()) == 311 + 3 * 300
+
+
+def test_an_evaluation_before_the_first_step_is_not_the_first_evaluation():
+    watchdog = Watchdog(Limits())
+    watchdog.saw_phase("evaluation")
+    for step in range(1, 11):
+        watchdog.saw_step(step, step)
+    watchdog.saw_phase("evaluation")
+    assert first_kill(watchdog, ranks()) == 1810
+
+
+def test_work_in_bursts_or_a_growing_save_restarts_the_limit():
+    busy, writing = training(), training()
+    for now in range(70, 500, 5):
+        if now % 50 == 20:
+            writing.saw_write(now)
+        assert writing.verdict(now, ranks()) is None
+        assert busy.verdict(now, ranks(busy=now % 50 == 20)) is None
+    assert first_kill(busy, ranks()) == first_kill(writing, ranks()) == 470 + 60
+
+
+@pytest.mark.parametrize(
+    ("steps", "has_loss", "at"), [(2, False, None), (2, True, 1802), (3, True, 63), (10, False, 70)]
+)
+def test_the_limit_is_learned_only_from_what_looks_like_training(steps, has_loss, at):
+    watchdog = Watchdog(Limits())
+    for step in range(1, steps + 1):
+        watchdog.saw_step(step, step, has_loss)
+    assert first_kill(watchdog, ranks(), chatty=True) == at
+
+
+def live_through(pause, steps, progressed=False, **wedged):
+    """Each attempt pauses at the next of `steps`, on a new host. Returns their pauses and who is suspect."""
+    history = History()
+    attempts = history.stages["s"].attempts
+    for number, last in enumerate(steps, 1):
+        watchdog, host = Watchdog.after(attempts, Limits()), f"n{number}"
+        for step in range(1, last + 1):
+            watchdog.saw_step(step - last, step)
+        killed = next((now for now in range(pause) if watchdog.verdict(now, ranks(**wedged))), None)
+        if killed:
+            where = {"event": "host", "stage": "s", "generation": 1, "order": 0, "time": 0, "attempt": number}
+            history.apply(where | {"host": host, "verdict": "strike", "weight": 1})
+        else:
+            watchdog.saw_step(pause, last + 1)
+        seen = {"longest_gap": watchdog.longest_pause, "cut_pause": watchdog.cut_pause, "step": last}
+        attempts.append(
+            Attempt(number, 1, 1, 1, "1", (host,), 0, 0, progressed=progressed, blame=(host,), **seen)
+        )
+        yield killed, sorted(judge_hosts(history, Orders(), 0))
+
+
+def test_a_pause_that_comes_again_at_its_step_is_waited_for_and_the_strike_withdrawn():
+    assert list(live_through(400, [7, 7, 14])) == [(60, ["n1"]), (None, []), (None, [])]
+
+
+def test_a_wedge_at_one_step_on_any_host_is_waited_out_once_and_is_no_hosts_fault():
+    assert list(live_through(9999, [7, 7, 7])) == [(60, ["n1"]), (1800, []), (60, [])]
+
+
+@pytest.mark.parametrize(("progressed", "kills"), [(False, [60, 60, None]), (True, [60, 60, 120, 240, None])])
+def test_pauses_at_ever_other_steps_are_given_more_time(progressed, kills):
+    story = list(live_through(400, range(7, 7 + len(kills)), progressed))
+    assert ([killed for killed, _ in story], story[-1][1]) == (kills, [])
+
+
+def test_a_rank_that_has_stopped_responding_gets_no_benefit_of_the_doubt():
+    assert list(live_through(400, [7, 7, 7], stale=True))[-1] == (60, ["n1", "n2", "n3"])
 
 
 def test_set_limits_hold_and_zero_turns_them_off():
@@ -104,6 +181,7 @@ def rank(host, waiting, **fields):
         ),
         ([rank("a", True, gone=True), rank("b", False, groups={"0": 5})], "b"),
         ([rank("a", True), rank("b", True)], ""),
+        ([rank("a", False, stale=True, size=2)], ""),
         ([rank("a", False), rank("b", False)], ""),
         ([rank("a", True), rank("b", False), rank("c", False), rank("d", False)], ""),
     ],

@@ -11,11 +11,12 @@ from campaign.journal.history import Attempt, History
 from campaign.journal.orders import Orders
 from campaign.policy.completion import Ending, judge_ending
 from campaign.policy.diagnosis import Cause, Diagnosis
-from campaign.policy.hosts import STRIKE_HALF_LIFE, judge_hosts, split_hosts
+from campaign.policy.hosts import STRIKE_HALF_LIFE, is_the_probes_fault, judge_hosts, split_hosts
 from campaign.policy.recovery import Situation, decide
 from campaign.policy.retention import ROLLBACK_STEPS, expendable
 from campaign.policy.rollback import Fall, remedy
 from campaign.policy.saves import infer_save_cost
+from campaign.policy.wrappers import ends_as_its_trainer
 from campaign.spec.stage import Limits
 
 
@@ -46,6 +47,12 @@ def after(*attempts, spares="", **situation):
 def test_the_table(cause, spares, action, exclude, strike):
     decision = after(attempt(cause, blame="a"), spares=spares)
     assert (decision.action, decision.exclude, decision.strike) == (action, tuple(exclude), tuple(strike))
+
+
+def test_a_full_disk_is_tried_once_more():
+    full = Diagnosis("storage", Cause.QUOTA, "OSError: [Errno 28] No space left on device")
+    actions = [decide(full, Situation([attempt(Cause.QUOTA)] * count)).action for count in (1, 2)]
+    assert actions == ["relaunch", "stop"]
 
 
 def test_suspicion_excludes_only_a_host_that_can_be_replaced():
@@ -122,6 +129,34 @@ def test_when_a_stage_is_done(fields, action, counts):
         Ending(**{"exit_code": 0, "diagnosis": Diagnosis("none", Cause.NONE, ""), **fields})
     )
     assert (verdict.decision and verdict.decision.action, verdict.counts) == (action, counts)
+
+
+@pytest.mark.parametrize(
+    ("command", "trusted"),
+    [
+        (None, True),
+        (("/env/bin/python3.11", "t.py"), True),
+        ("python t.py --name 'a;b' > log 2>&1\n", True),
+        ("source env.sh\ncd x; A=1 exec torchrun \\\n t.py", True),
+        ("./prepare && python t.py", True),
+        (("bash", "-c", "python t.py; true"), False),
+        ("./run.sh", False),
+        ("python t.py || true", False),
+        ("python t.py | python filter.py", False),
+        ("python t.py; python report.py", False),
+        ("python t.py &", False),
+        ("python 'unclosed", False),
+    ],
+)
+def test_whose_exit_code_it_is(command, trusted):
+    assert ends_as_its_trainer(command) == trusted
+
+
+@pytest.mark.parametrize(
+    ("statuses", "has_passed", "its_fault"), [([1], False, True), ([127], True, True), ([1], True, False)]
+)
+def test_whether_the_probe_or_the_host_is_at_fault(statuses, has_passed, its_fault):
+    assert is_the_probes_fault(statuses, has_passed) == its_fault
 
 
 @given(

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from campaign.policy.logs.progress import ProgressReader
 from campaign_recipes import catalog, demo
 from campaign_recipes.grpo import advantages, clipped_loss, divergence
 from campaign_recipes.optimizer import schedule
@@ -188,3 +189,9 @@ def test_the_demo_tests_only_on_digits_that_no_stage_trains_on():
         return {"".join(sorted(row["text"][:6] if "text" in row else row["prompt"][1:7])) for row in rows}
 
     assert multisets("test").isdisjoint(multisets("pretrain") | multisets("sft") | multisets("grpo"))
+
+
+def test_nothing_that_evaluate_logs_is_read_as_training(tmp_path, pretrained):
+    log = Stage(tmp_path, "evaluate", model=pretrained.output, limit=2, max_new_tokens=2).run().job.log()
+    assert '"loss"' in log
+    assert ProgressReader().feed(log.encode()) == []

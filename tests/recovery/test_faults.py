@@ -98,11 +98,47 @@ def test_with_min_nodes_it_goes_on_without_a_host_that_fails_its_probe(project):
     assert "scratch is not mounted" in project.cli("hosts").stdout
 
 
-def test_a_probe_that_fails_everywhere_excludes_nobody(project):
-    project.write({"train": toy(nodes=2, probe="no-such-probe", limits={"jobs": 1})})
+def test_a_probe_that_has_never_passed_stops_its_stage_and_excludes_nobody(project):
+    stages = {"typo": toy(probe="no-such-probe"), "list": toy(probe=["no-such-probe"])}
+    project.write(stages | {"wrong": toy(nodes=2, probe="test -d /nowhere")})
     status = project.run(code=1)
     assert status["excluded"] == []
-    assert "no-such-probe: command not found" in status["stages"]["train"]["reason"]
+    assert "no-such-probe: command not found" in status["stages"]["typo"]["reason"]
+    for stage in status["stages"].values():
+        assert stage["reason"].startswith("The `probe` passes on no node")
+
+
+def test_exit_0_is_trusted_from_a_trainer_and_not_from_a_wrapper(project):
+    scripts = {
+        "handles": "import traceback\ntry:\n    1 / 0\nexcept Exception:\n    traceback.print_exc()",
+        "crashes": "1 / 0",
+        "wraps": "import subprocess, sys\nsubprocess.run([sys.executable, 'crashes.py'])",
+    }
+    for name, script in scripts.items():
+        (project.folder / f"{name}.py").write_text(script)
+    commands = {"own": "python handles.py", "shell": "python crashes.py; true", "python": "python wraps.py"}
+    project.write({name: {"command": line, "limits": {"repeats": 1}} for name, line in commands.items()})
+    states = {name: stage["state"] for name, stage in project.run(code=1)["stages"].items()}
+    assert states == {"own": "done", "shell": "failed", "python": "failed"}
+
+
+def test_an_old_handled_error_does_not_hide_a_killed_rank(project):
+    old = "printf 'Traceback (most recent call last):\\ntorch.OutOfMemoryError: CUDA out of memory.\\n' >&2"
+    command = f"[ $CAMPAIGN_ATTEMPT = 1 ] && {old}; exec python toy.py --pace 0.05 --fault kill:18:rank=1"
+    project.write({"train": toy(nodes=2, spares=1) | {"command": f"{command} --steps 40"}})
+    assert story(project.run()["stages"]["train"])[0] == (["node1", "node2"], ["node2"], "swap")
+
+
+def test_stop_lets_a_save_finish_that_still_grows_after_the_grace(project):
+    (project.folder / "slow.sh").write_text(
+        "echo step=7 loss=1; until [ -e $CAMPAIGN_STOP_FILE ]; do sleep 0.1; done\n"
+        "cd $CAMPAIGN_CHECKPOINTS; mkdir step-7.tmp\n"
+        "for part in $(seq 16); do echo $part >> step-7.tmp/weights; sleep 0.25; done\n"
+        "touch step-7.tmp/.complete; mv step-7.tmp step-7; exit 75\n"
+    )
+    project.start({"train": {"command": "bash slow.sh", "grace": "2s"}})
+    project.wait(lambda: project.stage()["attempts"], "the attempt")
+    assert project.json("stop")["stages"]["train"]["checkpoint"]["step"] == 7
 
 
 def test_a_stalled_supervisor_blames_nobody_and_kills_nothing(project):
@@ -121,14 +157,27 @@ def test_a_stalled_supervisor_blames_nobody_and_kills_nothing(project):
     assert story(project.until_settled()["stages"]["train"]) == [(["node1", "node2"], [], "finish")]
 
 
+def agents(project, host):
+    return [
+        p for p in project.processes() if p.info["cmdline"][4:5] + p.info["cmdline"][-1:] == ["agent", host]
+    ]
+
+
+def test_an_agent_that_dies_is_replaced_and_the_attempt_goes_on(project):
+    project.start({"train": toy(f"--pace 0.05 --until {project.gate}", nodes=2)})
+    project.until_saved()
+    (first,) = agents(project, "node2")
+    first.kill()
+    project.wait(lambda: [p for p in agents(project, "node2") if p.pid != first.pid], "another agent")
+    project.gate.touch()
+    assert story(project.until_settled()["stages"]["train"]) == [(["node1", "node2"], [], "finish")]
+    assert "The agent on node2 is gone" in project.notes()
+
+
 def test_a_rank_whose_agent_has_died_is_still_seen_to_fail(project):
     project.start({"train": toy(f"--pace 0.05 --until {project.gate}", nodes=2)})
     project.until_saved()
-    next(
-        p
-        for p in project.processes()
-        if p.info["cmdline"][4:5] + p.info["cmdline"][-1:] == ["agent", "node2"]
-    ).kill()
+    agents(project, "node2")[0].kill()
     rank = project.wait(lambda: project.trace("start", rank=1), "rank 1")[0]["pid"]
     next(p for p in project.processes() if p.pid == rank).kill()
     project.until_saved(attempt=2)

@@ -17,6 +17,15 @@ def test_it_runs_once_and_exits_as_the_command_did(project):
     )
 
 
+def test_a_hardware_error_is_retried_in_place_and_no_successor_is_promised(project):
+    failing = "echo x; echo RuntimeError: CUDA error: uncorrectable ECC error encountered >&2; exit 3"
+    done = project.cli("launch", "--retries", "2", "--", "bash", "-c", failing, code=3)
+    assert done.stdout.splitlines().count("x") == 3
+    assert "successor" not in done.stderr
+    cancelled = "echo '*** JOB 5 ON node1 CANCELLED AT 2031 DUE TO PREEMPTION ***'; exit 3"
+    assert "successor" not in project.cli("launch", "--", "bash", "-c", cancelled, code=3).stderr
+
+
 def test_the_watchdog_ends_it_with_124(project):
     assert "no output" in project.cli("launch", "--timeout", "1", "--", "sleep", "600", code=124).stderr
     project.wait(lambda: not project.processes(), "every process to leave")

@@ -35,7 +35,12 @@ class Staged:
     def job(self, submitted, started, left=None, kind="walltime"):
         links = self.run.links(self.name)
         self.link = links.last() + 1
-        intent = {"name": "job", "revision": self.declared.revision, "after": str(self.link - 1 or "")}
+        intent = {
+            "name": "job",
+            "run": str(self.state.run.path),
+            "revision": self.declared.revision,
+            "after": str(self.link - 1 or ""),
+        }
         links.claim(self.link, {**intent, "time": EPOCH + submitted})
         link = self.state.links(self.name)[-1]
         link.seal("started", job=str(self.link), time=EPOCH + started)

@@ -60,7 +60,7 @@ def test_keys(load, keys, field, expected):
     [
         ("recipe: sft", "has both command and recipe"),
         ("with: {lr: 1}", "takes no `with`"),
-        ("restart: warm", "not built yet"),
+        ("preload: [train.py]", "not the name of a module"),
         ("guard: {rise: tall}", "such as 10% or 0.1"),
         ("signal: KILL", "cannot catch"),
         ("min_nodes: 2", "more than"),

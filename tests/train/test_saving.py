@@ -205,3 +205,28 @@ def test_the_advised_interval_is_followed(stage, monkeypatch):
         for _ in checkpointer.steps(9):
             now[0] += 10
     assert [save.step for save in checkpointer.saves] == [3, 5, 8, 9]
+
+
+def test_the_advice_is_followed_as_it_changes(stage, monkeypatch):
+    now, advice = [0.0], stage / "interval"
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setenv("CAMPAIGN_CHECKPOINT_SECONDS", "20")
+    monkeypatch.setenv("CAMPAIGN_INTERVAL_FILE", str(advice))
+    with Checkpointer(nn.Linear(1, 1)) as checkpointer:
+        for step in checkpointer.steps(13):
+            now[0] += 10
+            if text := {3: "40\n", 7: "soon", 8: "nan", 11: "10\n"}.get(step):
+                advice.write_text(text)
+    assert [save.step for save in checkpointer.saves] == [2, 6, 10, 11, 12, 13]
+
+
+def advised_to_save_rarely(folder):
+    toy = Toy(folder=folder)
+    toy.train(4)
+    return [save.step for save in toy.checkpointer.saves]
+
+
+def test_all_ranks_follow_the_advice_that_one_reads(tmp_path):
+    (tmp_path / "interval").write_text("3600\n")
+    env = {"CAMPAIGN_CHECKPOINT_SECONDS": 1e-9, "CAMPAIGN_INTERVAL_FILE": tmp_path / "interval"}
+    assert Job(2, advised_to_save_rarely, tmp_path / "saved", env=env).results() == [[4], [4]]

@@ -35,6 +35,17 @@ def script(project, body, executor='"demo"'):
     return subprocess.run([sys.executable, "-c", text], capture_output=True, text=True)
 
 
+def test_a_driver_does_not_undo_a_stop_that_came_after_it_started(project):
+    body = """
+        import subprocess, sys
+        train(until="/nowhere")
+        subprocess.run([sys.executable, "-m", "campaign", "stop", "--now"], capture_output=True)
+        print(train(until="/nowhere").exception(), train(stage_name="late").exception())
+    """
+    assert script(project, body).stdout.count("Stopped by") == 2
+    assert project.stage("late")["jobs"] == []
+
+
 def test_the_dag_finishes_after_its_driver_is_killed_and_the_script_reattaches(project):
     declare = f"second = copy(copy(train(until='{project.gate}')).copy, stage_name='again')\n"
     assert script(project, declare + "os.kill(os.getpid(), 9)").returncode == -9

@@ -82,29 +82,49 @@ def _connect(env: "dict[str, str]") -> "socket.socket | None":
 
 
 def _report(env: "dict[str, str]") -> None:
+    """An agent that dies is replaced, so this keeps dialling."""
     try:
         time.sleep(_SAMPLE_SECONDS)
-        agent = _connect(env)
-        if agent is None:
-            return
-        os.register_at_fork(after_in_child=agent.close)
-        report: dict[str, Any] = {"is": "python", "pid": os.getpid(), "stack_signal": _STACK_SIGNAL}
-        report.update(key=env["CAMPAIGN_AGENT_KEY"], mark=env["CAMPAIGN_ATTEMPT_MARK"])
-        with agent:
-            while True:
-                # A broken pipe must not signal a script that has put SIGPIPE back to its default.
-                agent.sendall(json.dumps(report).encode() + b"\n", getattr(socket, "MSG_NOSIGNAL", 0))
-                waits = 0
-                for _ in range(_SAMPLES_PER_REPORT):
-                    time.sleep(_SAMPLE_SECONDS)
-                    report = _sample()
-                    waits += report["waiting"]
-                report.update(waited=waits / _SAMPLES_PER_REPORT, rank=os.environ.get("RANK"))
+        while True:
+            if agent := _connect(env):
+                os.register_at_fork(after_in_child=agent.close)
+                with agent:
+                    _report_to(agent, env)
+            time.sleep(1)
     except Exception:
         return
 
 
+def _report_to(agent: socket.socket, env: "dict[str, str]") -> None:
+    report: dict[str, Any] = {"is": "python", "pid": os.getpid(), "stack_signal": _STACK_SIGNAL}
+    report.update(key=env["CAMPAIGN_AGENT_KEY"], mark=env["CAMPAIGN_ATTEMPT_MARK"])
+    while True:
+        try:
+            # A broken pipe must not signal a script that has put SIGPIPE back to its default.
+            agent.sendall(json.dumps(report).encode() + b"\n", getattr(socket, "MSG_NOSIGNAL", 0))
+        except OSError:
+            return
+        waits = 0
+        for _ in range(_SAMPLES_PER_REPORT):
+            time.sleep(_SAMPLE_SECONDS)
+            report = _sample()
+            waits += report["waiting"]
+        report.update(waited=waits / _SAMPLES_PER_REPORT, rank=os.environ.get("RANK"))
+
+
+def _note_crash(stop_file: str) -> None:
+    """The log cannot tell an exception that ended this process from one that it printed and handled."""
+    path = os.path.join(os.path.dirname(stop_file), "crashed")
+    if hasattr(sys, "last_value") and not os.path.exists(path):
+        try:
+            open(path, "w").close()
+        except OSError:
+            return
+
+
 def _start() -> None:
+    if stop_file := os.environ.get("CAMPAIGN_STOP_FILE"):
+        atexit.register(_note_crash, stop_file)
     faulthandler.register(_STACK_SIGNAL, file=2, all_threads=True)
     atexit.register(_inside_torch.acquire, timeout=2)
     os.register_at_fork(
@@ -116,6 +136,20 @@ def _start() -> None:
 def _release() -> None:
     if _inside_torch.locked():
         _inside_torch.release()
+
+
+def _import_from_copy(shared: str, copy: str) -> None:
+    """The command runs in the shared folder, but imports its code from the node's own copy."""
+
+    def find_in_copy(entry: str) -> Any:
+        path = os.path.abspath(entry) + os.sep
+        local = copy + path[len(shared) : -1]
+        if not path.startswith(shared + os.sep) or not os.path.isdir(local):
+            raise ImportError
+        return sys.path_hooks[-1](local)
+
+    sys.path_hooks.insert(0, find_in_copy)
+    sys.path_importer_cache.clear()
 
 
 def _run_the_environments_own() -> None:
@@ -135,4 +169,6 @@ if __name__ == "sitecustomize":
             _start()
         except Exception as error:
             print(f"campaign: this process sends no heartbeats: {error}", file=sys.stderr)
+    if os.environ.get("CAMPAIGN_CODE_COPY"):
+        _import_from_copy(os.environ["CAMPAIGN_CODE"], os.environ["CAMPAIGN_CODE_COPY"])
     _run_the_environments_own()

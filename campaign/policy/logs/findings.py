@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -31,6 +32,7 @@ class Finding:
     fatal: bool = False  # the end of a traceback, or a launcher's word
     position: int = 0
     age: int = 0  # steps since
+    time: float = 0  # when it was last seen
 
     def __deepcopy__(self, memo: object) -> "Finding":
         return replace(self)  # its fields are immutable
@@ -49,13 +51,15 @@ class Findings:
     def __init__(self) -> None:
         self.incomplete = False  # some were dropped, so a host's silence proves nothing
         self.position = 0
+        self.now = 0.0
+        self.outlived: dict[Rule, float] = {}  # when the last of each was seen
         self._kept: dict[object, Finding] = {}
         self._per_rule: Counter[Rule] = Counter()
 
     def add(self, finding: Finding) -> Finding:
         """Returns the finding that stands for this one."""
         self.position += 1
-        finding.position = self.position
+        finding.position, finding.time = self.position, self.now
         key = (
             finding.rule,
             finding.kind,
@@ -67,6 +71,7 @@ class Findings:
         )
         earlier = self._kept.get(key)
         if earlier and not earlier.age:
+            earlier.time = self.now
             return earlier
         if len(self._kept) >= _MOST_FINDINGS and self._per_rule[finding.rule] >= _MOST_PER_RULE_WHEN_FULL:
             self.incomplete = True
@@ -80,9 +85,21 @@ class Findings:
             return
         for finding in self._kept.values():
             finding.age += 1
-        self._kept = {key: finding for key, finding in self._kept.items() if finding.age < OUTLIVED_AFTER}
+        self._forget(lambda finding: finding.age >= OUTLIVED_AFTER)
+
+    def outlive(self, before: float) -> None:
+        self._forget(lambda finding: finding.time < before)
+
+    def _forget(self, is_old: Callable[[Finding], bool]) -> None:
+        for key, finding in list(self._kept.items()):
+            if is_old(finding):
+                self.outlived[finding.rule] = max(finding.time, self.outlived.get(finding.rule, 0))
+                del self._kept[key]
         self._per_rule = Counter(finding.rule for finding in self._kept.values())
         self.incomplete &= bool(self._kept)
+
+    def holds(self, rule: Rule) -> bool:
+        return rule in self._per_rule
 
     def in_order(self) -> list[Finding]:
         return sorted(self._kept.values(), key=lambda finding: finding.position)

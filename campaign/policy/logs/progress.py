@@ -9,6 +9,10 @@ from campaign.policy.logs.steps import HINTS, Parsed, Reading, parse
 __all__ = ["ProgressReader", "Reading"]
 
 _SAVED = r"(?:check ?point|ckpt|model|state|weights|snapshot|optimizer|shard)"
+_BY_PRODUCTS = (
+    r"(?:metric|log|stat(?:s|istic|us)|plot|figure|image|config|trace|summar|event|histor|progress)"
+)
+_CHECKED = r"(?:batch(?!\W*\d)|config|input|arg|schema|setting|shape)"
 _WORD = r"(?<![\w/.=-])(?:{})(?![\w/=-]|\.\w)".format
 # A sieve uses vector instructions only for a few dozen plain beginnings, so these have one of their own.
 _PHASE_HINTS = (
@@ -17,11 +21,12 @@ _PHASE_HINTS = (
 )
 _SUBJECTS = {
     "save": re.compile(
-        _WORD(r"sav(?:ing|ed)|checkpointing")
+        _WORD(r"saved|checkpointing|saving(?! (?:\w+ )?" + _BY_PRODUCTS + ")")
         + rf"|\b(?:writ(?:ing|ten)|wrote|save)\b.{{0,40}}{_SAVED}|checkpoint (?:sav|writ|done|complete)"
     ),
     "evaluation": re.compile(
-        _WORD(r"eval(?:uat(?:e|ed|ing|ion))?|validat(?:e|ing|ion)") + r"|\b(?:e?val)[_ ](?:loss|runtime)"
+        _WORD(r"eval(?:uat(?:e|ed|ing|ion))?|validat(?:e|ing|ion)(?! (?:the )?" + _CHECKED + ")")
+        + r"|\b(?:e?val)[_ ](?:loss|runtime)"
     ),
     "compile": re.compile(_WORD(r"(?:re)?compil(?:ing|ed|ation)|autotun(?:e|ing)") + r"|torch\.compile"),
 }

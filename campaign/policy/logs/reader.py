@@ -15,6 +15,7 @@ from campaign.policy.logs.verdict import decide
 from campaign.spec.stage import Signature
 
 _MOST_ATTRIBUTED = 20_000
+_DYING_SECONDS = 10  # from a rank's last error to its exit, while others may still log steps
 
 
 class LogReader:
@@ -35,21 +36,40 @@ class LogReader:
         self._log = Collector(self._table, Placement(hosts, ranks_per_node, addresses))
         self._attributed: list[Finding] = []
 
-    def feed(self, chunk: bytes) -> None:
+    def feed(self, chunk: bytes, now: float = 0) -> None:
+        self._log.findings.now = now
         for block in self._blocks.feed(chunk):
             self._log.read(block)
 
-    def attribute(self, rank: int, stderr_tail: str) -> None:
-        """Say that text which was already fed is the last output of a rank that failed by itself."""
+    def outlive(self, before: float) -> None:
+        """Training is known to have gone on after that time, whether or not the log shows steps."""
+        self._log.findings.outlive(before)
+
+    def attribute(self, rank: int, stderr_tail: str, signalled: bool = False) -> bool:
+        """Say that text which was already fed is the last output of a rank that failed by itself.
+
+        Its stderr shows no steps, so it may be of any age. False if training has outlived all that it tells.
+        """
         placement = self._log.placement
         origin = Origin(placement.host_of(Origin(rank=rank)), rank)
         tail = Collector(self._table, Placement([origin.host] if origin.host else [], 1, {}))
         for block in Blocks().feed(stderr_tail.encode("utf-8", "replace") + b"\n"):
             tail.read(block)
+        told = [each for each in tail.findings.in_order() if not each.age]
+        log = self._log.findings
+        last = max((each.position for each in told if each.fatal), default=0)
+        current = [
+            each
+            for each in told
+            if log.holds(each.rule)
+            or each.rule not in log.outlived
+            or (
+                not signalled and each.position == last and log.now - log.outlived[each.rule] < _DYING_SECONDS
+            )
+        ]
         if len(self._attributed) < _MOST_ATTRIBUTED:
-            self._attributed += [
-                replace(each, origin=origin) for each in tail.findings.in_order() if not each.age
-            ]
+            self._attributed += [replace(each, origin=origin) for each in current]
+        return bool(current) or not told
 
     def diagnose(self, exit_code: int | None) -> Diagnosis:
         """Why the log ends as it does. None is an unknown exit code, and 124 an idle watchdog's."""

@@ -129,6 +129,7 @@ class Lanes:
         self, corpus: Corpus, count: int, mine: range, seed: int, combine: Callable[[list[int]], list[int]]
     ) -> None:
         self._corpus, self._count, self._mine, self._combine = corpus, count, mine, combine
+        self._open: dict[int, Tokens] = {}
         self._spread(random.Random(seed).randrange(len(corpus)))
 
     def take(self, length: int) -> list[list[int]]:
@@ -166,7 +167,7 @@ class Lanes:
     def _spread(self, start: int) -> None:
         self._blocks = [start + lane * len(self._corpus) // self._count for lane in range(self._count)]
         self._used = [0] * self._count
-        self._open: dict[int, Tokens] = {}
+        self._open = {}
 
     def _read(self, lane: int, length: int) -> list[int]:
         tokens: list[int] = []

@@ -1,0 +1,1 @@
+"""The real recipes on a real Slurm under seeded faults: `make soak`."""

@@ -1,0 +1,84 @@
+"""What a node keeps ready between attempts: its unpacked copy and its warm parent."""
+
+from __future__ import annotations
+
+import threading
+
+from campaign.node.wire import Message
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from campaign.node.unpacking import LocalCopy
+    from campaign.node.warm.keeper import Keeper
+
+ANSWER_SECONDS = 0.5
+
+
+class Standby:
+    def __init__(self, host: str) -> None:
+        self._host = host
+        self._copy: LocalCopy | None = None
+        self._keeper: Keeper | None = None
+        self._parts: list[Message] | None = None  # that were last asked for
+        self._warmed: object = None  # what the parent was started for
+        self._not_unpacked: str | None = None
+        self._lost: str | None = None
+        self._work: tuple[Message, threading.Thread] | None = None
+        self._lock = threading.Lock()
+
+    def prepare(self, plan: Message) -> Message:
+        """Unpacking takes long, so the answer may be `busy`: ask again."""
+        with self._lock:
+            if not self._work or not self._work[1].is_alive():
+                self._work = (plan, threading.Thread(target=self._prepare, args=(plan,), daemon=True))
+                self._work[1].start()
+            asked, thread = self._work
+        thread.join(ANSWER_SECONDS)
+        if thread.is_alive() or asked != plan:
+            return {"busy": True}
+        lost, self._lost = self._lost, None
+        return {"not_unpacked": self._not_unpacked, "lost": lost, "refusal": self.refusal}
+
+    @property
+    def refusal(self) -> str | None:
+        keeper = self._keeper
+        return keeper.reason if keeper and keeper.lasting else None
+
+    def _prepare(self, plan: Message) -> None:
+        parts, warm = plan["pack"] and plan["pack"]["parts"], plan["warm"]
+        wanted = warm and (warm["key"], parts)
+        if self._keeper and (wanted != self._warmed or self._keeper.loss()):
+            self._lost = self._keeper.loss() if wanted == self._warmed else None
+            self._keeper.close()
+            self._keeper = None
+        if parts != self._parts:
+            self._parts = parts
+            self._unpack(plan["pack"])
+        if warm and not self._keeper:
+            from campaign.node.warm.keeper import Keeper
+
+            self._warmed = wanted
+            self._keeper = Keeper({**plan, "pack": None} if self._not_unpacked else plan, self._host)
+
+    def _unpack(self, pack: Message | None) -> None:
+        from campaign.node.unpacking import LocalCopy, NotUnpacked
+        from campaign.node.variables import copy_folder
+
+        self._not_unpacked = None
+        if self._copy and (not pack or self._copy.folder != copy_folder(pack, self._host)):
+            self._copy.remove()
+            self._copy = None
+        if pack:
+            self._copy = self._copy or LocalCopy(copy_folder(pack, self._host))
+            try:
+                self._copy.unpack(pack["parts"])
+            except NotUnpacked as error:
+                self._not_unpacked = str(error)
+
+    def close(self) -> None:
+        if self._copy:
+            self._copy.cancelled.set()
+        with self._lock:
+            if self._work:
+                self._work[1].join(30)
+            self._prepare({"pack": None, "warm": None})

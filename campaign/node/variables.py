@@ -1,0 +1,74 @@
+"""The command line and the environment that a command gets on one node."""
+
+from __future__ import annotations
+
+import os
+
+from campaign.node.processes import MARK
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+_SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
+
+
+def host_command(plan: dict[str, Any], host: str) -> tuple[list[str], dict[str, str]]:
+    """What all ranks of the node share. It leads into the node's unpacked copy, where there is one."""
+    argv, env = plan["argv"], {**os.environ, **plan["env"], "PWD": plan["cwd"]}
+    pack = plan.get("pack")
+    if pack and host not in pack["without"]:
+        argv = _use_copy(pack, argv, env, host)
+    hook = os.path.join(os.path.dirname(__file__), "hook")
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [hook, env.get("PYTHONPATH")]))
+    return argv, env
+
+
+def copy_folder(pack: dict[str, Any], host: str) -> str:
+    """Virtual nodes share one."""
+    return str(pack["folder"] if pack["shared"] else f"{pack['folder']}-{host}")
+
+
+def _use_copy(pack: dict[str, Any], argv: list[str], env: dict[str, str], host: str) -> list[str]:
+    copies = {part["kind"]: os.path.join(copy_folder(pack, host), part["name"]) for part in pack["parts"]}
+    origins = {part["kind"]: part["origin"] for part in pack["parts"]}
+    if not all(map(os.path.isdir, copies.values())):
+        return argv
+    if "code" in copies:  # for the hook, which redirects imports
+        env["CAMPAIGN_CODE"], env["CAMPAIGN_CODE_COPY"] = origins["code"], copies["code"]
+    if "environment" not in copies:
+        return argv
+    origin, copy = origins["environment"], copies["environment"]
+    for name in env.keys() & _SEARCH_PATHS:
+        env[name] = os.pathsep.join(
+            copy + entry[len(origin) :] if f"{entry}/".startswith(f"{origin}/") else entry
+            for entry in env[name].split(os.pathsep)
+        )
+    if not pack["python"]:
+        return argv
+    from campaign.node.command import with_interpreter
+
+    return with_interpreter(argv, os.path.join(copy, pack["python"]))
+
+
+def rank_command(plan: dict[str, Any], host: str, rank: int) -> tuple[list[str], dict[str, str]]:
+    """With torchrun's variables."""
+    hosts, per_node = plan["hosts"], plan["per_node"]
+    argv, env = host_command(plan, host)
+    env["CAMPAIGN_HOST"], env[MARK] = host, plan["mark"]
+    env["NODE_RANK"] = env["GROUP_RANK"] = str(rank // per_node)
+    if plan["launch"] == "nodes":
+        env["PET_NODE_RANK"] = env["NODE_RANK"]
+    place = {
+        "RANK": rank,
+        "WORLD_SIZE": len(hosts) * per_node,
+        "LOCAL_RANK": rank % per_node,
+        "LOCAL_WORLD_SIZE": per_node,
+    }
+    for name, value in place.items():
+        if plan["starts_own_ranks"]:  # each of them would inherit RANK=0
+            env.pop(name, None)
+        else:
+            env[name] = str(value)
+    return argv, env

@@ -1,0 +1,103 @@
+"""Starts one node's warm parent, and answers in its place once it has gone."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import socket
+import subprocess
+import threading
+
+from campaign.node.command import NotWarm, PythonCall
+from campaign.node.variables import host_command
+from campaign.node.warm import link
+from campaign.node.wire import Message, encode
+
+_PARENT = os.path.join(os.path.dirname(__file__), "parent.py")
+_ROOM = "CAMPAIGN_ROOM"  # see `rank.Room`
+_ROOM_BYTES = 16 << 10
+
+
+class Keeper:
+    """Shims can connect at once, and wait in the listener's queue while the parent imports."""
+
+    def __init__(self, plan: Message, host: str) -> None:
+        self.reason: str | None = None  # why there is no parent
+        self.lasting = False  # whether another would fare no better
+        self._parent: subprocess.Popen[bytes] | None = None
+        self._closed, self._close = os.pipe()
+        self._listener = socket.socket(socket.AF_UNIX)
+        try:
+            self._listener.bind(link.address(plan["warm"], host))
+            self._listener.listen(1024)
+            self._start(plan, host)
+        except NotWarm as error:
+            self.reason, self.lasting = str(error), True
+        except OSError as error:
+            self.reason = f"the warm parent cannot be started ({error})"
+        self._thread = threading.Thread(target=self._stand_in, daemon=True)
+        self._thread.start()
+
+    def _start(self, plan: Message, host: str) -> None:
+        call = PythonCall.of(*host_command(plan, host), plan["cwd"])
+        env = {name: value for name, value in call.env.items() if name not in ("CAMPAIGN_AGENT", _ROOM)}
+        listener, room = self._listener.fileno(), " " * min(len(" ".join(call.argv)) + 256, _ROOM_BYTES)
+        self._parent = subprocess.Popen(
+            [call.executable(plan["cwd"]), *call.options, _PARENT, str(listener), room],
+            cwd=plan["cwd"],
+            env={**env, _ROOM: " " * _ROOM_BYTES},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[listener],
+            bufsize=0,
+        )
+        assert self._parent.stdin
+        self._parent.stdin.write(encode({"argv": call.argv, "preload": plan["warm"]["preload"]}))
+
+    def _stand_in(self) -> None:
+        if self._parent:
+            self._await_end(self._parent)
+        poll = select.poll()
+        for source in (self._closed, self._listener.fileno()):
+            poll.register(source, select.POLLIN)
+        with contextlib.suppress(OSError):
+            while self._closed not in dict(poll.poll()):
+                with self._listener.accept()[0] as shim:
+                    if received := link.receive_request(shim):
+                        for descriptor in received[1]:
+                            os.close(descriptor)
+                        link.tell(shim, {"refusal": self.reason, "lasting": self.lasting})
+
+    def _await_end(self, parent: subprocess.Popen[bytes]) -> None:
+        assert parent.stdout
+        status = parent.wait()
+        os.set_blocking(parent.stdout.fileno(), False)
+        last = (parent.stdout.read(1 << 16) or b"").decode(errors="replace").strip().rpartition("\n")[2]
+        try:
+            farewell = json.loads(last)
+            self.lasting, self.reason = farewell["lasting"], farewell["reason"]
+        except (ValueError, KeyError, TypeError):
+            how = f"died from signal {-status}" if status < 0 else f"exited with {status}"
+            self.reason = f"the warm parent {how}" + f" ({last[:200]})" * bool(last)
+
+    def loss(self) -> str | None:
+        """What has become of a parent that another one could replace."""
+        if self._parent and not self.reason:
+            with contextlib.suppress(OSError), open(f"/proc/{self._parent.pid}/stat", "rb") as file:
+                if file.read().rpartition(b")")[2].split()[:1] == [b"T"]:
+                    return "the warm parent was stopped"
+        return None if self.lasting else self.reason
+
+    def close(self) -> None:
+        if self._parent:
+            self._parent.kill()
+        os.close(self._close)
+        self._thread.join(10)
+        self._listener.close()
+        os.close(self._closed)
+        for pipe in (self._parent.stdin, self._parent.stdout) if self._parent else ():
+            assert pipe
+            pipe.close()

@@ -1,0 +1,88 @@
+"""What tells a quiet but healthy rank from a wedged one, on real processes and folders."""
+
+import itertools
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from campaign.chain.growth import Growth
+from campaign.node import processes, traffic
+from campaign.node.ranks import Member, merge_alike
+from tests.support.waiting import wait_for
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
+
+@pytest.fixture
+def server():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener
+
+
+@pytest.fixture
+def start(server):
+    children = []
+
+    def start(code):
+        dial = f"import os, socket, time; peer = socket.create_connection({server.getsockname()})"
+        children.append(subprocess.Popen([sys.executable, "-S", "-c", f"{dial}\n{code}"]))
+        return Member({"is": "python", "pid": children[-1].pid, "mark": ""}), server.accept()[0]
+
+    yield start
+    processes.end_all(None, [child.pid for child in children])
+    for child in children:
+        child.wait()
+
+
+@linux
+@pytest.mark.parametrize(("size", "busy"), [(50_000, True), (10, False)])
+def test_an_upload_is_work_and_polling_is_not(start, size, busy):
+    member, peer = start(f"while True: peer.send(bytes({size})); time.sleep(0.1)")
+    with peer, peer.makefile("rb") as received:
+        for _ in range(2):
+            received.read(5 * size)
+            seen = member.busy([member.pid], processes.table(), traffic.carried())
+    assert seen == busy
+
+
+@linux
+@pytest.mark.parametrize(
+    ("code", "awaits"), [("peer.recv(1)", True), ("os.system('sleep 600')", True), ("time.sleep(600)", False)]
+)
+def test_a_wait_for_another_program_is_told_from_a_sleep(start, code, awaits):
+    member, peer = start(code)
+    with peer:
+        wait_for(
+            lambda: "sleep" in processes.sleeps_in(member.pid) or member.awaits(processes.table()) is not None
+        )
+        age = member.awaits(processes.table())
+    assert (age is not None and 0 <= age < 90) == awaits
+
+
+def test_a_save_grows_and_a_log_or_a_committed_checkpoint_does_not(tmp_path):
+    (tmp_path / "step-1").mkdir()
+    (tmp_path / "step-0.tmp").mkdir()
+    growth = Growth([tmp_path], lambda: [tmp_path / "step-1"], itertools.count(step=100).__next__)
+    for name in ("train.log", "metrics.jsonl", "step-1/weights"):
+        (tmp_path / name).write_text("x")
+    assert (growth.look(), growth.unfinished) == (None, False)
+    (tmp_path / "step-2.tmp").mkdir()
+    begun = growth.look()
+    assert growth.unfinished
+    assert growth.look() == begun
+    (tmp_path / "step-2.tmp/weights").write_text("x")
+    assert growth.look() > begun
+
+
+def test_ranks_are_merged_only_where_nothing_is_lost():
+    def row(rank, waiting=True, **groups):
+        return {"rank": rank, "waiting": waiting, "stack": [], "groups": groups}
+
+    merged = merge_alike([row("0", a=5, b=1), row("1", a=5, c=2), row("2", a=4), row("3", False, a=5)])
+    assert [(each["rank"], each["size"], each["groups"]) for each in merged] == [
+        ("0,1", 2, {"a": 5, "b": 1, "c": 2}),
+        ("2", 1, {"a": 4}),
+        ("3", 1, {"a": 5}),
+    ]
