@@ -1,18 +1,26 @@
-"""How fast logs are read, in CPU time: python benchmarks/log_speed.py [MEGABYTES]"""
+"""How fast logs are read, live and by `explain`: python benchmarks/log_speed.py [MEGABYTES]"""
 
 import random
 import resource
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from campaign.policy.logs.progress import ProgressReader
 from campaign.policy.logs.reader import LogReader
 
 FAULT = b"[rank9]: RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
 WORDS = "the model read a batch of tokens from shard and wrote it to buffer rank memory time INFO data"
 CHANCE = random.Random(0)
+FLOOD = """
+import sys, time
+data, began, count = open("megabyte", "rb").read(), time.monotonic(), 0
+while count < 200 and time.monotonic() < began + 10:
+    sys.stdout.buffer.write(data)
+    count += 1
+print(count / (time.monotonic() - began), file=open("rate", "w"))
+"""
 
 
 def chatter(n):
@@ -55,21 +63,19 @@ def explain(path):
     return reader.diagnose(1)
 
 
-def live_rate(data):
-    readers = LogReader([f"n{n}" for n in range(16)], 4), ProgressReader()
-    start, megabytes = time.process_time(), 0
-    while time.process_time() - start < 1:
-        for offset in range(0, len(data), 1 << 16):
-            for reader in readers:
-                reader.feed(data[offset : offset + (1 << 16)])
-        megabytes += 1
-    return megabytes / (time.process_time() - start)
+def live_rate(data, folder):
+    """Wall-clock MB/s of a command that writes as fast as `campaign launch` reads, logs and echoes."""
+    (folder / "megabyte").write_bytes(data)
+    launch = [sys.executable, "-m", "campaign", "launch", "--", sys.executable, "-c", FLOOD]
+    subprocess.run(launch, cwd=folder, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return float((folder / "rate").read_text())
 
 
 def main(megabytes):
-    print(f"start-up: {cpu_seconds(lambda: (LogReader().feed(FAULT), ProgressReader())):.2f} s")
     for name, line in STREAMS.items():
-        print(f"live, {name}: {live_rate(megabyte(line)):.0f} MB/s")
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"live, {name}: {live_rate(megabyte(line), Path(folder)):.0f} MB/s", flush=True)
+    LogReader().feed(FAULT)  # the table is compiled once
     for name in ("chatter", "only steps"):
         with tempfile.TemporaryDirectory() as folder:
             path, data = Path(folder, "log"), megabyte(STREAMS[name])

@@ -91,7 +91,9 @@ class Journal:
             self._unread[name] = [
                 check_format(value, path)
                 for value in _parse(lines)
-                if isinstance(value, dict) and isinstance(value.get("n"), int) and "event" in value
+                if type(value) is dict
+                and type(value.get("n")) is type(value.get("format")) is int
+                and "event" in value
             ]
             self._offsets[name] = offset + sum(map(len, lines))
         return True

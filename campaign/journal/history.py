@@ -1,5 +1,6 @@
 """What has happened, as a pure fold over the journal's events."""
 
+import operator
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -71,7 +72,13 @@ class History:
         self.accusations: defaultdict[str, list[Event]] = defaultdict(list)  # by host
 
     def apply(self, event: Event) -> None:
-        """Events of a kind that this release does not know are passed over."""
+        """An event is passed over if it is damaged, or of a kind that this release does not know."""
+        try:
+            self._apply(event)
+        except (LookupError, TypeError, AttributeError):
+            return
+
+    def _apply(self, event: Event) -> None:
         kind = event["event"]
         stage = self.stages[event["stage"]]
         generation = stage.generations[event["generation"]]
@@ -82,13 +89,13 @@ class History:
         elif kind in ("rollback", "rolled-back", "replay-passed", "guard"):
             _follow_guard(stage, generation, event)
         elif kind == "checkpoint" and generation.pending_rollback is None:
-            generation.checkpoints[event["step"]] = event["path"]
-            generation.committed_at[event["step"]] = event["time"]
-            generation.lost.pop(event["step"], None)
+            step = operator.index(event["step"])
+            generation.checkpoints[step], generation.committed_at[step] = event["path"], event["time"]
+            generation.lost.pop(step, None)
             if event.get("doubted"):
-                generation.doubted.add(event["step"])
-            if generation.highest is None or event["step"] > generation.highest:
-                generation.highest = event["step"]
+                generation.doubted.add(step)
+            if generation.highest is None or step > generation.highest:
+                generation.highest = step
                 _progress(stage, generation, event)
         elif kind == "checkpoints-cleared":
             generation.doubted.difference_update(event["steps"])

@@ -1,6 +1,7 @@
 """The job's log: the command's output as it comes, and the supervisor's notes."""
 
 import contextlib
+import fcntl
 import os
 import re
 import sys
@@ -17,6 +18,7 @@ from campaign.policy.logs.reader import LogReader
 
 NOTE_PREFIX = "[campaign] "
 
+_CHUNK = 1 << 20
 _STALL = re.compile(rb"; training stalled (\d{1,6}\.\d+) s")  # as our own checkpointer logs each save
 
 
@@ -64,6 +66,9 @@ class Output:
         self._progress = ProgressReader()
         self._lock = threading.Lock()
         self._source, self.sink = os.pipe()
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # a flood is then read in few, large pieces
+                fcntl.fcntl(self.sink, fcntl.F_SETPIPE_SZ, _CHUNK)
         self._thread = threading.Thread(target=self._pump, name="output", daemon=True)
         self._thread.start()
 
@@ -73,11 +78,11 @@ class Output:
 
     def _pump(self) -> None:
         with open(self._source, "rb", buffering=0) as source:
-            while chunk := source.read(1 << 20):
+            while chunk := source.read(_CHUNK):
                 with self._lock:
                     self.bytes_read += len(chunk)
-                    self._reader.feed(chunk, time.monotonic())
-                    for reading in self._progress.feed(chunk):
+                    self._reader.feed(chunk, now := time.monotonic())
+                    for reading in self._progress.feed(chunk, now):
                         self._on_reading(reading)
                 for seconds in _STALL.findall(chunk) if b"; training stalled" in chunk else ():
                     self._on_stall(float(seconds))

@@ -130,6 +130,7 @@ _DATA = RecipeInput(("dataset", "file", "directory"), required=False)
 _TRAINING_INPUTS = {"model": RecipeInput(_MODEL_TYPES, required=False), "data": _DATA}
 _HF = {"hf": "hf-checkpoint"}
 _KEEP = 3
+_PRELOAD = ("campaign_recipes.preload",)
 
 PRETRAIN = Recipe(
     "campaign_recipes.pretrain:run",
@@ -139,13 +140,19 @@ PRETRAIN = Recipe(
     _export_name,
     objection=_one_source_of_model,
     keep=_KEEP,
+    preload=_PRELOAD,
 )
-SFT = Recipe("campaign_recipes.sft:run", FineTune, _TRAINING_INPUTS, _HF, _export_name, keep=_KEEP)
-GRPO = Recipe("campaign_recipes.grpo:run", Reinforce, _TRAINING_INPUTS, _HF, _export_name, keep=_KEEP)
+SFT = Recipe(
+    "campaign_recipes.sft:run", FineTune, _TRAINING_INPUTS, _HF, _export_name, keep=_KEEP, preload=_PRELOAD
+)
+GRPO = Recipe(
+    "campaign_recipes.grpo:run", Reinforce, _TRAINING_INPUTS, _HF, _export_name, keep=_KEEP, preload=_PRELOAD
+)
 EVALUATE = Recipe(
     "campaign_recipes.evaluate:run",
     Evaluate,
     {"model": RecipeInput(_MODEL_TYPES), "data": _DATA},
     {"metrics": "metrics"},
     keep=_KEEP,
+    preload=_PRELOAD,
 )

@@ -1,12 +1,18 @@
 """Steps, losses and announced pauses, read from a trainer's live output."""
 
+import itertools
 import re
 from dataclasses import replace
 
 from campaign.policy.logs.lines import Blocks, Sieve, readable
-from campaign.policy.logs.steps import HINTS, Parsed, Reading, parse
+from campaign.policy.logs.steps import HINTS, NOT_FINITE_HINT, Parsed, Reading, parse
 
 __all__ = ["ProgressReader", "Reading"]
+
+# No trainer takes so many steps, but a hundred thousand ranks may each log the same one.
+LINES_PER_SECOND = 5_000
+LINES_AT_ONCE = 20_000
+_SAMPLED = 3  # lines of each kind, from a block of a flood
 
 _SAVED = r"(?:check ?point|ckpt|model|state|weights|snapshot|optimizer|shard)"
 _BY_PRODUCTS = (
@@ -42,6 +48,8 @@ _SETTING = re.compile(
     r"\bevery\b|\bwill\b|\.{5,} \w|(?:activation|gradient)[ _]checkpointing|[:=] ?(?:true|false)\b"
 )
 
+Span = tuple[int, int]
+
 
 class ProgressReader:
     """Turns a stream into readings.
@@ -55,15 +63,18 @@ class ProgressReader:
         self._blocks = Blocks()
         self._steps = Sieve(HINTS)
         self._phases = Sieve(_PHASE_HINTS)
+        self._not_finite = Sieve([NOT_FINITE_HINT])
+        self._allowance = (0.0, float(LINES_AT_ONCE))  # when it was last topped up, and the lines left
         self._step: int | None = None
         self._bar: Reading | None = None  # the untitled bar that is taken for training
         self._bar_has_losses = False
         self._other_bar: Reading | None = None
 
-    def feed(self, chunk: bytes) -> list[Reading]:
+    def feed(self, chunk: bytes, now: float | None = None) -> list[Reading]:
+        """Given the time, it samples a flood, since a slow reader would hold up the ranks that write."""
         readings = []
         for block in self._blocks.feed(chunk):
-            steps, phases = set(self._steps.spans(block)), set(self._phases.spans(block))
+            steps, phases = self._worth_reading(block, now)
             for span in sorted(steps | phases):
                 line = readable(block[span[0] : span[1]])
                 parsed = parse(line) if span in steps else None
@@ -76,6 +87,19 @@ class ProgressReader:
                 if span in phases:
                     self._note_phase(line.lower(), beside_step=reading is not None)
         return readings
+
+    def _worth_reading(self, block: str, now: float | None) -> tuple[set[Span], set[Span]]:
+        then, left = self._allowance
+        left = min(LINES_AT_ONCE, left + ((now or 0) - then) * LINES_PER_SECOND)
+        if now is None or left > 0:
+            steps, phases = set(self._steps.spans(block)), set(self._phases.spans(block))
+            self._allowance = (now or 0, left - len(steps | phases))
+            return steps, phases
+        steps, not_finite, phases = (
+            set(itertools.islice(sieve.spans(block, backwards=True), _SAMPLED))
+            for sieve in (self._steps, self._not_finite, self._phases)
+        )
+        return steps | not_finite, phases
 
     def _in_context(self, parsed: Parsed) -> Reading | None:
         reading = parsed.reading

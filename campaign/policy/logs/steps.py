@@ -9,6 +9,7 @@ from campaign.policy.logs.lines import COLOUR
 # For a Sieve: every line that `parse` accepts matches one of these.
 _GAP = rf"""(?:[ \t"':=#\[]|{COLOUR})*"""
 LOSS_HINT = rf"(?:loss|Loss|LOSS){_GAP}(?:[-+.0-9]|nan|NaN|Nan|NAN|inf|Inf|INF|tensor)"
+NOT_FINITE_HINT = rf"(?:loss|Loss|LOSS){_GAP}(?:tensor\()?[-+]?(?:nan|NaN|Nan|NAN|inf|Inf|INF)"
 STEP_HINT = rf"(?:step|Step|STEP|iter|Iter|ITER|update)(?:s|ation|ATION)?{_GAP}[0-9]"
 BAR_HINT = r"%\|"
 HINTS = (LOSS_HINT, STEP_HINT, BAR_HINT)

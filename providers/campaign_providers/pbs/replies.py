@@ -63,7 +63,7 @@ def _records(listing: str, key: str) -> dict[str, dict[str, Any]]:
 
 
 def _decode(text: str) -> Any:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, RecursionError):
         return json.JSONDecoder(strict=False).raw_decode(text)[0]
     return None
 
@@ -80,7 +80,9 @@ def _repair(text: str) -> str:
 def gone(complaints: str) -> set[str]:
     """The numbers of jobs that qstat says it has forgotten, or that have finished."""
     unknown = re.findall(r"Unknown Job Id(?: Error)?:?\s+(\S+)", complaints, re.IGNORECASE)
-    return set(map(number, unknown + re.findall(r"(\S+)\s+Job has finished", complaints, re.IGNORECASE)))
+    return set(
+        map(number, unknown + re.findall(r"(?<!\S)(\S++)\s++Job has finished", complaints, re.IGNORECASE))
+    )
 
 
 def parents(job: Attributes) -> list[str]:
@@ -112,7 +114,7 @@ def job_info(job_id: str, job: Attributes) -> JobInfo:
 
 def _outcome(job: Attributes) -> tuple[Ending | None, int | None]:
     deleted = job.get("substate") == _TERMINATED
-    if not re.fullmatch(r"-?\d+", job.get("Exit_status", "")):
+    if not re.fullmatch(r"-?\d{1,9}", job.get("Exit_status", "")):
         if job["job_state"] == "E":
             return None, None
         return ("cancelled" if deleted or not has_run(job) else "failed"), None
@@ -143,7 +145,7 @@ def _instants(text: str) -> list[float]:
 
 
 def _seconds(text: str) -> int | None:
-    if not re.fullmatch(r"\d+(:\d+){0,2}", text):
+    if not re.fullmatch(r"\d{1,12}(:\d{1,9}){0,2}", text):
         return None
     return int(sum(int(part) * 60**power for power, part in enumerate(reversed(text.split(":")))))
 

@@ -61,7 +61,7 @@ def _job(job: str, state: str, wait_status: str, restarts: str, reason: str, nam
 
 
 def _exit_code(wait_status: str) -> int | None:
-    if not wait_status.isdecimal() or int(wait_status) > 0xFFFF:
+    if not re.fullmatch(r"\d{1,5}", wait_status) or int(wait_status) > 0xFFFF:
         return None
     code, signal = divmod(int(wait_status), 256)
     return 128 + (signal & 127) if signal else code
