@@ -6,6 +6,7 @@ eight times the input takes over twenty times as long, in the best of three runs
 
 import contextlib
 import random
+import resource
 import sys
 import time
 
@@ -14,6 +15,7 @@ from tests.fuzz.parsers import PARSERS, mangle
 
 SMALL, FACTOR = 16 << 10, 8
 NOISE_SECONDS = 0.002
+MOST_MEMORY = 2 << 30  # a parser that blows up must not take the machine with it
 
 
 def seconds(parse, text):
@@ -40,6 +42,7 @@ def growth(parse, chance):
 
 
 def main(rounds):
+    resource.setrlimit(resource.RLIMIT_AS, (MOST_MEMORY, MOST_MEMORY))
     missed = False
     for parse in PARSERS:
         chance = random.Random(parse.__name__)
