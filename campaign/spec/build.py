@@ -79,7 +79,7 @@ def draft_stage(name: str, keys: Keys, site: Site, folder: Path, problems: Probl
         fields["arguments"] = validated.model_dump(mode="json", by_alias=True, exclude_unset=True)
         fields["checkpoints"].setdefault("keep", recipe.keep)
         if recipe.preload and fields.setdefault("restart", "warm") == "warm":
-            fields["preload"] = (*recipe.preload, *written.preload)
+            fields["preload"] = tuple(dict.fromkeys((*recipe.preload, *written.preload)))
         if fields["recipe"] == "grpo" and fields["guard"].get("kind", "auto") == "auto":
             fields["guard"]["kind"] = "policy"
         outputs = _recipe_outputs(recipe, validated, written, keys, problems)
