@@ -1,10 +1,14 @@
 """Long training campaigns as chains of scheduler jobs that recover by themselves."""
 
 # Ranks and agents import this package too, so its names load only when they are used.
-import importlib
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
 
+import importlib
+
+TYPE_CHECKING = False  # importing `typing` would slow every restart
 if TYPE_CHECKING:
+    from typing import Any
+
     from campaign.artifacts.types import (
         Artifact,
         Dataset,

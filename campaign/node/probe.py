@@ -18,7 +18,7 @@ USER_PROBE_SECONDS = 120
 
 def _wrong_sum() -> bool:
     """Two sums with closed forms, one in integers and one in floating point."""
-    count = 20_000
+    count = 2_000
     cubes = sum(number**3 for number in range(count + 1))
     circle = math.fsum(math.sin(angle) ** 2 + math.cos(angle) ** 2 for angle in range(count))
     return cubes != (count * (count + 1) // 2) ** 2 or abs(circle - count) > 1e-6

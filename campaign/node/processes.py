@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Iterable
-from typing import NamedTuple
 
 MARK = "CAMPAIGN_ATTEMPT_MARK"  # in the environment of everything that an attempt starts
 
 _HAS_PROC = os.path.exists("/proc/self/stat")
 
 
-class Process(NamedTuple):
-    parent: int
-    state: str  # R, S, D, T and so on
-    cpu: float  # seconds
+class Process:
+    def __init__(self, parent: int, state: str, cpu: float) -> None:
+        self.parent = parent
+        self.state = state  # R, S, D, T and so on
+        self.cpu = cpu  # seconds
 
 
 Table = dict[int, Process]
@@ -37,6 +36,8 @@ def _pids() -> list[int]:
 
 
 def _ps(*options: str) -> list[str]:
+    import subprocess  # not at the top, where every shim would wait for it
+
     return subprocess.run(["ps", *options], capture_output=True, errors="replace").stdout.splitlines()
 
 
@@ -112,11 +113,11 @@ def send(pids: Iterable[int], number: int) -> None:
 def end_all(mark: str | None, roots: Iterable[int] = (), patience: float = 5) -> bool:
     """Kill what carries the mark or descends from the roots. False if something would not die."""
     deadline = time.monotonic() + patience
-    doomed = list(roots)
+    doomed, pause = list(roots), 0.001
     while doomed := family([*doomed, *(marked(mark) if mark else ())], table()):
         doomed = [pid for pid in doomed if pid != os.getpid()]
         if not doomed or time.monotonic() > deadline:
             break
         send(doomed, signal.SIGKILL)
-        time.sleep(0.01)
+        time.sleep(pause := min(1.5 * pause, 0.05))
     return not doomed

@@ -113,7 +113,7 @@ class Ranks:
         table = processes.table()
         for shim in self.members:
             if shim.forked and shim.forked in table and not shim.gone:
-                table[shim.forked] = table[shim.forked]._replace(parent=shim.pid)
+                table[shim.forked].parent = shim.pid
         return table
 
     def _shims(self, mark: str) -> list[int]:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 import socket
-from typing import Any
 
-Message = dict[str, Any]
+TYPE_CHECKING = False  # shims import this, and `typing` is slow to import
+if TYPE_CHECKING:
+    from typing import Any
+
+Message = dict[str, "Any"]
 
 LONGEST_MESSAGE = 4 << 20
 
