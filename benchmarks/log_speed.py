@@ -16,7 +16,7 @@ CHANCE = random.Random(0)
 FLOOD = """
 import sys, time
 data, began, count = open("megabyte", "rb").read(), time.monotonic(), 0
-while count < 200 and time.monotonic() < began + 10:
+while count < 1000 and time.monotonic() < began + 10:
     sys.stdout.buffer.write(data)
     count += 1
 print(count / (time.monotonic() - began), file=open("rate", "w"))
@@ -76,7 +76,7 @@ def main(megabytes):
         with tempfile.TemporaryDirectory() as folder:
             print(f"live, {name}: {live_rate(megabyte(line), Path(folder)):.0f} MB/s", flush=True)
     LogReader().feed(FAULT)  # the table is compiled once
-    for name in ("chatter", "only steps"):
+    for name in STREAMS:
         with tempfile.TemporaryDirectory() as folder:
             path, data = Path(folder, "log"), megabyte(STREAMS[name])
             with path.open("wb") as file:

@@ -285,7 +285,9 @@ class Attempt:
         if self._processes.ended:
             self._output.drain(1)
         cut_short = self._interruption is not None and self._interruption.urgent
-        if self._exit_code(exits) not in (0, NOT_FINISHED) and not cut_short:
+        if self._watch.hung_ranks is not None:
+            ranks = self._watch.hung_ranks
+        elif self._exit_code(exits) not in (0, NOT_FINISHED) and not cut_short:
             # A roll call: ranks often notice a dead peer before its silence has lasted long enough.
             ranks, _ = self._watch.inspect(timeout=min(fleet.silence_limit, 60) + 5)
             exits, silent = self._exits(), fleet.silent(task.hosts)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -77,16 +78,23 @@ class Output:
         return self._progress.announced
 
     def _pump(self) -> None:
-        with open(self._source, "rb", buffering=0) as source:
+        """One chunk is written to the log while the next is read."""
+        with open(self._source, "rb", buffering=0) as source, ThreadPoolExecutor(1, "log") as writer:
+            written: Future[None] | None = None
             while chunk := source.read(_CHUNK):
-                with self._lock:
-                    self.bytes_read += len(chunk)
-                    self._reader.feed(chunk, now := time.monotonic())
-                    for reading in self._progress.feed(chunk, now):
-                        self._on_reading(reading)
-                for seconds in _STALL.findall(chunk) if b"; training stalled" in chunk else ():
-                    self._on_stall(float(seconds))
-                self._log.write(chunk)
+                self._read(chunk)
+                if written:
+                    written.result()
+                written = writer.submit(self._log.write, chunk)
+
+    def _read(self, chunk: bytes) -> None:
+        with self._lock:
+            self.bytes_read += len(chunk)
+            self._reader.feed(chunk, now := time.monotonic())
+            for reading in self._progress.feed(chunk, now):
+                self._on_reading(reading)
+        for seconds in _STALL.findall(chunk):
+            self._on_stall(float(seconds))
 
     def drain(self, seconds: float) -> None:
         """Wait for the end of the output, which a process left behind can put off for ever."""

@@ -37,6 +37,7 @@ class Watch:
         self._beats_read = 0.0
         self._beats: dict[str, Beat] = {}
         self.collectives_moved_at: float | None = None
+        self.hung_ranks: list[RankState] | None = None  # as the verdict saw them, if every host answered
 
     def take_reading(self, reading: Reading) -> None:
         """Called on the thread that reads the output."""
@@ -95,7 +96,10 @@ class Watch:
         elif left <= 0 and (now - self._looked >= MEASURE_SECONDS or self.watchdog.limits.step is not None):
             self._looked = now
             ranks, answered = self.inspect(timeout=MEASURE_SECONDS)
-            return self.watchdog.verdict(now, ranks if len(answered) == len(self._hosts) else None)
+            seen = ranks if len(answered) == len(self._hosts) else None
+            if verdict := self.watchdog.verdict(now, seen):
+                self.hung_ranks = seen
+                return verdict
         return None
 
     def inspect(self, timeout: float) -> tuple[list[RankState], set[str]]:

@@ -120,7 +120,7 @@ def test_a_flood_is_sampled_but_keeps_its_last_step_and_its_nan_and_later_lines_
 
     reader = ProgressReader()
     readings = reader.feed(lines(range(1, 100_001)), now=1000)
-    assert [reading.step for reading in readings[:20_000]] == list(range(1, 20_001))
-    assert (len(readings) < 40_000, readings[-1].step) == (True, 100_000)
+    assert [reading.step for reading in readings[:10_000]] == list(range(1, 10_001))
+    assert (len(readings) < 20_000, readings[-1].step) == (True, 100_000)
     assert [reading.step for reading in readings if math.isnan(reading.loss)] == [61_234]
     assert len(reader.feed(lines(range(100_001, 101_001)), now=1005)) == 1000

@@ -202,3 +202,19 @@ def test_every_built_in_pattern_has_text_that_ordinary_lines_lack():
         re.compile(rule.pattern)
         assert rule.literals, rule.pattern
         assert rule.kind is Kind.HARMLESS or not any(text in ordinary for text in rule.literals), rule.pattern
+
+
+def flood(ranks, count):
+    line = "RuntimeError: Timed out waiting 9000ms for recv operation to complete"
+    return "".join(f"[rank{ranks[n % len(ranks)]}]: {line}\n" for n in range(count))
+
+
+def test_a_flood_of_timeouts_does_not_hide_the_one_device_error_in_it():
+    log = flood([0, 1, 3], 60_000) + f"[rank2]: {ECC}" + flood([0, 1, 3], 5_000)
+    assert read(STEPS + log).diagnose(1).blame == ("a3.site",)
+
+
+def test_a_host_whose_line_a_flood_may_have_swallowed_is_not_blamed_for_its_silence():
+    assert read(STEPS + flood([0, 1, 3], 30)).diagnose(1).blame == ("a3.site",)
+    log = flood([0, 1, 3], 60_000) + flood([2], 1) + flood([0, 1, 3], 5_000)
+    assert read(STEPS + log).diagnose(1).blame == ()

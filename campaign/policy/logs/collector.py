@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from campaign.policy.logs.findings import Finding, Findings, Trail, quote
+from campaign.policy.logs.floods import Floodgate
 from campaign.policy.logs.lines import readable
 from campaign.policy.logs.origin import NOWHERE, Origin, Placement, expand, numbers
 from campaign.policy.logs.table import Kind, Rule, Table
@@ -62,19 +63,25 @@ class Collector:
         self.transfer: Finding | None = None  # a load or a save that has not ended
         self.training = False  # there were steps, and no load since
         self._table = table
+        self._floodgate = Floodgate()
         self._threads: dict[Origin, _Thread] = {}
         self._in_worker = False
         self._loaded = False
         self._lines_to_follow = 0
 
     def read(self, block: str) -> None:
-        done = 0
+        done, whole = 0, block
+        if not self._lines_to_follow:
+            block = self._floodgate.thin(whole, self._table, self.placement)
         for start, end in self._table.sieve.spans(block):
+            self._floodgate.allowance -= 1
             done = self._follow_tracebacks(block, done, start)
             self._read_steps(block[done : end + 1])
             self._read_line(readable(block[start:end]))
             done = end + 1
         self._read_steps(block[self._follow_tracebacks(block, done, len(block)) :])
+        if block is not whole:
+            self.findings.miss_some()
 
     def _follow_tracebacks(self, block: str, start: int, stop: int) -> int:
         """Read every line for a while, since an exception may have any name. Returns how far it got."""

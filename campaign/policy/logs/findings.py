@@ -80,6 +80,9 @@ class Findings:
             self._per_rule[finding.rule] += 1
         return finding
 
+    def miss_some(self) -> None:
+        self.incomplete = bool(self._kept)
+
     def step(self) -> None:
         if not self._kept:
             return

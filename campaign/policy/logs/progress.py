@@ -10,8 +10,8 @@ from campaign.policy.logs.steps import HINTS, NOT_FINITE_HINT, Parsed, Reading, 
 __all__ = ["ProgressReader", "Reading"]
 
 # No trainer takes so many steps, but a hundred thousand ranks may each log the same one.
-LINES_PER_SECOND = 5_000
-LINES_AT_ONCE = 20_000
+LINES_PER_SECOND = 2_000
+LINES_AT_ONCE = 10_000
 _SAMPLED = 3  # lines of each kind, from a block of a flood
 
 _SAVED = r"(?:check ?point|ckpt|model|state|weights|snapshot|optimizer|shard)"
