@@ -9,12 +9,15 @@ _PASSES_ON = {"exec", "env", "time", "nice"}
 _SET_UP = {"cd", "export", "source", ".", "module", "ml", "conda", "set", "unset", "ulimit", "mkdir", "echo"}
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _OPERATORS = "();|&\n"
+_LONGEST = 1 << 15  # shlex takes quadratic time over one long word
 
 
 def ends_as_its_trainer(command: str | tuple[str, ...] | None) -> bool:
     """None is a function or a recipe. In doubt the answer is no, which leaves the verdict to the log."""
     if not isinstance(command, str):
         return command is None or bool(_TRAINER.fullmatch(_program(list(command))))
+    if len(command) > _LONGEST:
+        return False
     text = re.sub(r"\\\n|(?<=[<>])&", " ", command.strip())  # `2>&1` starts nothing in the background
     lexer = shlex.shlex(text, posix=True, punctuation_chars=_OPERATORS)
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""

@@ -110,7 +110,7 @@ def beats(text):
             with socket.create_connection(("127.0.0.1", hub.port), timeout=60) as agent:
                 agent.sendall(encode({"host": "a", "key": "key"}))
                 assert agent.recv(1)
-                with contextlib.suppress(ConnectionError):
+                with contextlib.suppress(OSError):  # the hub may hang up first
                     agent.sendall(said)
                     agent.shutdown(socket.SHUT_WR)
                     while agent.recv(1 << 16):
