@@ -4,6 +4,8 @@ import contextlib
 import functools
 import random
 import signal
+import subprocess
+import threading
 import time
 from dataclasses import dataclass, field
 
@@ -55,8 +57,14 @@ def lose_a_node(scene, verb, head=False):
     host = first if head else scene.chance.choice([name for name in scene.attempt.hosts if name in others])
     scene.slurm.do(verb, host)
     scene.await_next_attempt()
-    scene.slurm.do("revive-node", host)
+    threading.Thread(target=_revive, args=(scene.slurm, host), daemon=True).start()
     return True
+
+
+def _revive(slurm, host):
+    """Slurm may take minutes to look at the node again, and the faults go on meanwhile."""
+    with contextlib.suppress(subprocess.CalledProcessError):
+        slurm.do("revive-node", host)
 
 
 def cancel_the_job(scene):

@@ -17,7 +17,7 @@ from campaign.chain.resuming import put_aside
 from campaign.chain.rollback import carry_out_rollback
 from campaign.journal.curves import read_curve
 from campaign.journal.history import Attempt
-from campaign.policy.completion import Ending, Verdict, judge_ending
+from campaign.policy.completion import Ending, Verdict, earlier_refusals, judge_ending
 from campaign.policy.diagnosis import Diagnosis
 from campaign.policy.recovery import Decision, Situation, decide, exhaustion, implicated_by_recovery
 from campaign.policy.saves import infer_save_cost
@@ -84,6 +84,7 @@ class Aftermath:
                 trains=bool(self.keeper.trusted) or outcome.progress.step is not None,
                 job_progressed=generation.progress_link == post.link,
                 scheduler_was_away=not outcome.launched and self.pool.await_scheduler(),
+                refusals=None if outcome.launched else earlier_refusals(post.state.attempts(post.declared)),
                 own_exit=ends_as_its_trainer(stage.command) and not (post.lease.folder / "crashed").exists(),
             )
         )

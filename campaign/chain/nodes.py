@@ -70,6 +70,8 @@ class NodePool:
                 self._post.log.note("The scheduler does not answer. Waiting for it before launching.")
             waited = True
             self._post.signalled.wait(SCHEDULER_RETRY_SECONDS)
+        if waited:  # a controller that has just restarted answers before it can launch
+            self._post.signalled.wait(SCHEDULER_RETRY_SECONDS)
         return waited
 
     def _muster(self) -> None:

@@ -1,11 +1,16 @@
 """Is the stage done, does it have more to do, or did the attempt fail?"""
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from campaign.journal.history import Attempt
 from campaign.policy.diagnosis import Cause, Diagnosis
 from campaign.policy.endings import NOT_FINISHED
 from campaign.policy.recovery import Decision
+
+REFUSAL_PAUSES = (5, 10, 20, 40)  # seconds; then another allocation is tried
 
 _BEYOND_HANDLING = (Cause.DIVERGED, Cause.BAD_HOST, Cause.LONE_RANK, Cause.WALLTIME, Cause.PREEMPTED)
 
@@ -21,6 +26,7 @@ class Ending:
     trains: bool = False  # the stage has logged a step or saved a checkpoint
     job_progressed: bool = False
     scheduler_was_away: bool = False
+    refusals: int | None = None  # before this one in a row, if the launcher refused what has run before
     own_exit: bool = False  # the trainer itself gave the exit code, and no process under it crashed
 
 
@@ -51,6 +57,8 @@ def judge_ending(ending: Ending) -> Verdict:
     if ending.scheduler_was_away:
         away = Diagnosis("scheduler", Cause.NONE, "The launch failed while the scheduler did not answer.")
         return Verdict(away, Decision("relaunch", "the scheduler is back"))
+    if ending.refusals is not None and diagnosis.cause == Cause.SOFTWARE:
+        return _refused(diagnosis, ending.refusals)
     if code == NOT_FINISHED:
         unfinished = _plain(f"The command exited with {NOT_FINISHED}: not finished.")
         if ending.job_progressed and not ending.progressed:
@@ -62,6 +70,25 @@ def judge_ending(ending: Ending) -> Verdict:
         reason = f"The command exited with 0, but saved no new checkpoint and {ending.missing}."
         return Verdict(Diagnosis("software", Cause.SOFTWARE, reason), counts=True)
     return Verdict(diagnosis, counts=diagnosis.cause not in (Cause.WALLTIME, Cause.PREEMPTED))
+
+
+def earlier_refusals(attempts: Sequence[Attempt]) -> int | None:
+    """The last attempt started no rank. None if the stage, as it is now, never has: then it may be wrong."""
+    *earlier, last = attempts
+    if not any(old.revision == last.revision and (old.step is not None or old.progressed) for old in earlier):
+        return None
+    in_this_job = (old for old in reversed(earlier) if old.link == last.link)
+    return len(list(itertools.takewhile(lambda old: old.scope == "scheduler", in_this_job)))
+
+
+def _refused(diagnosis: Diagnosis, refusals: int) -> Verdict:
+    """For some seconds after its controller restarts, Slurm refuses a step as if it were too large."""
+    said = diagnosis.reason.partition(": ")[2] or diagnosis.reason
+    reason = f"The launcher refused what it has started before: {said}"
+    refused = Diagnosis("scheduler", Cause.NONE, reason, evidence=diagnosis.evidence)
+    if refusals < len(REFUSAL_PAUSES):
+        return Verdict(refused, Decision("relaunch", "that often passes", delay=REFUSAL_PAUSES[refusals]))
+    return Verdict(refused, Decision("handover", "it keeps doing so in this job"))
 
 
 def _may_end_without_outputs(ending: Ending) -> bool:

@@ -89,6 +89,16 @@ def test_an_outage_and_a_submission_that_timed_out_cause_no_second_chain(project
     assert len(finish(project)["stages"]["train"]["attempts"]) == 1
 
 
+def test_a_crash_while_the_controller_restarts_is_recovered_from_in_the_same_job(project, slurm):
+    first = train(project, nodes=2, limits={"repeats": 1})
+    slurm.do("stop-controller")
+    next(p for p in project.processes() if "toy.py" in (p.info["cmdline"] or [])[1:2]).kill()
+    project.wait(lambda: "Attempt 2 on" in project.notes(), "the relaunch")
+    slurm.do("start-controller")
+    project.wait(lambda: len(project.trace("start")) > 2 or project.stage()["state"] == "failed", "new ranks")
+    assert finish(project)["stages"]["train"]["attempts"][-1]["job"] == first.job
+
+
 @pytest.mark.torch
 @pytest.mark.parametrize("fault", ["kill-node", "freeze-node", "cut-node"])
 def test_a_lost_node_is_swapped_within_the_job(project, slurm, fault):

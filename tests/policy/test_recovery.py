@@ -1,6 +1,7 @@
 """The recovery table, suspicion, budgets, retention and rollback, as pure decisions."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from campaign.journal.curves import Point
 from campaign.journal.history import Attempt, History
 from campaign.journal.orders import Orders
-from campaign.policy.completion import Ending, judge_ending
+from campaign.policy.completion import Ending, earlier_refusals, judge_ending
 from campaign.policy.diagnosis import Cause, Diagnosis
 from campaign.policy.hosts import STRIKE_HALF_LIFE, is_the_probes_fault, judge_hosts, split_hosts
 from campaign.policy.recovery import Situation, decide
@@ -203,3 +204,17 @@ def test_the_cost_of_a_save_is_read_from_the_log(late):
     points = [Point(moment, step, 1.0, None) for step, moment in enumerate(times, 2)]
     assert infer_save_cost(points, range(10, 60, 10)) == 7
     assert infer_save_cost(points, []) is None
+
+
+def test_a_launcher_that_refuses_what_has_trained_is_waited_for_and_then_left():
+    refusal = Diagnosis("software", Cause.SOFTWARE, 'The program failed: "srun: Unable to create step"')
+    attempts, actions = [attempt(step=5)], []
+    while "handover" not in actions:
+        verdict = judge_ending(Ending(1, refusal, refusals=earlier_refusals([*attempts, attempt()])))
+        assert not verdict.counts
+        attempts.append(attempt(scope=verdict.diagnosis.scope))
+        actions.append(verdict.decision.action)
+    assert actions == ["relaunch"] * 4 + ["handover"]
+    assert earlier_refusals([*attempts, replace(attempt(), link=2)]) == 0
+    assert earlier_refusals([attempt(), attempt()]) is None
+    assert earlier_refusals([attempt(step=5), replace(attempt(), revision=2)]) is None
