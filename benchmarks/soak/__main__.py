@@ -23,7 +23,7 @@ from tests.support.campaigns import Project
 from tests.support.cluster import slurm_cluster
 
 WORLD = 2
-STEPS_A_FAULT = {"pretrain": 30, "sft": 30, "grpo": 4}
+STEPS_A_FAULT = {"pretrain": 12, "sft": 12, "grpo": 6}  # so that faults strike all three
 PATIENCE_SECONDS = 600  # for progress after a fault
 SECONDS_A_FAULT = 90  # bounds the whole
 

@@ -100,7 +100,7 @@ def _srun(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> l
 
 
 def _pals(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
-    command = ["mpiexec", *_layout(placement, "--ppn"), "--envall"]
+    command = [_program("pals", env), *_layout(placement, "--ppn"), "--envall"]
     if placement.helper:
         command += ["--cpu-bind", "none", "--no-vni"]
     elif placement.cpu_bind:
@@ -131,9 +131,10 @@ def _openmpi(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -
 
 
 def _mpiexec(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
-    if flavour := _flavour(env.get("PATH")):
+    program, flavour = _find_mpiexec(env.get("PATH"))
+    if flavour:
         return _LAUNCHERS[flavour]._build(placement, argv, env)
-    command = ["mpiexec", *_layout(placement, "-ppn")]
+    command = [program, *_layout(placement, "-ppn")]
     if placement.cpu_bind and not placement.helper:
         command += ["--cpu-bind", placement.cpu_bind]
     return [_launch(command, placement, argv, _for_inner_srun(env))]
@@ -164,7 +165,8 @@ def _for_inner_srun(env: dict[str, str]) -> dict[str, str]:
 def _program(flavour: LauncherName, env: dict[str, str]) -> str:
     """Debian installs several MPIs side by side, and `mpiexec` is only one of them."""
     named, path = f"mpiexec.{flavour}", env.get("PATH")
-    return named if shutil.which(named, path=path) and _flavour(path) != flavour else "mpiexec"
+    program, found = _find_mpiexec(path)
+    return named if shutil.which(named, path=path) and found != flavour else program
 
 
 _SIGNATURES: dict[LauncherName, str] = {
@@ -175,18 +177,28 @@ _SIGNATURES: dict[LauncherName, str] = {
 
 
 @functools.cache
-def _flavour(path: str | None) -> LauncherName | None:
-    program = shutil.which("mpiexec", path=path)
-    if not program:
-        return None
+def _find_mpiexec(path: str | None) -> tuple[str, LauncherName | None]:
+    """PBS has an `mpiexec` of its own, which only calls the next one on the path and hides its flavour."""
+    folders = (os.environ.get("PATH", "") if path is None else path).split(os.pathsep)
+    programs = filter(None, (shutil.which("mpiexec", path=folder) for folder in folders))
+    for place, program in enumerate(programs):
+        if "pbs_version" not in (version := _version(program)):
+            return program if place else "mpiexec", _flavour(version, os.path.realpath(program))
+    return "mpiexec", None
+
+
+def _version(program: str) -> str:
     try:
         reply = subprocess.run(
             [program, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=30
         )
-        version = (reply.stdout + reply.stderr).decode(errors="replace")
     except (OSError, subprocess.TimeoutExpired):
-        version = ""
-    for clue in (version, os.path.realpath(program)):
+        return ""
+    return (reply.stdout + reply.stderr).decode(errors="replace")
+
+
+def _flavour(*clues: str) -> LauncherName | None:
+    for clue in clues:
         for flavour, signature in _SIGNATURES.items():
             if re.search(signature, clue, re.IGNORECASE):
                 return flavour

@@ -118,3 +118,12 @@ def test_mpiexec_finds_its_flavour(tmp_path, version, flag):
     (tmp_path / "mpiexec").write_text(f"#!/bin/sh\necho '{version}'\n")
     (tmp_path / "mpiexec").chmod(0o755)
     assert flag in only_launch("mpiexec", {"PATH": str(tmp_path)}).argv
+
+
+def test_the_mpiexec_that_comes_with_pbs_is_passed_over(tmp_path):
+    for folder, version in (("pbs", "pbs_version = 23.06.06"), ("mpi", "mpiexec (OpenRTE) 4.1.4")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "mpiexec").write_text(f"#!/bin/sh\necho '{version}'\n")
+        (tmp_path / folder / "mpiexec").chmod(0o755)
+    argv = only_launch("mpiexec", {"PATH": f"{tmp_path}/pbs:{tmp_path}/mpi"}).argv
+    assert (argv[0], "--map-by" in argv) == (f"{tmp_path}/mpi/mpiexec", True)
