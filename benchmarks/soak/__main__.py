@@ -32,7 +32,7 @@ def stages(faults):
     shared = {
         "nodes": WORLD,
         "spares": 1,
-        "walltime": "4m",
+        "walltime": "70s",  # about as long as the faults let a job live
         "exclude_for": "20s",  # the soak mends a node at once, and has few
         "watchdog": {"node": "6s", "step": "10s"},
         "checkpoints": {"every": "1s", "keep": 4},
@@ -132,6 +132,8 @@ def soak(folder, faults, seed):
     attempts = [attempt for history in histories for attempt in history.attempts]
     done["walltime"] = sum(attempt.cause == "walltime" for attempt in attempts)
     findings[f"at least {faults} faults struck"] = [done.total()] * (done.total() < faults)
+    if faults >= 100:  # a shorter soak may end before any job has run out of time
+        findings["every kind struck"] = [name for name in (*FAULTS, "walltime") if not done[name]]
     print(", ".join(f"{name}: {count}" for name, count in done.most_common()))
     jobs = {attempt.job for attempt in attempts}
     print(
