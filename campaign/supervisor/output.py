@@ -20,6 +20,7 @@ from campaign.policy.logs.reader import LogReader
 NOTE_PREFIX = "[campaign] "
 
 _CHUNK = 1 << 20
+_FLOOD = 1 << 15  # bytes that were waiting
 _STALL = re.compile(rb"; training stalled (\d{1,6}\.\d+) s")  # as our own checkpointer logs each save
 
 
@@ -78,14 +79,17 @@ class Output:
         return self._progress.announced
 
     def _pump(self) -> None:
-        """One chunk is written to the log while the next is read."""
+        """In a flood, one chunk is written to the log while the next is read."""
         with open(self._source, "rb", buffering=0) as source, ThreadPoolExecutor(1, "log") as writer:
             written: Future[None] | None = None
             while chunk := source.read(_CHUNK):
                 self._read(chunk)
                 if written:
                     written.result()
-                written = writer.submit(self._log.write, chunk)
+                if len(chunk) > _FLOOD:
+                    written = writer.submit(self._log.write, chunk)
+                else:
+                    self._log.write(chunk)
 
     def _read(self, chunk: bytes) -> None:
         with self._lock:
