@@ -96,11 +96,11 @@ class CheckpointKeeper:
                     self._post.log.note(complaint)
             pause = min(30, max(least, 10 * (time.thread_time() - began)))
 
-    def sweep(self, quiet: bool) -> None:
-        """`quiet`: no rank runs, so what lies there will not change."""
+    def sweep(self, quiet: bool) -> list[Found]:
+        """`quiet`: no rank runs, so what lies there will not change. Returns what lies there."""
         post, found, before = self._post, self.scan(), self.committed
         if self._generation.pending_rollback is not None:
-            return
+            return found
         self.saving = bool(found and found[-1].flaw) or any(post.lease.staging.glob("*step-*"))
         previous = None
         for checkpoint in (checkpoint for checkpoint in found if not checkpoint.flaw):
@@ -119,6 +119,8 @@ class CheckpointKeeper:
             self._notice_unrecognised(found)
         if self.committed > before and self._trusted_until() is None:
             prune(post.state, post.declared)
+            return [checkpoint for checkpoint in found if checkpoint.path.exists()]
+        return found
 
     def _is_doubted(self, step: int) -> bool:
         return (until := self._trusted_until()) is not None and step > until

@@ -33,8 +33,7 @@ def resume_point(post: Post, keeper: CheckpointKeeper) -> Found | None:
             put_aside(post, checkpoint, "it belongs to an earlier run of this stage")
             layouts.point_at_nothing(checkpoint)
     carry_out_rollback(post.state, declared, post.lease, post.log.note)
-    keeper.sweep(quiet=True)
-    found = keeper.scan()
+    found = keeper.sweep(quiet=True)
     # A lone one may be a first save that was cut short, unless it was there before any attempt.
     maybe_torn = len(found) == 1 and post.state.attempts(declared) and not generation.unrecognised
     if generation.highest is None and found and not maybe_torn:

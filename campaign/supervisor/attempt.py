@@ -339,7 +339,7 @@ class Attempt:
         clean = all(answers.get(host) for host in hosts)
         if not clean:
             clean = processes.end_all(self._mark) and fleet.machine.virtual
-        self._output.drain(1)
+        self._output.close(writers_are_dead=clean)
         with contextlib.suppress(OSError):
             (self._task.folder / "launch.json").unlink()
         return clean

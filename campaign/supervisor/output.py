@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import os
 import re
+import select
+import socket
 import sys
 import threading
 import time
@@ -68,6 +70,7 @@ class Output:
         self._progress = ProgressReader()
         self._lock = threading.Lock()
         self._source, self.sink = os.pipe()
+        self._silenced, self._silence = socket.socketpair()
         if sys.platform == "linux":
             with contextlib.suppress(OSError):  # a flood is then read in few, large pieces
                 fcntl.fcntl(self.sink, fcntl.F_SETPIPE_SZ, _CHUNK)
@@ -80,9 +83,9 @@ class Output:
 
     def _pump(self) -> None:
         """In a flood, one chunk is written to the log while the next is read."""
-        with open(self._source, "rb", buffering=0) as source, ThreadPoolExecutor(1, "log") as writer:
+        with open(self._source, "rb", 0) as source, self._silenced, ThreadPoolExecutor(1, "log") as writer:
             written: Future[None] | None = None
-            while chunk := source.read(_CHUNK):
+            while self._await_more() and (chunk := source.read(_CHUNK)):
                 self._read(chunk)
                 if written:
                     written.result()
@@ -90,6 +93,13 @@ class Output:
                     written = writer.submit(self._log.write, chunk)
                 else:
                     self._log.write(chunk)
+
+    def _await_more(self) -> bool:
+        """False once nothing is waiting and `close` has said that nothing more can come."""
+        poll = select.poll()
+        for descriptor in (self._source, self._silenced.fileno()):
+            poll.register(descriptor, select.POLLIN)
+        return self._source in dict(poll.poll())
 
     def _read(self, chunk: bytes) -> None:
         with self._lock:
@@ -103,6 +113,13 @@ class Output:
     def drain(self, seconds: float) -> None:
         """Wait for the end of the output, which a process left behind can put off for ever."""
         self._thread.join(seconds)
+
+    def close(self, writers_are_dead: bool) -> None:
+        """A killed process holds the pipe open until its memory is freed, which takes a while."""
+        if not writers_are_dead:
+            self.drain(1)
+        self._silence.close()
+        self.drain(1)
 
     def outlive(self, seconds: float) -> None:
         """Training has made progress within the last `seconds`, so older errors did not end it."""

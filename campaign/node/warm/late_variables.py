@@ -19,7 +19,7 @@ from campaign.node.warm.preload import READ_NATIVELY, Preloaded
 
 def watch(preloaded: Preloaded, start_cold: Callable[[str], None]) -> None:
     kind: Any = type(os.environ)
-    put, pid, inherited = kind.__setitem__, os.getpid(), set(sys.modules) - {"__main__"}
+    put, pid, inherited = kind.__setitem__, os.getpid(), preloaded.modules
 
     def watched_put(environ: Any, key: Any, value: Any) -> None:
         before = environ.get(key)

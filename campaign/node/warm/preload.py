@@ -39,6 +39,7 @@ class Preloaded:
         self.reads: dict[str, str] = {}  # each variable that an import read, to the package that was loading
         self.writes: dict[str, str | None] = {}
         self.seeded: set[str] = set()  # generators that an import seeded, as it would in a cold rank too
+        self.modules: set[str] = set()  # that every rank inherits
         self.output = (b"", b"")
         self._loading = ""
         self._stamps: dict[str, int | None] = {}
@@ -65,6 +66,7 @@ class Preloaded:
             name: now.get(name) for name in {*now, *self.env} if now.get(name) != self.env.get(name)
         }
         self._stamps = {path: _stamp(path) for path in _changeable_paths()}
+        self.modules = set(sys.modules) - {"__main__"}
         gc.freeze()  # or each rank's first collection would copy every page
         gc.enable()
 
