@@ -23,12 +23,17 @@ class Process:
 Table = dict[int, Process]
 
 
-def _read(pid: int, name: str) -> bytes:
+def _read(pid: int | str, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read()
     except OSError:
         return b""
+
+
+def stat_fields(pid: int | str) -> list[bytes]:
+    """Those of /proc/PID/stat from the state on; none if the process has gone."""
+    return _read(pid, "stat").rpartition(b")")[2].split()
 
 
 def _pids() -> list[int]:
@@ -47,8 +52,7 @@ def table() -> Table:
     if _HAS_PROC:
         ticks = os.sysconf("SC_CLK_TCK")
         for pid in _pids():
-            fields = _read(pid, "stat").rpartition(b")")[2].split()
-            if fields:
+            if fields := stat_fields(pid):
                 found[pid] = Process(int(fields[1]), fields[0].decode(), sum(map(int, fields[11:15])) / ticks)
     else:
         for row in _ps("-axo", "pid=,ppid=,state=,time="):
@@ -86,7 +90,7 @@ def bytes_moved(pid: int) -> int:
 
 def age(pid: int) -> float:
     """Seconds since it started; infinite where that is not known."""
-    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    fields = stat_fields(pid)
     if not fields:
         return float("inf")
     return time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")

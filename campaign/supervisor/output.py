@@ -74,6 +74,9 @@ class Output:
         if sys.platform == "linux":
             with contextlib.suppress(OSError):  # a flood is then read in few, large pieces
                 fcntl.fcntl(self.sink, fcntl.F_SETPIPE_SZ, _CHUNK)
+        self._poll = select.poll()
+        for descriptor in (self._source, self._silenced.fileno()):
+            self._poll.register(descriptor, select.POLLIN)
         self._thread = threading.Thread(target=self._pump, name="output", daemon=True)
         self._thread.start()
 
@@ -96,10 +99,7 @@ class Output:
 
     def _await_more(self) -> bool:
         """False once nothing is waiting and `close` has said that nothing more can come."""
-        poll = select.poll()
-        for descriptor in (self._source, self._silenced.fileno()):
-            poll.register(descriptor, select.POLLIN)
-        return self._source in dict(poll.poll())
+        return self._source in dict(self._poll.poll())
 
     def _read(self, chunk: bytes) -> None:
         with self._lock:

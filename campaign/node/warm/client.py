@@ -11,6 +11,7 @@ import socket
 import time
 
 from campaign.node.command import NotWarm, PythonCall
+from campaign.node.processes import stat_fields
 from campaign.node.warm import link
 from campaign.node.wire import Channel, Message
 
@@ -116,11 +117,7 @@ class ForkedRank:
         return self.returncode
 
     def _is_alive(self) -> bool:
-        try:
-            with open(f"/proc/{self.pid}/stat", "rb") as file:
-                return file.read().rpartition(b")")[2].split()[:1] not in ([], [b"Z"])
-        except OSError:
-            return False
+        return stat_fields(self.pid)[:1] not in ([], [b"Z"])
 
     def send_signal(self, number: int) -> None:
         if self.pid and self.returncode is None:

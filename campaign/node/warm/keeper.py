@@ -11,6 +11,7 @@ import subprocess
 import threading
 
 from campaign.node.command import NotWarm, PythonCall
+from campaign.node.processes import stat_fields
 from campaign.node.variables import host_command
 from campaign.node.warm import link
 from campaign.node.wire import Message, encode
@@ -85,10 +86,8 @@ class Keeper:
 
     def loss(self) -> str | None:
         """What has become of a parent that another one could replace."""
-        if self._parent and not self.reason:
-            with contextlib.suppress(OSError), open(f"/proc/{self._parent.pid}/stat", "rb") as file:
-                if file.read().rpartition(b")")[2].split()[:1] == [b"T"]:
-                    return "the warm parent was stopped"
+        if self._parent and not self.reason and stat_fields(self._parent.pid)[:1] == [b"T"]:
+            return "the warm parent was stopped"
         return None if self.lasting else self.reason
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from campaign.node.command import PythonCall
 from campaign.node.hook import sitecustomize
-from campaign.node.processes import MARK
+from campaign.node.processes import MARK, stat_fields
 from campaign.node.warm import late_variables, link, rendezvous
 from campaign.node.warm.preload import Preloaded
 from campaign.node.wire import Message, encode
@@ -46,8 +46,7 @@ class Room(NamedTuple):
 
     def show(self, argv: list[str], variables: Iterable[str]) -> None:
         _overwrite(self.variables, self.size, variables)
-        with open("/proc/self/stat", "rb") as file:
-            start, end = map(int, file.read().rpartition(b")")[2].split()[45:47] or (0, 0))
+        start, end = map(int, stat_fields("self")[45:47] or (0, 0))
         if start:
             _overwrite(start, end - start - 1, argv)
 
