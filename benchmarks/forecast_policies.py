@@ -4,14 +4,14 @@ import math
 import random
 from dataclasses import replace
 
+from campaign.base.diagnosis import Cause
 from campaign.forecast.assumptions import DEVICE_ERROR, Assumptions
 from campaign.forecast.shapes import with_advised_spares
 from campaign.forecast.simulation import Scenario, simulate
-from campaign.policy.diagnosis import Cause
 from campaign.policy.interval import optimal_interval
 from campaign.policy.recovery import Decision
 from campaign.spec.site import Site
-from campaign.spec.stage import Checkpoints, Limits, Stage, Watchdog
+from campaign.spec.stage import Checkpoints, Limits, Stage, WatchdogSettings
 
 HOUR, DAY, YEAR = 3600, 86400, 365 * 86400
 ENDLESS = Limits(repeats=10**6, attempts=10**6, jobs=10**6)
@@ -72,7 +72,7 @@ def against_blind_swaps(nodes, runs):
     """Our tally, and that of a 30-minute watchdog with blind swaps, the same spares and `auto`."""
     given = Assumptions(3 * YEAR, save=5.4)
     stage = with_advised_spares(Stage(name="train", nodes=nodes, walltime=DAY), given.node_mtbf)
-    slow = stage.model_copy(update={"watchdog": Watchdog(startup=1800, step=1800)})
+    slow = stage.model_copy(update={"watchdog": WatchdogSettings(startup=1800, step=1800)})
     scenarios = Scenario(stage, 30 * DAY, given), Scenario(slow, 30 * DAY, given, blind_policy())
     return [simulate(scenario, seed=0, attempts=10**6, runs=runs) for scenario in scenarios]
 

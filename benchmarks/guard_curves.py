@@ -17,8 +17,8 @@ from statistics import median
 
 from benchmarks import guard_shapes as shapes
 from benchmarks.guard_shapes import Curve
-from campaign.policy.guard.watcher import LossGuard
-from campaign.spec.stage import Guard
+from campaign.guard.watcher import LossGuard
+from campaign.spec.stage import GuardSettings
 
 INTERVALS = (1, 10, 50, 100)
 HELD_OUT = ("160m-seed6", "160m-seed7", "160m-seed8", "410m-seed2")
@@ -57,13 +57,13 @@ def overlaid(curves: dict[str, Curve], rng: random.Random, verbose: bool) -> Non
     for name, onset in places:
         past, future = curves[name][max(0, onset - 6000) : onset], curves[name][onset : onset + 1200]
         for every in INTERVALS:
-            guard = LossGuard(Guard())
+            guard = LossGuard(GuardSettings())
             for step, loss in past:
                 if step % every == 0:
                     guard.observe(step, loss)
             snapshot = json.loads(json.dumps(guard.snapshot()))
             for label, shape in (shapes.FAULTS | shapes.UPSETS).items():
-                resumed = LossGuard.restore(Guard(), snapshot)
+                resumed = LossGuard.restore(GuardSettings(), snapshot)
                 found = shapes.rollback(shapes.verdicts(shapes.overlay(future, shape, onset), every, resumed))
                 if label in shapes.UPSETS:
                     wrong = found is not None
@@ -109,7 +109,7 @@ def bigscience(path: Path) -> None:
             past = [(step, rng.gauss(loss, loss / 100), norm) for step in range(first - 1000, first, every)]
             held = [(step, *last[1:]) for step in range(last[0] + every, last[0] + 400, every)]
             for readings in (past + rows, past + rows + held):
-                guard = LossGuard(Guard())
+                guard = LossGuard(GuardSettings())
                 said = filter(None, [*(guard.observe(*reading) for reading in readings), guard.finish()])
                 print(f"  {episode:15}", [(v.action, v.step, v.to_step) for v in said])
 

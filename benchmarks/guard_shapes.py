@@ -4,8 +4,8 @@ import math
 import random
 from collections.abc import Callable, Iterable
 
-from campaign.policy.guard.watcher import LossGuard, Verdict
-from campaign.spec.stage import Guard
+from campaign.guard.watcher import LossGuard, Verdict
+from campaign.spec.stage import GuardSettings
 
 Shape = Callable[[float, int], float]  # the loss, from the healthy one and the steps since the onset
 Curve = list[tuple[int, float]]
@@ -104,7 +104,7 @@ def verdicts(
     curve: Iterable[tuple[int, float]], every: int = 1, guard: LossGuard | None = None
 ) -> list[Verdict]:
     """What the guard says when every `every`th step is logged."""
-    guard = guard or LossGuard(Guard())
+    guard = guard or LossGuard(GuardSettings())
     said = [guard.observe(step, loss) for step, loss in curve if step % every == 0]
     return [verdict for verdict in (*said, guard.finish()) if verdict]
 

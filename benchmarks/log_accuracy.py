@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from campaign.policy.logs.reader import LogReader
+from campaign.logs.reader import LogReader
 
 
 def score(cases):

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from campaign.policy.logs.reader import LogReader
+from campaign.logs.reader import LogReader
 
 FAULT = b"[rank9]: RuntimeError: CUDA error: uncorrectable ECC error encountered\n"
 WORDS = "the model read a batch of tokens from shard and wrote it to buffer rank memory time INFO data"

@@ -4,7 +4,9 @@ import signal
 import pytest
 from hypothesis import settings
 
+from campaign.base import clock
 from tests.support.campaigns import Project
+from tests.support.clock import FakeClock
 
 # Tests start hundreds of interpreters, which should not each compile the package.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -20,3 +22,9 @@ def project(tmp_path, monkeypatch):
     project = Project(tmp_path, monkeypatch)
     yield project
     project.close()
+
+
+@pytest.fixture
+def fake_clock():
+    with clock.replaced_by(fake := FakeClock()):
+        yield fake

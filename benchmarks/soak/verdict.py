@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from benchmarks.soak.witness import WAKING_SECONDS
-from campaign.journal.events import Journal
+from campaign.journal.event_log import Journal
 
 
 def weights(status):

@@ -1,1 +1,1 @@
-"""A job's life: take the lease, queue the successor, advance the DAG, stop."""
+"""The queue: keeping one chain of jobs for each stage that is ready, and none for the rest."""

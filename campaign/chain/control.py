@@ -3,16 +3,16 @@
 import time
 from collections.abc import Iterable, Sequence
 
+from campaign.chain.job_status import query_jobs
 from campaign.chain.submit import cancel, update_exclusions, withdraw
-from campaign.chain.survey import survey
-from campaign.journal.links import Link
-from campaign.journal.orders import give_order
+from campaign.journal.commands import append_command
+from campaign.journal.slots import JobSlot
 from campaign.journal.state import State
 from campaign.policy.hosts import excluded_hosts, judge_hosts
 from campaign_providers.jobs import JobInfo
 
 
-def _links_of(state: State, stages: Sequence[str] | None) -> list[Link]:
+def _links_of(state: State, stages: Sequence[str] | None) -> list[JobSlot]:
     names = [
         name
         for name in state.last_generations
@@ -21,23 +21,23 @@ def _links_of(state: State, stages: Sequence[str] | None) -> list[Link]:
     return [link for name in names for link in state.links(name)]
 
 
-def stop(state: State, stages: Sequence[str] | None, now: bool) -> list[tuple[Link, JobInfo]]:
+def stop(state: State, stages: Sequence[str] | None, now: bool) -> list[tuple[JobSlot, JobInfo]]:
     """Record the wish first: whatever happens next, every job that starts or runs will see it."""
-    give_order(state.run.orders, "stop", None if stages is None else list(stages), now=now)
+    append_command(state.run.orders, "stop", None if stages is None else list(stages), now=now)
     state.refresh()
     return clear_queue(state, stages, cancel_running=False)
 
 
 def clear_queue(
     state: State, stages: Sequence[str] | None, cancel_running: bool
-) -> list[tuple[Link, JobInfo]]:
+) -> list[tuple[JobSlot, JobInfo]]:
     """Remove the successors, and then perhaps the running jobs, of stages that are stopped.
 
     Returns the links whose jobs were still there.
     """
     state.refresh()
     links = [link for link in _links_of(state, stages) if state.orders.stop(link.stage)]
-    jobs = survey(state.run, links)
+    jobs = query_jobs(state.run, links)
     live = [link for link in links if jobs[link.stage, link.number].state != "ended"]
     running = [link for link in reversed(live) if not withdraw(state.run, link)]
     for link in running if cancel_running else ():
@@ -59,7 +59,7 @@ def resume(
         unfinished, updated = ([n for n in names if n not in later] for names in (unfinished, updated))
     halted = [name for name in unfinished if state.failure(name) or state.orders.stop(name)]
     if names := list(dict.fromkeys([*halted, *updated])):
-        give_order(state.run.orders, "continue", names)
+        append_command(state.run.orders, "continue", names)
         state.refresh()
     return halted
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from campaign.journal.declarations import Declaration
+from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.node import call
 from campaign.spec.stage import Stage
@@ -31,11 +31,11 @@ def command_line(stage: Stage) -> tuple[str, ...]:
     return (stage.site.python or sys.executable, call.__file__, stage.function, json.dumps(stage.arguments))
 
 
-def workdir(state: State, declared: Declaration) -> Path:
+def workdir(state: State, declared: StageVersion) -> Path:
     return state.run.path / declared.workdir
 
 
-def standing_environment(state: State, declared: Declaration) -> dict[str, str]:
+def standing_environment(state: State, declared: StageVersion) -> dict[str, str]:
     """What the command and the stage's probe both get, in every attempt."""
     stage = declared.stage
     defaults = {"PYTHONUNBUFFERED": "1"}

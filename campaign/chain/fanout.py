@@ -1,6 +1,6 @@
 """A stage with the input `STAGE@every:N` stands for one run per such checkpoint, named `NAME@STEP`."""
 
-from campaign.journal.declarations import Declaration
+from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 
 
@@ -9,7 +9,7 @@ def declare_runs_per_checkpoint(state: State) -> None:
         state.declare(runs)
 
 
-def _missing_runs(state: State) -> dict[str, Declaration]:
+def _missing_runs(state: State) -> dict[str, StageVersion]:
     runs = {}
     for name, template in state.declared.items():
         for step in state.steps_without_a_run(template):

@@ -12,7 +12,7 @@ from typing import Any
 
 from campaign.base.disk import Record
 from campaign.chain.environment import as_argv, standing_environment, workdir
-from campaign.journal.declarations import Declaration
+from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 
 HOOK_SECONDS = 15  # and so the longest that a job outstays its work
@@ -21,7 +21,7 @@ _EVENTS = {"done": "finished", "failed": "failed", "rollback": "rollback", "host
 _DETAILS = ("reason", "job", "attempt", "host", "step", "to_step", "outputs", "evidence")
 
 
-def announce(state: State, declared: Declaration, kind: str, /, **fields: Any) -> None:
+def announce(state: State, declared: StageVersion, kind: str, /, **fields: Any) -> None:
     """Record an event, and call the stage's hooks if it is one that they want."""
     state.record(kind, declared, **fields)
     hooks, event = declared.stage.notify, _EVENTS.get(kind)
@@ -43,14 +43,14 @@ def announce(state: State, declared: Declaration, kind: str, /, **fields: Any) -
             threading.Thread(target=_deliver, args=(call, state, declared, message), daemon=False).start()
 
 
-def _deliver(call: Any, state: State, declared: Declaration, message: Record) -> None:
+def _deliver(call: Any, state: State, declared: StageVersion, message: Record) -> None:
     try:
         call(state, declared, message)
     except Exception as error:  # whatever the hook does, it is only worth a line
         print(f"campaign: the hook for `{message['event']}` failed: {error}", file=sys.stderr)
 
 
-def _run_command(state: State, declared: Declaration, message: Record) -> None:
+def _run_command(state: State, declared: StageVersion, message: Record) -> None:
     env = {**os.environ, **standing_environment(state, declared), "CAMPAIGN_EVENT": message["event"]}
     argv, cwd = as_argv(declared.stage.notify.command or ()), workdir(state, declared)
     with subprocess.Popen(argv, cwd=cwd, env=env, stdin=subprocess.PIPE, stdout=2, process_group=0) as hook:
@@ -64,7 +64,7 @@ def _run_command(state: State, declared: Declaration, message: Record) -> None:
         raise RuntimeError(f"it exited with {hook.returncode}")
 
 
-def _post(state: State, declared: Declaration, message: Record) -> None:
+def _post(state: State, declared: StageVersion, message: Record) -> None:
     """A socket's timeout holds for each read, so a thread bounds the whole."""
     import urllib.request
 

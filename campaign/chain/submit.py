@@ -5,10 +5,10 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 
-from campaign.chain.survey import scheduler_of, this_process
-from campaign.journal.declarations import Declaration
+from campaign.chain.job_status import scheduler_of, this_process
 from campaign.journal.layout import RunDir
-from campaign.journal.links import Link
+from campaign.journal.slots import JobSlot
+from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.spec.requests import job_request
 from campaign.spec.stage import Stage
@@ -44,12 +44,12 @@ def link_request(
 
 def add_link(
     state: State,
-    declared: Declaration,
+    declared: StageVersion,
     number: int,
     after: str | None,
     exclude: Sequence[str],
-    own: Link | None,
-) -> Link | None:
+    own: JobSlot | None,
+) -> JobSlot | None:
     """Claim the link and submit its job. None if somebody else has claimed it first."""
     run, stage = state.run, declared.stage
     intent = {
@@ -67,7 +67,7 @@ def add_link(
     claims = run.links(stage.name)
     if not claims.claim(number, intent):
         return None
-    link = Link(stage.name, number, claims.path(number), intent)
+    link = JobSlot(stage.name, number, claims.path(number), intent)
     request = link_request(run, stage, declared.base_env, number, link.name, after, exclude)
     request.log.parent.mkdir(exist_ok=True)
     try:
@@ -81,7 +81,7 @@ def add_link(
     return link
 
 
-def withdraw(run: RunDir, link: Link) -> bool:
+def withdraw(run: RunDir, link: JobSlot) -> bool:
     """Make sure that the link's job never trains, and take it off the queue. False if it has started."""
     with contextlib.suppress(PermissionError):  # a teammate's; the job will see the stop and leave
         link.seal("withdrawn", time=time.time())
@@ -92,14 +92,14 @@ def withdraw(run: RunDir, link: Link) -> bool:
     return True
 
 
-def cancel(run: RunDir, link: Link) -> None:
+def cancel(run: RunDir, link: JobSlot) -> None:
     """Only a job with both the link's id and its unique name is ever cancelled."""
     if link.job:
         with contextlib.suppress(SchedulerError):  # the next survey finds it still there
             scheduler_of(run, link).cancel(link.job, link.name)
 
 
-def update_exclusions(state: State, link: Link, exclude: Sequence[str]) -> None:
+def update_exclusions(state: State, link: JobSlot, exclude: Sequence[str]) -> None:
     if link.job and (link.submission or {}).get("excluded") != list(exclude):
         declared = state.declared[link.stage]
         request = link_request(

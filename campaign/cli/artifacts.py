@@ -121,15 +121,15 @@ def pin(
     as_json: options.Json = False,
 ) -> None:
     """Keep a checkpoint, whatever `keep` or its trainer's own clean-up says."""
-    from campaign.chain.inputs import hold_checkpoint
-    from campaign.chain.retention import pin_name
+    from campaign.checkpoints.retention import pin_name
     from campaign.journal.catalog import resolve
-    from campaign.journal.orders import give_order
+    from campaign.journal.commands import append_command
+    from campaign.plan.inputs import hold_checkpoint
 
     state, as_json = _open(context, directory, as_json)
     entry = resolve(state, artifact)
     if entry.output is None and entry.step is not None:
-        give_order(
+        append_command(
             state.run.orders,
             "unpin" if remove else "pin",
             [pin_name(entry.stage, entry.generation, entry.step)],
@@ -164,7 +164,7 @@ def prune(
     as_json: options.Json = False,
 ) -> None:
     """Delete the checkpoints that `keep` lets go and nothing needs."""
-    from campaign.chain import retention
+    from campaign.checkpoints import retention
 
     state, as_json = _open(context, directory, as_json)
     chosen = [state.declaration(name) for name in stages or state.declared]

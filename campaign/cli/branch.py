@@ -21,8 +21,8 @@ def branch(
     as_json: options.Json = False,
 ) -> None:
     """Add a stage that starts from a checkpoint, to a running or a finished campaign."""
-    from campaign.chain.advance import advance
-    from campaign.chain.branch import branch as add_branch
+    from campaign.chain.reconcile import reconcile
+    from campaign.plan.branch import branch as add_branch
     from campaign.remote.transfers import tend_transfers
     from campaign.report.status import describe
 
@@ -31,7 +31,7 @@ def branch(
     say(f"Added {name}, like {like}, from {artifact}." if added else f"{name} is there already.", as_json)
     for line in tend_transfers(state):
         say(line, as_json)
-    report = advance(state)
+    report = reconcile(state)
     stage = (status := describe(state, report.jobs))["stages"][name]
     print_json(status) if as_json else say(f"{name}: {stage['state']}. {stage['reason']}".strip())
     raise typer.Exit(int(stage["state"] == "failed" or name in report.errors))

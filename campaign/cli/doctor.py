@@ -25,7 +25,7 @@ def doctor(
 ) -> None:
     """Try a site with a tiny chain of two jobs, and report what works. Exits 1 if anything does not."""
     from campaign.base.durations import parse_duration
-    from campaign.report.doctor import examine
+    from campaign.doctor import examine
 
     seconds = parse_duration(timeout)
     report = examine(

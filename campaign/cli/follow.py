@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import typer
 
 from campaign.base.disk import Record
-from campaign.chain.advance import advance
+from campaign.chain.reconcile import reconcile
 from campaign.cli.printing import say
 from campaign.cli.view import attempt_line, progress_text, stage_table
 from campaign.journal.state import State
@@ -49,7 +49,7 @@ def _drain(state: State) -> Record:
     """The last job is still withdrawing its successor when its outputs appear."""
     give_up, pause = time.monotonic() + DRAIN_SECONDS, 0.1
     while time.monotonic() < give_up:
-        if all(job.state in ("ended", "unknown") for job in advance(state, patient=True).jobs.values()):
+        if all(job.state in ("ended", "unknown") for job in reconcile(state, patient=True).jobs.values()):
             break
         time.sleep(pause := min(2 * pause, 5))
     return current_status(state)

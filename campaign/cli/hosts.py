@@ -60,13 +60,13 @@ def _order(
     directory: Path | None, as_json: bool, names: list[str] | None, exclusion: dict[str, object] | None
 ) -> None:
     from campaign.chain.control import apply_exclusions
-    from campaign.journal.orders import give_order
+    from campaign.journal.commands import append_command
     from campaign.node.names import short_host
     from campaign.spec.hostfile import expand_hosts
 
     state = options.open_campaign(directory)
     chosen = [short_host(host) for host in expand_hosts(names)] if names else None
-    give_order(state.run.orders, "exclude" if exclusion else "clear", chosen, **exclusion or {})
+    append_command(state.run.orders, "exclude" if exclusion else "clear", chosen, **exclusion or {})
     apply_exclusions(state)
     _show(directory, as_json)
 

@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: list[str]) -> int:
     from campaign.base.durations import parse_duration
-    from campaign.chain.standalone import LaunchOptions, launch_command
+    from campaign.job.launch import LaunchOptions, launch_command
 
     parser, cut = _parser(), _command_start(arguments)
     given, unknown = parser.parse_known_args(arguments[:cut])

@@ -22,7 +22,7 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Write one self-contained HTML page: timeline, loss curves, lineage, hosts and node-hours."""
-    from campaign.report.page.summary import summarize
+    from campaign.report.summary import summarize
 
     state = options.open_campaign(directory)
     if as_json and output is None:

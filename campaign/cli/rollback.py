@@ -16,7 +16,7 @@ def rollback(
     as_json: options.Json = False,
 ) -> None:
     """Set the checkpoints after a step aside, and go on from the last one before them. Deletes nothing."""
-    from campaign.chain.rollback import order_rollback, roll_back_if_idle
+    from campaign.checkpoints.rollback import order_rollback, roll_back_if_idle
 
     state = options.open_campaign(directory)
     resume = order_rollback(state, stage, to)

@@ -33,7 +33,7 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Start a campaign, reattach to it, or continue it after a stop or a failure. Ctrl-C only detaches."""
-    from campaign.chain.advance import advance
+    from campaign.chain.reconcile import reconcile
     from campaign.cli.follow import follow
     from campaign.cli.status import finish
     from campaign.remote.transfers import tend_transfers
@@ -45,7 +45,7 @@ def run(
     state = state or _declare(file, profile, overrides or [], directory, update, rerun or [], as_json)
     for line in tend_transfers(state):
         say(line, as_json)
-    report = advance(state)
+    report = reconcile(state)
     for link in report.submitted:
         say(f"Queued job {link.job} for {link.stage}.", as_json)
     for stage, error in report.errors.items():
@@ -84,8 +84,8 @@ def _declare(
     rerun: list[str],
     as_json: bool,
 ) -> "State":
-    from campaign.chain.start import declare, propose_plan, require_startable
     from campaign.journal.layout import RunDir, is_run_directory
+    from campaign.plan.apply import declare, propose_plan, require_startable
     from campaign.report.preview import preview
     from campaign.spec.load import load_plan
     from campaign.spec.requests import warnings

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from campaign.base.diagnosis import Cause, Scope
 from campaign.base.durations import format_duration
-from campaign.policy.diagnosis import Cause, Scope
 from campaign.policy.interval import ASSUMED_NODE_MTBF, ASSUMED_SAVE_SECONDS
 from campaign.spec.site import Site
 

@@ -3,7 +3,7 @@
 import math
 
 from campaign.forecast.assumptions import Assumptions, Symptom
-from campaign.policy.culprits import RankState
+from campaign.policy.hang_attribution import RankState
 from campaign.policy.watchdog import Watchdog
 from campaign.spec.stage import Stage
 

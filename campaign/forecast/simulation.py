@@ -4,15 +4,15 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from campaign.base.diagnosis import Cause, Diagnosis
 from campaign.forecast.assumptions import Assumptions
 from campaign.forecast.detection import Detection
 from campaign.forecast.failures import Failure, FailureSource
 from campaign.forecast.pool import HostPool
 from campaign.forecast.trainer import Bounds, Stint, train
-from campaign.journal.history import Attempt
+from campaign.journal.history import AttemptRecord
 from campaign.policy import recovery
-from campaign.policy.budget import BarrenJob, futility, grace_seconds
-from campaign.policy.diagnosis import Cause, Diagnosis
+from campaign.policy.budget import NoProgressJob, grace_seconds, retry_budget_exceeded
 from campaign.policy.interval import FailureRate, interval_for
 from campaign.policy.recovery import Decision, Situation
 from campaign.spec.stage import Stage
@@ -83,8 +83,8 @@ class _Chain:
         self.detection = Detection(stage, given)
         self.rate = FailureRate(stage.site.node_mtbf)
         self.queue = random.Random(f"{seed} queue")
-        self.history: list[Attempt] = []
-        self.barren: list[BarrenJob] = []
+        self.history: list[AttemptRecord] = []
+        self.barren: list[NoProgressJob] = []
         self.saved = 0.0  # of the work
         self.deadline = 0.0  # on the clock of allocated time
 
@@ -101,8 +101,12 @@ class _Chain:
             if self.saved > before:
                 self.barren.clear()
             else:
-                self.barren.append(BarrenJob(self.history[-1].cause == Cause.WALLTIME, decision.reason))
-            if reason := decision.reason if decision.action == "stop" else futility(self.barren, self.stage):
+                self.barren.append(NoProgressJob(self.history[-1].cause == Cause.WALLTIME, decision.reason))
+            if (
+                reason := decision.reason
+                if decision.action == "stop"
+                else retry_budget_exceeded(self.barren, self.stage)
+            ):
                 tally.stops, tally.stop_reason = tally.stops + 1, reason
                 tally.waiting += self.given.attention
                 self.history.clear()
@@ -134,7 +138,9 @@ class _Chain:
     def _attempt(self, head: str) -> Decision:
         tally, pool = self.tally, self.pool
         tally.attempts += 1
-        attempt = Attempt(tally.attempts, 0, 0, tally.jobs, str(tally.jobs), pool.active, 0, tally.allocated)
+        attempt = AttemptRecord(
+            tally.attempts, 0, 0, tally.jobs, str(tally.jobs), pool.active, 0, tally.allocated
+        )
         failure = self.source.peek(pool.active, pool.active_lemons)
         speed = len(pool.active) / self.stage.nodes
         left = (self.scenario.work - self.saved) / speed
@@ -172,7 +178,7 @@ class _Chain:
         blame = () if kind.cause == Cause.UNEXPLAINED else (failure.host,)
         return Diagnosis(kind.scope, kind.cause, kind.name, blame)
 
-    def _conclude(self, attempt: Attempt, diagnosis: Diagnosis) -> Decision:
+    def _conclude(self, attempt: AttemptRecord, diagnosis: Diagnosis) -> Decision:
         stage, pool, seconds = self.stage, self.pool, self.tally.allocated - attempt.started
         attempt.scope, attempt.cause, attempt.blame = diagnosis.scope, diagnosis.cause, diagnosis.blame
         attempt.counts = diagnosis.cause != Cause.WALLTIME

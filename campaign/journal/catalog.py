@@ -6,8 +6,8 @@ from pathlib import Path
 from campaign.artifacts.manifest import manifest_path, read_outputs
 from campaign.base.disk import Record, read_record
 from campaign.base.errors import BadInput
+from campaign.journal.folder_owners import campaign_writing_in
 from campaign.journal.layout import RunDir, generation_name, is_run_directory
-from campaign.journal.owners import campaign_writing_in
 from campaign.journal.state import State
 
 _MOST_CHOICES = 12

@@ -5,11 +5,11 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from campaign.journal.events import Event
+from campaign.journal.event_log import Event
 
 
 @dataclass
-class Attempt:
+class AttemptRecord:
     number: int
     generation: int
     revision: int
@@ -61,7 +61,7 @@ class Generation:
 
 @dataclass
 class StageHistory:
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[AttemptRecord] = field(default_factory=list)
     generations: defaultdict[int, Generation] = field(default_factory=lambda: defaultdict(Generation))
     departures: dict[int, Event] = field(default_factory=dict)  # by link: why its job left
 
@@ -119,8 +119,8 @@ class History:
             self.accusations[event["host"]].append(event)
 
 
-def _started(event: Event) -> Attempt:
-    return Attempt(
+def _started(event: Event) -> AttemptRecord:
+    return AttemptRecord(
         number=event["attempt"],
         generation=event["generation"],
         revision=event["revision"],

@@ -7,14 +7,14 @@ from campaign.base.durations import format_duration
 from campaign.spec.stage import Stage
 
 
-class BarrenJob(NamedTuple):
+class NoProgressJob(NamedTuple):
     """A job that ended without progress."""
 
     hit_walltime: bool
     reason: str
 
 
-def futility(barren: Sequence[BarrenJob], stage: Stage) -> str | None:
+def retry_budget_exceeded(barren: Sequence[NoProgressJob], stage: Stage) -> str | None:
     """Why the chain must stop, given its jobs since the last progress; None if it may go on."""
     timed_out = sum(job.hit_walltime for job in barren)
     if timed_out >= stage.limits.walltimes:

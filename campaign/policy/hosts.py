@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from campaign.journal.events import Event
-from campaign.journal.history import Attempt, History
-from campaign.journal.orders import Orders
+from campaign.journal.commands import OperatorCommands
+from campaign.journal.event_log import Event
+from campaign.journal.history import AttemptRecord, History
 from campaign.policy.watchdog import false_alarms
 
 STRIKE_HALF_LIFE = 24 * 3600  # seconds of healthy running
@@ -22,7 +22,7 @@ class HostRecord:
     incidents: tuple[Event, ...]  # since it was last cleared, oldest first
 
 
-def judge_hosts(history: History, orders: Orders, now: float) -> dict[str, HostRecord]:
+def judge_hosts(history: History, orders: OperatorCommands, now: float) -> dict[str, HostRecord]:
     """Hosts with anything against them, the most recently accused first."""
     stages = list(history.stages.items())
     withdrawn = {(name, number) for name, stage in stages for number in false_alarms(stage.attempts)}
@@ -37,7 +37,7 @@ def judge_hosts(history: History, orders: Orders, now: float) -> dict[str, HostR
     }
     for host, order in orders.exclusions().items():
         incidents.setdefault(host, []).append({"verdict": "exclude", "evidence": [], **order})
-    healthy: defaultdict[str, list[Attempt]] = defaultdict(list)
+    healthy: defaultdict[str, list[AttemptRecord]] = defaultdict(list)
     struck = {host for host, events in incidents.items() if any(event.get("weight") for event in events)}
     for attempt in (attempt for _, stage in stages for attempt in stage.attempts if struck):
         for host in struck.intersection(attempt.hosts).difference(attempt.blame):
@@ -47,7 +47,7 @@ def judge_hosts(history: History, orders: Orders, now: float) -> dict[str, HostR
     return {record.host: record for record in records}
 
 
-def _judge(host: str, incidents: list[Event], healthy: list[Attempt], now: float) -> HostRecord:
+def _judge(host: str, incidents: list[Event], healthy: list[AttemptRecord], now: float) -> HostRecord:
     incidents = sorted(incidents, key=lambda event: event["time"])
     ends = [event.get("until") for event in incidents if event["verdict"] == "exclude"]
     holding = [end for end in ends if end is None or end > now]

@@ -4,8 +4,8 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
-from campaign.journal.history import Attempt
-from campaign.policy.diagnosis import Cause
+from campaign.base.diagnosis import Cause
+from campaign.journal.history import AttemptRecord
 from campaign.policy.watchdog import UNRELATED_AFTER
 from campaign.spec.stage import Stage
 
@@ -27,9 +27,9 @@ class FailureRate:
         self._exposure = PRIOR_FAILURES * (prior_node_mtbf or ASSUMED_NODE_MTBF)
         self._calm = 0.0  # node-seconds since the last failure
         self._gaps: deque[float] = deque(maxlen=STREAK)
-        self._last_in_job: dict[str, Attempt] = {}
+        self._last_in_job: dict[str, AttemptRecord] = {}
 
-    def observe(self, attempt: Attempt, seconds: float) -> None:
+    def observe(self, attempt: AttemptRecord, seconds: float) -> None:
         """Take the next attempt, which has run for `seconds`."""
         self._calm += max(0, seconds) * len(attempt.hosts)
         before, self._last_in_job[attempt.job] = self._last_in_job.get(attempt.job), attempt
@@ -46,13 +46,13 @@ class FailureRate:
         return ((self._exposure + self._calm) / nodes + running) / self._failures
 
 
-def _is_machine_failure(attempt: Attempt) -> bool:
+def _is_machine_failure(attempt: AttemptRecord) -> bool:
     if attempt.drilled:
         return False
     return attempt.scope in ("hardware", "fabric") or attempt.cause == Cause.BAD_HOST
 
 
-def _is_loop(before: Attempt, attempt: Attempt, seconds: float) -> bool:
+def _is_loop(before: AttemptRecord, attempt: AttemptRecord, seconds: float) -> bool:
     """A bug can look like a dead rank or a hang, but it comes back soon and at the same step."""
     return (
         attempt.cause != Cause.BAD_HOST
@@ -80,7 +80,7 @@ def interval_for(stage: Stage, mtbf: float, save_seconds: float | None = None) -
 
 def advised_interval(
     stage: Stage,
-    attempts: Sequence[Attempt] = (),
+    attempts: Sequence[AttemptRecord] = (),
     save_seconds: float | None = None,
     now: float | None = None,
 ) -> float:

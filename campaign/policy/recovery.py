@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from campaign.journal.history import Attempt
-from campaign.policy.diagnosis import Cause, Diagnosis
+from campaign.base.diagnosis import Cause, Diagnosis
+from campaign.journal.history import AttemptRecord
 from campaign.policy.hosts import EXCLUDING_SUSPICION
 from campaign.policy.watchdog import UNRELATED_AFTER
 from campaign.spec.stage import Limits
@@ -24,7 +24,7 @@ _SOFTWARE = (Cause.SOFTWARE, Cause.DIVERGED, Cause.BAD_CHECKPOINT)
 class Situation:
     """`attempts` are those since a person last continued the stage; the last is the one that just ended."""
 
-    attempts: Sequence[Attempt]
+    attempts: Sequence[AttemptRecord]
     spares: Sequence[str] = ()  # most trusted first
     fewest_nodes: int = 1
     suspicion: Mapping[str, float] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Situation:
         return self.attempts[-1].hosts
 
     @property
-    def barren(self) -> list[Attempt]:
+    def barren(self) -> list[AttemptRecord]:
         """The failed attempts since the last one that made progress."""
         start = max((place + 1 for place, old in enumerate(self.attempts) if old.progressed), default=0)
         return [attempt for attempt in self.attempts[start:] if attempt.counts]
@@ -107,7 +107,7 @@ def _replace_hosts(bad: tuple[str, ...], situation: Situation) -> Decision:
     return Decision("swap", "a spare takes its place", bad)
 
 
-def _same_step(situation: Situation) -> list[Attempt]:
+def _same_step(situation: Situation) -> list[AttemptRecord]:
     """The latest attempts without progress that all failed at one step, if there are enough to matter."""
     barren = [attempt for attempt in situation.barren if attempt.cause != Cause.BAD_HOST]
     has_trained = any(attempt.step is not None for attempt in situation.attempts)
@@ -118,7 +118,7 @@ def _same_step(situation: Situation) -> list[Attempt]:
     return run if len(run) >= situation.limits.repeats else []
 
 
-def _stop_at_same_step(run: list[Attempt]) -> Decision:
+def _stop_at_same_step(run: list[AttemptRecord]) -> Decision:
     where = "before its first logged step" if run[-1].step is None else f"at step {run[-1].step}"
     return Decision("stop", f"{len(run)} attempts failed {where} without progress")
 
@@ -139,7 +139,7 @@ def _strike(culprits: tuple[str, ...], situation: Situation) -> Decision:
     return Decision("swap", reason, exclude=out, strike=culprits, bench=culprits)
 
 
-def _unexplained_run(attempts: Sequence[Attempt]) -> list[Attempt]:
+def _unexplained_run(attempts: Sequence[AttemptRecord]) -> list[AttemptRecord]:
     """The latest attempts that all failed naming nobody, newest first."""
     run = []
     for attempt in reversed(attempts):
@@ -169,7 +169,7 @@ def _eliminate(situation: Situation) -> Decision:
     )
 
 
-def implicated_by_recovery(attempts: Sequence[Attempt]) -> tuple[str, ...]:
+def implicated_by_recovery(attempts: Sequence[AttemptRecord]) -> tuple[str, ...]:
     """The hosts whose blind removal let the last attempt make progress, after none had."""
     *earlier, last = attempts
     run = _unexplained_run(earlier)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from campaign.journal.events import Event
+from campaign.journal.event_log import Event
 
 
 @dataclass(frozen=True)
-class Fall:
+class Divergence:
     step: int  # at which it was certain
     to_step: int  # the last step that is trusted
     reason: str
@@ -16,7 +16,7 @@ class Fall:
 
 
 @dataclass(frozen=True)
-class Remedy:
+class RollbackPlan:
     to_step: int
     reason: str
     give_up: bool = False
@@ -25,7 +25,7 @@ class Remedy:
     exclude: str | None = None
 
 
-def _at_the_same_place(fall: Fall, earlier: Sequence[Event]) -> list[Event]:
+def _at_the_same_place(fall: Divergence, earlier: Sequence[Event]) -> list[Event]:
     """The latest rollbacks that the run has not got clear of."""
     run: list[Event] = []
     reached = fall.to_step
@@ -38,26 +38,28 @@ def _at_the_same_place(fall: Fall, earlier: Sequence[Event]) -> list[Event]:
 
 
 def remedy(
-    fall: Fall, earlier: Sequence[Event], checkpoints: Sequence[int], most: int, can_replay: bool
-) -> Remedy:
+    fall: Divergence, earlier: Sequence[Event], checkpoints: Sequence[int], most: int, can_replay: bool
+) -> RollbackPlan:
     """`earlier` are the stage's rollbacks since a person last continued it."""
     run = _at_the_same_place(fall, earlier)
     if len(run) >= most:
-        return Remedy(fall.to_step, f"it diverged {len(run) + 1} times near step {fall.step}", give_up=True)
+        return RollbackPlan(
+            fall.to_step, f"it diverged {len(run) + 1} times near step {fall.step}", give_up=True
+        )
     if not run:
-        return Remedy(fall.to_step, "the checkpoints after that are poisoned", replay=can_replay)
+        return RollbackPlan(fall.to_step, "the checkpoints after that are poisoned", replay=can_replay)
     last = run[-1]
     if not can_replay:
         # A step's loss is taken before its update, so the checkpoint of the last good step can be bad.
         good = sorted(step for step in checkpoints if step <= fall.to_step)
         if len(good) > 1 and good[-1] == fall.to_step:
-            return Remedy(good[-2], f"it came back right after the checkpoint of step {good[-1]}")
-        return Remedy(fall.to_step, "it came back, and is tried once more")
+            return RollbackPlan(good[-2], f"it came back right after the checkpoint of step {good[-1]}")
+        return RollbackPlan(fall.to_step, "it came back, and is tried once more")
     if fall.host and fall.host == last["host"] and last["replay"]:
-        return Remedy(fall.to_step, f"it came back on {fall.host} with other data", exclude=fall.host)
+        return RollbackPlan(fall.to_step, f"it came back on {fall.host} with other data", exclude=fall.host)
     if fall.origin_step is not None and fall.origin_step != last["origin_step"] and not last["skip"]:
-        return Remedy(fall.to_step, "it came back at another step", replay=True)
+        return RollbackPlan(fall.to_step, "it came back at another step", replay=True)
     exact = fall.origin_step if not last["skip"] else None
     first, end = (exact, exact) if exact else (min(fall.to_step, last["trusted"]) + 1, fall.step)
     reason = f"it came back in the replay, so the batches of steps {first} to {end} are skipped"
-    return Remedy(min(fall.to_step, first - 1), reason, skip=(first, end))
+    return RollbackPlan(min(fall.to_step, first - 1), reason, skip=(first, end))

@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from campaign.base.durations import format_duration
-from campaign.journal.history import Attempt
-from campaign.policy.culprits import RankState
-from campaign.spec.stage import Watchdog as Limits
+from campaign.journal.history import AttemptRecord
+from campaign.policy.hang_attribution import RankState
+from campaign.spec.stage import WatchdogSettings
 
-PATIENCE = 1800  # for start-up, for idle output, and for a step that is visibly at work
+MAX_TIMEOUT_SECONDS = 1800  # for start-up, for idle output, and for a step that is visibly at work
 SHORTEST_LEARNED = 60
 MARGIN = 3  # times the longest pause seen so far
 SETUP_COLLECTIVES = 8  # wrapping a model in DDP takes fewer than this for each rank
@@ -29,17 +29,19 @@ _PHASE_FUNCTIONS = {
 
 @dataclass
 class Watchdog:
-    limits: Limits
+    limits: WatchdogSettings
     longest_pause: float = 0  # carried over from earlier attempts
     expects_steps: bool = False  # earlier attempts logged steps, so collectives alone are still start-up
     doubted_steps: Collection[int] = ()  # where the learned limit may have ended a healthy attempt
     benefit: float = 0  # of the doubt, for a pause at any step
 
     @classmethod
-    def after(cls, earlier: Sequence[Attempt], limits: Limits, is_recipe: bool = False) -> "Watchdog":
+    def after(
+        cls, earlier: Sequence[AttemptRecord], limits: WatchdogSettings, is_recipe: bool = False
+    ) -> "Watchdog":
         """A quiet wait looks just like a wedge, so a pause that comes again is given time to end."""
         cut = [attempt for attempt in earlier if attempt.cut_pause and attempt.step is not None]
-        waited_out = {attempt.step for attempt in cut if attempt.cut_pause >= PATIENCE}
+        waited_out = {attempt.step for attempt in cut if attempt.cut_pause >= MAX_TIMEOUT_SECONDS}
         return cls(
             limits,
             longest_pause=max((attempt.longest_gap for attempt in earlier), default=0),
@@ -115,7 +117,7 @@ class Watchdog:
 
     @property
     def _idle_limit(self) -> float:
-        return PATIENCE if self.limits.idle is None else self.limits.idle
+        return MAX_TIMEOUT_SECONDS if self.limits.idle is None else self.limits.idle
 
     def _limit(self) -> tuple[float, float, str]:
         """The limit in force, the time it runs from, and what has been missing since."""
@@ -125,7 +127,7 @@ class Watchdog:
         if self.limits.startup is not None:
             return self.limits.startup, self._progress_at if self._steps else 0, "no first step"
         if self.limits.idle is None and (self._has_loss or self._bursts or self.expects_steps):
-            return PATIENCE, self._progress_at, "no first step"
+            return MAX_TIMEOUT_SECONDS, self._progress_at, "no first step"
         return self._idle_limit, max(self._output_at, self._progress_at), "no output"
 
     def seconds_left(self, now: float) -> float:
@@ -139,13 +141,13 @@ class Watchdog:
             return None
         _, since, missing = self._limit()
         if self._training and self.limits.step is None:
-            if now - since < PATIENCE and (ranks is None or self._may_be_healthy(now, ranks)):
+            if now - since < MAX_TIMEOUT_SECONDS and (ranks is None or self._may_be_healthy(now, ranks)):
                 return None
             if not any(rank.stale for rank in ranks or ()):
                 self.cut_pause = now - since
         elif missing == "no first step" and self.limits.startup is None:
             working = ranks is None or any(rank.busy and not rank.waiting for rank in ranks)
-            if working and now - self._output_at < PATIENCE:
+            if working and now - self._output_at < MAX_TIMEOUT_SECONDS:
                 return None
         return f"There was {missing} for {format_duration(round(now - since))}"
 
@@ -175,23 +177,23 @@ class Watchdog:
         return self._steps < 2 and self._bursts < 3 and len(free) == len(ranks)
 
 
-def _benefit(earlier: Sequence[Attempt]) -> float:
+def _benefit(earlier: Sequence[AttemptRecord]) -> float:
     """For pauses that come by the clock, or where no step is logged. It doubles while progress goes on."""
     count = 0
     for attempt in reversed(earlier):
         ran_long = (attempt.ended or attempt.started) - attempt.started > UNRELATED_AFTER
-        if not 0 < attempt.cut_pause < PATIENCE or (ran_long and not attempt.blame):
+        if not 0 < attempt.cut_pause < MAX_TIMEOUT_SECONDS or (ran_long and not attempt.blame):
             break
         count += 1
     if count < 2:
         return 0
-    return 2 * earlier[-1].cut_pause if earlier[-1].progressed else PATIENCE
+    return 2 * earlier[-1].cut_pause if earlier[-1].progressed else MAX_TIMEOUT_SECONDS
 
 
-def false_alarms(attempts: Sequence[Attempt]) -> set[int]:
+def false_alarms(attempts: Sequence[AttemptRecord]) -> set[int]:
     """The attempts whose hang was no host's: such a pause then ended by itself, or came on other hosts."""
     found: set[int] = set()
-    open_cases: list[Attempt] = []
+    open_cases: list[AttemptRecord] = []
     for attempt in attempts:
         for cut in open_cases:
             moved = attempt.cut_pause and cut.step is not None and attempt.step == cut.step

@@ -4,10 +4,10 @@ import time
 
 from campaign.base.errors import BadInput, CampaignError
 from campaign.chain import control
-from campaign.chain.branch import branch
-from campaign.chain.start import Changed, declare, propose_plan, require_startable
 from campaign.journal.layout import RunDir, is_run_directory
 from campaign.journal.state import State
+from campaign.plan.apply import Changed, declare, propose_plan, require_startable
+from campaign.plan.branch import branch
 from campaign.remote import places
 from campaign.remote.bundle import holds, unpack
 from campaign.remote.ledger import FirstSight, GuardedOrders, Ticket

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 
 from campaign.base.disk import Record, read_record, sync, write_record
 from campaign.base.errors import BadInput
-from campaign.chain.selection import LARGEST_FILE, MOST_FILES, source_files
 from campaign.journal.layout import is_run_directory
+from campaign.plan.source_files import LARGEST_FILE, MOST_FILES, source_files
 from campaign.remote.protocol import LARGEST_REQUEST, SentFile
 from campaign.spec.stage import Plan
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from campaign.artifacts.manifest import SUFFIX, make_durable, manifest_path
 from campaign.base.disk import Numbered, sync
 from campaign.base.errors import CampaignError
-from campaign.journal.declarations import Declaration
+from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.remote.arrivals import arrival_flaw
 from campaign.remote.config import load_config
@@ -25,7 +25,7 @@ _CHECKPOINT = re.compile(r"(.*/stages/[^/]+)/checkpoints(\.\d+)?/(?:.*\D)?(\d+)\
 
 
 class Fetch:
-    def __init__(self, state: State, location: str, readers: list[Declaration]) -> None:
+    def __init__(self, state: State, location: str, readers: list[StageVersion]) -> None:
         self.state, self.location, self.readers = state, location, readers
         self.url = f"globus://{location}"
         self.arrival = state.run.arrival(location)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
-from campaign.chain.advance import advance
+from campaign.chain.reconcile import reconcile
 from campaign.journal.state import State
 from campaign.remote import actions, places
 from campaign.remote.ledger import Ticket
@@ -65,7 +65,7 @@ def _tend(state: State) -> tuple[Record, list[str], str | None]:
     """The status, the news, and why a job that should be queued is not."""
     lines = tend_transfers(state)
     with _without_credentials():
-        report = advance(state)
+        report = reconcile(state)
     lines += [f"Queued job {link.job} for {link.stage}." for link in report.submitted]
     refusals = {stage: f"could not queue a job for {stage}: {why}" for stage, why in report.errors.items()}
     status = describe(state, report.jobs)

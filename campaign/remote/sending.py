@@ -13,11 +13,11 @@ from campaign.artifacts.checksums import find_damage
 from campaign.artifacts.manifest import SUFFIX, manifest_path
 from campaign.base.disk import Numbered, read_record
 from campaign.base.errors import BadInput, CampaignError
-from campaign.chain.inputs import hold_checkpoint
-from campaign.chain.retention import is_pinned, pin_name
+from campaign.checkpoints.retention import is_pinned, pin_name
 from campaign.journal.catalog import Entry, resolve
-from campaign.journal.orders import give_order
+from campaign.journal.commands import append_command
 from campaign.journal.state import State
+from campaign.plan.inputs import hold_checkpoint
 from campaign.remote.config import load_config
 from campaign.remote.errors import Refused
 from campaign.remote.trips import Trip, item
@@ -86,7 +86,7 @@ def _pin(state: State, entry: Entry) -> str | None:
     name = pin_name(entry.stage, entry.generation, entry.step)
     if is_pinned(state, entry.stage, entry.generation, entry.step):
         return name if _is_ours(state, name) else None
-    give_order(state.run.orders, "pin", [name], reason="it is being sent", sending=True)
+    append_command(state.run.orders, "pin", [name], reason="it is being sent", sending=True)
     state.refresh()
     return name
 
@@ -98,7 +98,7 @@ def _is_ours(state: State, pin: str) -> bool:
 def _unpin(state: State, pin: str | None) -> None:
     state.refresh()
     if pin and _is_ours(state, pin) and all(trip.intent["pin"] != pin for trip in unfinished_sends(state)):
-        give_order(state.run.orders, "unpin", [pin])
+        append_command(state.run.orders, "unpin", [pin])
 
 
 def _steady_copy(state: State, entry: Entry) -> tuple[Path, Path]:

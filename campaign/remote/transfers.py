@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 
 from campaign.base.errors import CampaignError
-from campaign.journal.declarations import Declaration
+from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 
 
@@ -33,9 +33,9 @@ def tend_transfers(state: State) -> list[str]:
     return lines
 
 
-def _awaited(state: State) -> dict[str, list[Declaration]]:
+def _awaited(state: State) -> dict[str, list[StageVersion]]:
     """The locations that have not arrived, each with the stages that wait for it."""
-    readers: defaultdict[str, list[Declaration]] = defaultdict(list)
+    readers: defaultdict[str, list[StageVersion]] = defaultdict(list)
     for name, declared in state.declared.items():
         locations = [s.location or "" for s in declared.stage.inputs.values() if s.kind == "globus"]
         for location in dict.fromkeys(locations):

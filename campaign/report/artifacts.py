@@ -4,7 +4,7 @@ from campaign.artifacts.checksums import file_names, find_damage
 from campaign.artifacts.lineage import lineage
 from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
-from campaign.chain.retention import is_pinned
+from campaign.checkpoints.retention import is_pinned
 from campaign.journal.catalog import Entry
 from campaign.journal.state import State
 

@@ -198,7 +198,7 @@ def _from_records(records: list[dict[str, Any]], choice: Choice) -> tuple[str, l
 
 
 def _from_log(lines: Iterable[str]) -> Iterator[Row]:
-    from campaign.policy.logs.progress import ProgressReader
+    from campaign.logs.progress import ProgressReader
 
     reader, remaining = ProgressReader(), iter(lines)
     while batch := list(islice(remaining, 1000)):

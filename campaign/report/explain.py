@@ -14,7 +14,7 @@ _BLOCK = 1 << 20
 
 
 def explain_log(path: Path, exit_code: int | None, hosts: Sequence[str], ranks_per_node: int) -> Record:
-    from campaign.policy.logs.reader import LogReader
+    from campaign.logs.reader import LogReader
 
     reader = LogReader(hosts, ranks_per_node)
     try:

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from campaign.base.disk import Record
 from campaign.base.errors import BadInput
-from campaign.chain.declare import carried_variables
 from campaign.chain.submit import job_name, link_request
 from campaign.journal.layout import RunDir, is_run_directory
+from campaign.plan.write import carried_variables
 from campaign.spec.changes import describe_input
 from campaign.spec.queues import choose_queue
 from campaign.spec.requests import warnings

@@ -8,16 +8,16 @@ from itertools import pairwise
 from statistics import median
 
 from campaign.base.disk import Record
-from campaign.policy.guard.watcher import LossGuard, Verdict
+from campaign.guard.watcher import LossGuard, Verdict
 from campaign.report.curves import Curve
-from campaign.spec.stage import Guard
+from campaign.spec.stage import GuardSettings
 
 Reading = tuple[int, float | None, float | None]
 
 _LEVEL = 9  # readings whose median is the level of the loss
 
 
-def replay_curve(curve: Curve, settings: Guard) -> Record:
+def replay_curve(curve: Curve, settings: GuardSettings) -> Record:
     readings = curve.readings if curve.column is None else _in_order(curve.readings)
     return {
         "verdicts": [asdict(verdict) for verdict in _verdicts(readings, settings)],
@@ -36,7 +36,7 @@ def _in_order(readings: list[Reading]) -> list[Reading]:
     return sorted(readings, key=lambda reading: reading[0]) if falls > len(set(steps)) / 10 else readings
 
 
-def _verdicts(readings: Sequence[Reading], settings: Guard) -> Iterator[Verdict]:
+def _verdicts(readings: Sequence[Reading], settings: GuardSettings) -> Iterator[Verdict]:
     guard, index = LossGuard(settings), 0
     while index < len(readings):
         verdict = guard.observe(*readings[index])
@@ -51,7 +51,7 @@ def _verdicts(readings: Sequence[Reading], settings: Guard) -> Iterator[Verdict]
         yield verdict
 
 
-def _end_of_episode(readings: Sequence[Reading], start: int, trusted: int, settings: Guard) -> int:
+def _end_of_episode(readings: Sequence[Reading], start: int, trusted: int, settings: GuardSettings) -> int:
     """The recorded run was not rolled back. Find where it restarted, or came back to its old level."""
     before: list[float] = []
     for index in range(start - 1, -1, -1):

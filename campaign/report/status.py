@@ -5,20 +5,20 @@ import time
 from typing import Any
 
 from campaign.base.disk import Record, read_record
-from campaign.chain.survey import Survey, survey
-from campaign.journal.declarations import Declaration
-from campaign.journal.history import Attempt
-from campaign.journal.links import Link
+from campaign.chain.job_status import JobStates, query_jobs
+from campaign.journal.history import AttemptRecord
+from campaign.journal.slots import JobSlot
+from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.policy.hosts import excluded_hosts, judge_hosts
-from campaign.report.doubts import restart_warnings, rollback_warnings, suspect_stages
 from campaign.report.scores import regressions
+from campaign.report.warnings import restart_warnings, rollback_warnings, suspect_stages
 from campaign_providers.jobs import JobInfo
 
 SETTLED = ("done", "failed", "stopped")
 
 
-def _all_links(state: State) -> list[Link]:
+def _all_links(state: State) -> list[JobSlot]:
     return [link for name in state.declared for link in state.links(name)]
 
 
@@ -26,20 +26,20 @@ def current_status(state: State) -> Record:
     return describe(state, ask_scheduler(state))
 
 
-def ask_scheduler(state: State) -> Survey:
+def ask_scheduler(state: State) -> JobStates:
     """Asks again if a job has queued another meanwhile. Writes nothing."""
-    links: list[Link] = []
-    jobs: Survey = {}
+    links: list[JobSlot] = []
+    jobs: JobStates = {}
     for _ in range(3):
         state.refresh()
         if len(fresh := _all_links(state)) == len(links):
             break
         links = fresh
-        jobs = survey(state.run, links, settle=False)
+        jobs = query_jobs(state.run, links, settle=False)
     return jobs
 
 
-def describe(state: State, jobs: Survey) -> Record:
+def describe(state: State, jobs: JobStates) -> Record:
     """`jobs` may be a little old: a link that it lacks is taken to be as the disk says."""
     stages = {name: _stage(state, declared, jobs) for name, declared in state.declared.items()}
     for name, checkpoint in suspect_stages(state).items():
@@ -64,7 +64,7 @@ def describe(state: State, jobs: Survey) -> Record:
     }
 
 
-def _info(state: State, link: Link, jobs: Survey) -> JobInfo:
+def _info(state: State, link: JobSlot, jobs: JobStates) -> JobInfo:
     known = jobs.get((link.stage, link.number))
     if link.ending is not None:
         return JobInfo(link.job or "", "ended", **link.ending)
@@ -73,7 +73,7 @@ def _info(state: State, link: Link, jobs: Survey) -> JobInfo:
     return known
 
 
-def _stage(state: State, declared: Declaration, jobs: Survey) -> Record:
+def _stage(state: State, declared: StageVersion, jobs: JobStates) -> Record:
     name = declared.stage.name
     links = [(link, _info(state, link, jobs)) for link in state.links(name)]
     attempts = state.attempts(declared)
@@ -112,14 +112,14 @@ def _stage(state: State, declared: Declaration, jobs: Survey) -> Record:
     }
 
 
-def _checkpoint(state: State, declared: Declaration, step: int) -> Record:
+def _checkpoint(state: State, declared: StageVersion, step: int) -> Record:
     generation = state.generation(declared)
     path = state.checkpoint_folder(declared) / generation.checkpoints[step]
     return {"step": step, "path": str(path), "age_s": max(0, time.time() - generation.committed_at[step])}
 
 
 def _activity(
-    state: State, name: str, links: list[tuple[Link, JobInfo]], attempts: list[Attempt]
+    state: State, name: str, links: list[tuple[JobSlot, JobInfo]], attempts: list[AttemptRecord]
 ) -> tuple[str, str]:
     """The state and reason of a stage that should have a job."""
     live = [(link, info) for link, info in links if info.state != "ended" and link.fate in (None, "started")]
@@ -149,7 +149,7 @@ def _activity(
     return "waiting", f"No job is queued{why}; `campaign run FILE --repair` queues one."
 
 
-def describe_attempt(attempt: Attempt, job_has_ended: bool = False) -> dict[str, Any]:
+def describe_attempt(attempt: AttemptRecord, job_has_ended: bool = False) -> dict[str, Any]:
     described = {
         "number": attempt.number,
         "job": attempt.job,

@@ -36,7 +36,7 @@ class Checkpoints(Model):
     keep_every: int | None = None
 
 
-class Watchdog(Model):
+class WatchdogSettings(Model):
     """None takes the default for `startup` and `idle`, and learns `step`. Zero turns a limit off."""
 
     startup: float | None = None
@@ -54,7 +54,7 @@ class Limits(Model):
     walltimes: int = 2  # jobs that ran to their deadline
 
 
-class Guard(Model):
+class GuardSettings(Model):
     """What the loss guard rolls back. Heights are shares of the loss before the rise."""
 
     enabled: bool = True
@@ -117,9 +117,9 @@ class Stage(Model):
     signal: str | None = None  # such as SIGUSR1
     grace: float | None = None  # how long before the deadline the trainer is asked to save
     checkpoints: Checkpoints = Checkpoints()
-    watchdog: Watchdog = Watchdog()
+    watchdog: WatchdogSettings = WatchdogSettings()
     limits: Limits = Limits()
-    guard: Guard = Guard()
+    guard: GuardSettings = GuardSettings()
     exclude_for: float | None = None  # how long a bad host stays excluded; by default for the campaign
     probe: str | tuple[str, ...] | None = None  # the user's own check of a node
     signatures: tuple[Signature, ...] = ()

@@ -1,6 +1,7 @@
 """One launch of the command: start it, watch it, find out why it ended, and leave nothing behind."""
 
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,21 +9,24 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Protocol
 
+from campaign.base.diagnosis import Diagnosis
 from campaign.base.disk import Record, read_record, write_record
+from campaign.base.job_log import JobLog
+from campaign.logs.progress import Reading
+from campaign.logs.reader import LogReader
 from campaign.node import processes
-from campaign.policy.culprits import RankState, holding_up
-from campaign.policy.diagnosis import Diagnosis
-from campaign.policy.endings import NOT_FINISHED, Observations, RankExit, diagnose
-from campaign.policy.logs.progress import Reading
-from campaign.policy.logs.reader import LogReader
+from campaign.policy.diagnose import NOT_FINISHED, Observations, RankExit, diagnose
+from campaign.policy.hang_attribution import RankState, holding_up
 from campaign.policy.watchdog import Watchdog
 from campaign.spec.stage import Fault, Stage
-from campaign.supervisor.fleet import Fleet, describe_loss
-from campaign.supervisor.hub import AwakeClock
+from campaign.supervisor.agent_pool import AgentPool, describe_loss
+from campaign.supervisor.heartbeat_server import AwakeClock
 from campaign.supervisor.launching import Processes, node_command
-from campaign.supervisor.output import JobLog, Output
+from campaign.supervisor.output import Output
 from campaign.supervisor.watch import Progress, Watch
 from campaign_providers.launchers import Launch
+
+log = logging.getLogger(__name__)
 
 TICK = 0.25
 SETTLE_SECONDS = 0.5  # after one rank fails, for the others' last words
@@ -38,7 +42,7 @@ class Interruption:
     signal: str | None = None  # to send if the stage names none
 
 
-class Oversight(Protocol):
+class JobHooks(Protocol):
     """The job, as an attempt sees it."""
 
     @property
@@ -64,7 +68,7 @@ class Oversight(Protocol):
 
 
 @dataclass(frozen=True)
-class Assignment:
+class AttemptSpec:
     number: int
     stage: Stage
     hosts: tuple[str, ...]
@@ -93,44 +97,44 @@ class Outcome:
     launched: bool = True  # False if the launcher started no rank
 
 
-class Attempt:
+class AttemptRunner:
     """`on_cold` hears why a rank could not be forked."""
 
     def __init__(
         self,
-        assignment: Assignment,
-        fleet: Fleet,
+        assignment: AttemptSpec,
+        agents: AgentPool,
         log: JobLog,
-        oversight: Oversight,
+        oversight: JobHooks,
         on_cold: Callable[[str, Record], None] = lambda host, remark: None,
     ) -> None:
         self._on_cold = on_cold
         self._complaints: dict[int, float] = {}  # when each rank last printed a traceback
-        self._task, self._fleet, self._log, self._oversight = assignment, fleet, log, oversight
+        self._task, self._agents, self._log, self._oversight = assignment, agents, log, oversight
         stage, hosts = assignment.stage, assignment.hosts
-        self._mark = f"{fleet.token}-{assignment.number}"
+        self._mark = f"{agents.token}-{assignment.number}"
         self._per_node = stage.ranks_per_node if stage.launch == "ranks" else 1
         self._places = self._shim_hosts()
         self._world = len(self._places) * self._per_node
-        self._watch = Watch(fleet, hosts, self._mark, assignment.watchdog)
+        self._watch = Watch(agents, hosts, self._mark, assignment.watchdog)
         self._faults = sorted(assignment.faults, key=lambda fault: fault[1].step)[:1]
-        self._reader = LogReader(hosts, stage.ranks_per_node, stage.signatures, fleet.addresses())
+        self._reader = LogReader(hosts, stage.ranks_per_node, stage.signatures, agents.addresses())
         self._interruption: Interruption | None = None
         self._hang: str | None = None
 
     def _shim_hosts(self) -> tuple[str, ...]:
         """A script that launches its own ranks runs beside the supervisor, outside any job step."""
-        task, machine = self._task, self._fleet.machine
+        task, machine = self._task, self._agents.machine
         if task.stage.launch != "once":
             return task.hosts
         return task.hosts[:1] if machine.virtual or len(task.hosts) == 1 else machine.hosts[:1]
 
     def run(self) -> Outcome:
         launches = self._prepare()
-        self._fleet.hub.begin_attempt(self._mark)
+        self._agents.hub.begin_attempt(self._mark)
         self._output = Output(self._log, self._reader, self._take_reading, self._oversight.take_stall)
         try:
-            self._processes = Processes(launches, self._output.sink, self._fleet.hub.news)
+            self._processes = Processes(launches, self._output.sink, self._agents.hub.news)
         finally:
             os.close(self._output.sink)
         try:
@@ -141,10 +145,10 @@ class Attempt:
         return replace(outcome, clean=clean)
 
     def _prepare(self) -> list[Launch]:
-        task, fleet, machine = self._task, self._fleet, self._fleet.machine
+        task, agents, machine = self._task, self._agents, self._agents.machine
         (task.folder / "exits").mkdir(parents=True, exist_ok=True)
         placement = machine.place(task.hosts, self._per_node, task.folder / "hostfile")
-        address, port = fleet.address_of(task.hosts[0]), str(fleet.free_port(task.hosts[0]))
+        address, port = agents.address_of(task.hosts[0]), str(agents.free_port(task.hosts[0]))
         env = {"MASTER_ADDR": address, "MASTER_PORT": port, "NNODES": str(len(task.hosts))}
         if task.stage.launch == "nodes":  # torchrun takes its options from these
             env |= {f"PET_{name}": value for name, value in env.items()}
@@ -155,8 +159,8 @@ class Attempt:
             **task.env,
             "CAMPAIGN_HOSTFILE": str(placement.hostfile),
             "CAMPAIGN_STOP_FILE": str(task.folder / "stop"),
-            "CAMPAIGN_AGENT": fleet.agent_prefix,
-            "CAMPAIGN_AGENT_KEY": fleet.rank_key,
+            "CAMPAIGN_AGENT": agents.agent_prefix,
+            "CAMPAIGN_AGENT_KEY": agents.rank_key,
         }
         once = task.stage.launch == "once"
         direct = once and (machine.virtual or self._places == machine.hosts[:1])
@@ -190,25 +194,25 @@ class Attempt:
             index, fault = self._faults.pop()
             fresh = [host for host in self._places if host not in self._task.drilled] or self._places
             host = fresh[-1] if fault.node is None else self._places[fault.node % len(self._places)]
-            self._fleet.hub.tell([host], {"do": "drill", "mark": self._mark, "fault": fault.fault})
+            self._agents.hub.tell([host], {"do": "drill", "mark": self._mark, "fault": fault.fault})
             self._oversight.record_drill(index, host)
 
     def _exits(self) -> list[RankExit]:
         """As the agents tell them, or else as the shims or the launcher do."""
-        exits = {ending.rank: ending for ending in self._fleet.hub.exits}
-        if not self._fleet.hears_all(self._places):
+        exits = {ending.rank: ending for ending in self._agents.hub.exits}
+        if not self._agents.hears_all(self._places):
             for path in sorted((self._task.folder / "exits").glob("*.json")):
                 if record := read_record(path):
                     exits.setdefault(record["rank"], RankExit(**record))
             statuses = self._processes.statuses
-            for rank, status in enumerate(statuses if self._fleet.machine.virtual else ()):
+            for rank, status in enumerate(statuses if self._agents.machine.virtual else ()):
                 if status is not None:
                     exits.setdefault(rank, RankExit(self._places[rank // self._per_node], rank, status))
         return list(exits.values())
 
     def _supervise(self) -> None:
         """Returns when the attempt is over, one way or another."""
-        clock, hub, oversight = AwakeClock(), self._fleet.hub, self._oversight
+        clock, hub, oversight = AwakeClock(), self._agents.hub, self._oversight
         end_by = float("inf")
         while not self._processes.ended and clock.tick() < end_by:
             hub.news.clear()
@@ -224,13 +228,13 @@ class Attempt:
                 end_by = min(end_by, clock.now + SETTLE_SECONDS)
                 if self._all_have_spoken(exits):
                     return
-            elif self._fleet.silent(self._task.hosts) or self._is_hung(clock.now):
+            elif self._agents.silent(self._task.hosts) or self._is_hung(clock.now):
                 return
             hub.news.wait(max(0, min(TICK, end_by - clock.now)))
 
     def _take_remarks(self) -> None:
-        while self._fleet.hub.remarks:
-            host, when, remark = self._fleet.hub.remarks.popleft()
+        while self._agents.hub.remarks:
+            host, when, remark = self._agents.hub.remarks.popleft()
             if "cold" in remark:
                 self._on_cold(host, remark)
             elif remark["mark"] == self._mark:
@@ -251,20 +255,20 @@ class Attempt:
         for host, reason in self._watch.read_beats(now).items():
             self._oversight.record_straggler(host, reason)
         if self._watch.collectives_moved_at == now:
-            self._output.outlive(self._fleet.longest_lag)
-        if lost := self._fleet.revive(self._task.hosts):
-            self._log.note(describe_loss(lost))
+            self._output.outlive(self._agents.longest_lag)
+        if lost := self._agents.revive(self._task.hosts):
+            log.info(describe_loss(lost))
         self._hang = self._watch.hang(now)
         return self._hang is not None
 
     def _interrupt(self, interruption: Interruption) -> None:
         first, self._interruption = self._interruption is None, interruption
         if first and not interruption.urgent:
-            self._log.note(f"{interruption.reason} Asking the command to save and leave.")
+            log.info(f"{interruption.reason} Asking the command to save and leave.")
             with contextlib.suppress(OSError):
                 (self._task.folder / "stop").touch()
             if number := self._task.stage.signal or interruption.signal:
-                self._fleet.hub.tell(self._places, {"do": "warn", "mark": self._mark, "signal": number})
+                self._agents.hub.tell(self._places, {"do": "warn", "mark": self._mark, "signal": number})
 
     def _exit_code(self, exits: Sequence[RankExit]) -> int:
         """A launcher can exit with 0 although it lost a rank, so each rank has to have said so itself."""
@@ -273,12 +277,12 @@ class Attempt:
         statuses = [ending.status for ending in exits]
         if len(exits) < self._world:
             statuses += [1 if status is None else status for status in self._processes.statuses]
-            statuses += [1] * self._fleet.hears_all(self._places)
+            statuses += [1] * self._agents.hears_all(self._places)
         worst = next((status for status in statuses if status not in (0, NOT_FINISHED)), max(statuses))
         return 128 - worst if worst < 0 else worst
 
     def _conclude(self) -> Outcome:
-        task, fleet = self._task, self._fleet
+        task, agents = self._task, self._agents
         ranks: list[RankState] = []
         silent: list[str] = []
         exits = self._exits()
@@ -289,10 +293,10 @@ class Attempt:
             ranks = self._watch.hung_ranks
         elif self._exit_code(exits) not in (0, NOT_FINISHED) and not cut_short:
             # A roll call: ranks often notice a dead peer before its silence has lasted long enough.
-            ranks, _ = self._watch.inspect(timeout=min(fleet.silence_limit, 60) + 5)
-            exits, silent = self._exits(), fleet.silent(task.hosts)
+            ranks, _ = self._watch.inspect(timeout=min(agents.silence_limit, 60) + 5)
+            exits, silent = self._exits(), agents.silent(task.hosts)
             if silent:  # nodes that were lost together are not all overdue yet
-                silent = fleet.silent(task.hosts, longer_than=fleet.silence_limit - 2 * fleet.beat)
+                silent = agents.silent(task.hosts, longer_than=agents.silence_limit - 2 * agents.beat)
         code = self._exit_code(exits)
         exits = self._output.attribute(exits) if self._world > 1 else exits
         log = self._output.diagnose(0 if code == NOT_FINISHED else code)
@@ -300,10 +304,10 @@ class Attempt:
             return Outcome(
                 code, log, self._interruption or self._late_interruption(code), self._watch.progress
             )
-        everyone = fleet.is_everyone(
-            fleet.silent(fleet.machine.hosts, 3 * fleet.beat), list(fleet.hub.nodes())
+        everyone = agents.is_everyone(
+            agents.silent(agents.machine.hosts, 3 * agents.beat), list(agents.hub.nodes())
         )
-        alone = bool(silent) and len(fleet.hub.nodes()) <= 2 and not self._oversight.scheduler_answers()
+        alone = bool(silent) and len(agents.hub.nodes()) <= 2 and not self._oversight.scheduler_answers()
         seen = Observations(
             hosts=task.hosts,
             world=self._world,
@@ -318,9 +322,9 @@ class Attempt:
         diagnosis = diagnose(seen)
         if self._hang:
             shown = [rank.host for rank in holding_up(ranks)][:4] + [r.host for r in ranks if r.waiting][:1]
-            fleet.hub.tell(shown or task.hosts[:2], {"do": "dump", "mark": self._mark})
+            agents.hub.tell(shown or task.hosts[:2], {"do": "dump", "mark": self._mark})
             time.sleep(SETTLE_SECONDS)
-        launched = bool(exits or fleet.hub.ranks_started) or not fleet.hears_all(self._places)
+        launched = bool(exits or agents.hub.ranks_started) or not agents.hears_all(self._places)
         interruption = self._interruption or self._late_interruption(code)
         return Outcome(code, diagnosis, interruption, self._watch.progress, launched=launched)
 
@@ -330,15 +334,15 @@ class Attempt:
         return late if late and (code == NOT_FINISHED or (code and late.kind == "signalled")) else None
 
     def _tear_down(self) -> bool:
-        fleet = self._fleet
+        agents = self._agents
         hosts = list(dict.fromkeys(self._task.hosts + self._places))
-        fleet.hub.begin_attempt("")
+        agents.hub.begin_attempt("")
         self._take_remarks()
-        self._processes.end(patience=0 if fleet.hears_all(hosts) else 2)
-        answers = fleet.ask(hosts, {"do": "kill", "mark": self._mark}, timeout=10)
+        self._processes.end(patience=0 if agents.hears_all(hosts) else 2)
+        answers = agents.ask(hosts, {"do": "kill", "mark": self._mark}, timeout=10)
         clean = all(answers.get(host) for host in hosts)
         if not clean:
-            clean = processes.end_all(self._mark) and fleet.machine.virtual
+            clean = processes.end_all(self._mark) and agents.machine.virtual
         self._output.close(writers_are_dead=clean)
         with contextlib.suppress(OSError):
             (self._task.folder / "launch.json").unlink()

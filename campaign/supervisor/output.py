@@ -12,46 +12,16 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
-from campaign.policy.diagnosis import Diagnosis
-from campaign.policy.endings import RankExit
-from campaign.policy.logs.progress import ProgressReader, Reading
-from campaign.policy.logs.reader import LogReader
-
-NOTE_PREFIX = "[campaign] "
+from campaign.base.diagnosis import Diagnosis
+from campaign.base.job_log import JobLog
+from campaign.logs.progress import ProgressReader, Reading
+from campaign.logs.reader import LogReader
+from campaign.policy.diagnose import RankExit
 
 _CHUNK = 1 << 20
 _FLOOD = 1 << 15  # bytes that were waiting
 _STALL = re.compile(rb"; training stalled (\d{1,6}\.\d+) s")  # as our own checkpointer logs each save
-
-
-class JobLog:
-    """A log that cannot be written does not stop the training."""
-
-    def __init__(self, path: Path, echo: bool = False) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        self._echo = echo
-        self._at_line_start = True
-        self._lock = threading.Lock()
-
-    def write(self, data: bytes) -> None:
-        self._write(data, sys.stdout.fileno() if self._echo else None)
-
-    def note(self, text: str) -> None:
-        line = f"{NOTE_PREFIX}{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n"
-        fresh = "" if self._at_line_start else "\n"
-        self._write((fresh + line).encode(errors="replace"), sys.stderr.fileno() if self._echo else None)
-
-    def _write(self, data: bytes, echo: int | None) -> None:
-        with self._lock:
-            self._at_line_start = data.endswith(b"\n")
-            for descriptor in filter(None, (self._descriptor, echo)):
-                with contextlib.suppress(OSError):
-                    left = memoryview(data)
-                    while left:
-                        left = left[os.write(descriptor, left) :]
 
 
 class Output:

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from campaign.logs.progress import Reading
 from campaign.node.wire import Message
-from campaign.policy.culprits import RankState, Stragglers
-from campaign.policy.logs.progress import Reading
+from campaign.policy.hang_attribution import RankState, Stragglers
 from campaign.policy.watchdog import Watchdog
-from campaign.supervisor.fleet import Fleet
-from campaign.supervisor.hub import Beat
+from campaign.supervisor.agent_pool import AgentPool
+from campaign.supervisor.heartbeat_server import Beat
 
 MEASURE_SECONDS = 5  # between two looks at the ranks, over which their CPU and disk use is judged
 FIRST_MEASURE_SECONDS = 30  # longer, so that work that comes in bursts is seen
@@ -25,10 +25,10 @@ class Progress:
 
 
 class Watch:
-    def __init__(self, fleet: Fleet, hosts: Sequence[str], mark: str, watchdog: Watchdog) -> None:
+    def __init__(self, agents: AgentPool, hosts: Sequence[str], mark: str, watchdog: Watchdog) -> None:
         self.progress = Progress()
         self.watchdog = watchdog
-        self._fleet, self._hosts, self._mark = fleet, hosts, mark
+        self._agents, self._hosts, self._mark = agents, hosts, mark
         self._readings: collections.deque[Reading] = collections.deque(maxlen=64)
         self._stragglers = Stragglers()
         self._collectives = self._output = self._checkpoints = 0
@@ -71,10 +71,10 @@ class Watch:
 
     def read_beats(self, now: float) -> dict[str, str]:
         """Returns the hosts newly found to be stragglers, each with the reason."""
-        if now - self._beats_read < self._fleet.beat:
+        if now - self._beats_read < self._agents.beat:
             return {}
         self._beats_read = now
-        nodes = self._fleet.hub.nodes()
+        nodes = self._agents.hub.nodes()
         fresh = {host: beat for host in self._hosts if host in nodes and (beat := nodes[host].beat)}
         self._beats |= fresh  # a host whose agent is away keeps its count, so that its return is no progress
         before, self._collectives = self._collectives, sum(beat.collectives for beat in self._beats.values())
@@ -92,7 +92,7 @@ class Watch:
             self._looked = None
         elif self._looked is None:
             self._looked = now
-            self._fleet.hub.tell(self._hosts, {"do": "measure", "mark": self._mark})
+            self._agents.hub.tell(self._hosts, {"do": "measure", "mark": self._mark})
         elif left <= 0 and (now - self._looked >= MEASURE_SECONDS or self.watchdog.limits.step is not None):
             self._looked = now
             ranks, answered = self.inspect(timeout=MEASURE_SECONDS)
@@ -104,9 +104,9 @@ class Watch:
 
     def inspect(self, timeout: float) -> tuple[list[RankState], set[str]]:
         """The state of every rank that can be seen, and the hosts that answered."""
-        answers = self._fleet.ask(self._hosts, {"do": "inspect", "mark": self._mark}, timeout, _rank_states)
+        answers = self._agents.ask(self._hosts, {"do": "inspect", "mark": self._mark}, timeout, _rank_states)
         # A new agent that shows no rank may only not have met them.
-        answered = {host for host, ranks in answers.items() if ranks or self._fleet.hears_all([host])}
+        answered = {host for host, ranks in answers.items() if ranks or self._agents.hears_all([host])}
         return [rank for host in self._hosts for rank in answers.get(host, ())], answered
 
 

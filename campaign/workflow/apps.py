@@ -13,8 +13,8 @@ from parsl.dataflow.dflow import DataFlowKernel, DataFlowKernelLoader
 
 from campaign.artifacts.types import TYPES, Artifact
 from campaign.base.errors import BadInput
-from campaign.chain.advance import advance
-from campaign.chain.start import declare, propose_plan, require_startable
+from campaign.chain.reconcile import reconcile
+from campaign.plan.apply import declare, propose_plan, require_startable
 from campaign.spec.load import load_plan
 from campaign.spec.stage import Stage
 from campaign.workflow.executor import CampaignExecutor
@@ -187,5 +187,5 @@ def load_stages(
     require_startable([stage for name, stage in plan.stages.items() if name not in executor.state.declared])
     proposal = propose_plan(plan, Path(file), executor.dir)
     declare(executor.state, proposal, executor.update, "update=True", executor.last_order)
-    advance(executor.state)
+    reconcile(executor.state)
     return {name: observe(dfk, executor, stage) for name, stage in plan.stages.items()}

@@ -12,12 +12,12 @@ from parsl.executors.base import ParslExecutor
 from parsl.executors.errors import InvalidResourceSpecification
 
 from campaign.base.errors import BadInput
-from campaign.chain.advance import advance
-from campaign.chain.difference import Proposal, read_source
-from campaign.chain.source import Source
-from campaign.chain.start import declare, require_startable
+from campaign.chain.reconcile import reconcile
 from campaign.journal.layout import RunDir
 from campaign.journal.state import State
+from campaign.plan.apply import declare, require_startable
+from campaign.plan.diff import NewPlan, read_source
+from campaign.plan.source_snapshot import SourceSnapshot
 from campaign.remote.transfers import tend_transfers
 from campaign.spec import values
 from campaign.spec.load import resolve_stage
@@ -64,7 +64,7 @@ class CampaignExecutor(ParslExecutor):
         self.update = update
         self._site = resolve_site(site or fields or "local", self.folder)
         self._listed = source
-        self._source: Source | None = None
+        self._source: SourceSnapshot | None = None
         self._own: dict[str, Stage] = {}  # declared by this driver
         self._lock = threading.Lock()
 
@@ -94,7 +94,7 @@ class CampaignExecutor(ParslExecutor):
             if name not in known:
                 require_startable([stage])
             self._source = self._source or read_source(self.dir, self.folder, self._listed, [stage])
-            proposal = Proposal({name: stage}, "python", self._source)
+            proposal = NewPlan({name: stage}, "python", self._source)
             start = declare(
                 self.state, proposal, self.update, "CampaignExecutor(update=True)", self.last_order
             )
@@ -105,7 +105,7 @@ class CampaignExecutor(ParslExecutor):
             self._own[name] = stage
         for line in tend_transfers(self.state):
             logger.warning("%s", line)
-        advance(self.state, [name])
+        reconcile(self.state, [name])
         return stage
 
     def submit(

@@ -8,8 +8,8 @@ from typing import Any
 
 from campaign.artifacts.types import Artifact
 from campaign.base.errors import CampaignError
-from campaign.chain.advance import advance
-from campaign.chain.survey import Survey
+from campaign.chain.job_status import JobStates
+from campaign.chain.reconcile import reconcile
 from campaign.journal.state import State
 from campaign.remote.transfers import tend_transfers
 
@@ -49,7 +49,7 @@ def result_of(state: State, name: str, output: str | None) -> Any:
 class Observer:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.jobs: Survey = {}  # the scheduler's latest word
+        self.jobs: JobStates = {}  # the scheduler's latest word
         self._pending: list[tuple[str, str | None, Future[Any]]] = []
         self._said: set[str] = set()
         self._lock = threading.Lock()
@@ -114,7 +114,7 @@ class Observer:
                     for line in set(tend_transfers(self.state)) - self._said:
                         self._said.add(line)
                         logger.warning("%s", line)
-                    self.jobs = advance(self.state, patient=True).jobs
+                    self.jobs = reconcile(self.state, patient=True).jobs
                 except (OSError, CampaignError) as error:
                     logger.warning("cannot tend the campaign just now: %s", error)
                 last = time.monotonic()

@@ -14,13 +14,15 @@ from pathlib import Path
 import pytest
 
 from campaign.artifacts.checksums import find_damage
-from campaign.chain import attempts, control, job, survey
-from campaign.chain.advance import advance
-from campaign.chain.start import declare, propose_plan
+from campaign.base.diagnosis import Cause, Diagnosis
+from campaign.chain import control, job_status
+from campaign.chain.reconcile import reconcile
+from campaign.job import main as job
+from campaign.job import retry_loop
 from campaign.journal.catalog import entries
 from campaign.journal.layout import RunDir, is_run_directory
 from campaign.journal.state import State
-from campaign.policy.diagnosis import Cause, Diagnosis
+from campaign.plan.apply import declare, propose_plan
 from campaign.spec.load import load_plan
 from campaign.supervisor.attempt import Outcome
 from campaign_providers.jobs import Allocation, JobInfo
@@ -40,7 +42,7 @@ class World:
         )
         self.plan = load_plan(root / "c.yaml")
         self.countdown, self.own_job = None, None
-        monkeypatch.setattr(survey, "scheduler_client", lambda *_: self)
+        monkeypatch.setattr(job_status, "scheduler_client", lambda *_: self)
 
     def point(self):
         if self.countdown is not None and threading.current_thread() is threading.main_thread():
@@ -104,7 +106,7 @@ class World:
     def run(self):
         state = State(RunDir.create(self.run_dir, "c"))
         declare(state, propose_plan(self.plan, self.root / "c.yaml", self.run_dir), update=False)
-        advance(state)
+        reconcile(state)
 
     def state(self):
         return State(RunDir(self.run_dir))
@@ -163,10 +165,10 @@ class InstantAttempt:
 
 @pytest.fixture
 def worlds(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "SECOND_LOOK_SECONDS", 0)
-    monkeypatch.setattr(attempts, "Attempt", InstantAttempt)
-    monkeypatch.setattr(job.Fleet, "fence_seconds", 0)
-    monkeypatch.setattr(job.Fleet, "muster", lambda *_: [])
+    monkeypatch.setattr(job_status, "SECOND_LOOK_SECONDS", 0)
+    monkeypatch.setattr(retry_loop, "AttemptRunner", InstantAttempt)
+    monkeypatch.setattr(job.AgentPool, "fence_seconds", 0)
+    monkeypatch.setattr(job.AgentPool, "start_agents", lambda *_: [])
     warm = World(tmp_path / "warm", monkeypatch)  # so that the children find everything imported
     warm.run()
     return (World(tmp_path / str(number), monkeypatch) for number in itertools.count())

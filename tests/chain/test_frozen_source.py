@@ -3,8 +3,8 @@
 import subprocess
 from pathlib import Path
 
-from campaign.chain.source import Source
 from campaign.journal.layout import RunDir
+from campaign.plan.source_snapshot import SourceSnapshot
 from tests.support.campaigns import toy
 
 
@@ -39,7 +39,7 @@ def test_code_is_copied_and_the_rest_is_linked(tmp_path):
     subprocess.run(["git", "init", "-q", folder], check=True)
     RunDir.create(folder / "runs" / "other", "other")
     run = RunDir.create(folder / "runs" / "demo", "demo")
-    source = Source.read(folder, None, {run.path})
+    source = SourceSnapshot.read(folder, None, {run.path})
     assert sorted(source.hashes) == [".gitignore", "lib/model.py", "train.py"]
     copy = run.sources / source.freeze(run, "") / source.place
     assert all(

@@ -8,9 +8,9 @@ import zipfile
 
 import pytest
 
-from campaign.artifacts import layouts
-from campaign.artifacts.health import find_nan
-from campaign.artifacts.inspection import visible_damage
+from campaign.checkpoints import layouts
+from campaign.checkpoints.nan_scan import find_nan
+from campaign.checkpoints.truncation import visible_damage
 
 
 def build(root, files):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from campaign.policy.guard.numbering import Numbering
+from campaign.guard.numbering import Numbering
 
 HEAD = """
 import json, math, os, shutil, sys, time

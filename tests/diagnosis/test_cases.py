@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from campaign.policy.diagnosis import Cause
-from campaign.policy.logs.progress import ProgressReader
-from campaign.policy.logs.reader import LogReader
+from campaign.base.diagnosis import Cause
+from campaign.logs.progress import ProgressReader
+from campaign.logs.reader import LogReader
 
 FOLDER = Path(__file__).parent / "cases"
 CASES = [

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from campaign.policy.logs.progress import ProgressReader, Reading
+from campaign.logs.progress import ProgressReader, Reading
 
 
 def bar(n, total, title=""):

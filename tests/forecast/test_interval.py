@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from campaign.journal.history import Attempt
+from campaign.journal.history import AttemptRecord
 from campaign.policy.interval import advised_interval
 from campaign.spec.stage import Checkpoints, Stage
 
@@ -13,7 +13,7 @@ HOSTS = tuple(f"n{number}" for number in range(2048))
 def attempts(*lengths, hosts=HOSTS, **fields):
     fields = {"scope": "hardware", "cause": "bad-host", "progressed": True} | fields
     return [
-        Attempt(
+        AttemptRecord(
             number, 0, 0, 1, "1", hosts, 0, sum(lengths[:number]), ended=sum(lengths[: number + 1]), **fields
         )
         for number in range(len(lengths))
@@ -60,5 +60,5 @@ def test_a_crash_that_repeats_at_one_step_counts_once():
 
 
 def test_healthy_running_lengthens_it():
-    running = [Attempt(1, 0, 0, 1, "1", HOSTS, 0, 0)]
+    running = [AttemptRecord(1, 0, 0, 1, "1", HOSTS, 0, 0)]
     assert advised_interval(STAGE, running, now=80_000) > advised_interval(STAGE, running, now=10)

@@ -6,7 +6,7 @@ from benchmarks import forecast_policies as measure
 from campaign.forecast.assumptions import Assumptions
 from campaign.forecast.detection import Detection
 from campaign.forecast.simulation import Scenario, simulate
-from campaign.policy.watchdog import PATIENCE, SHORTEST_LEARNED
+from campaign.policy.watchdog import MAX_TIMEOUT_SECONDS, SHORTEST_LEARNED
 from campaign.spec.stage import Checkpoints, Stage
 
 
@@ -33,7 +33,10 @@ def test_without_failures_only_saves_and_starts_are_lost():
 
 def test_hangs_take_the_watchdogs_time():
     detection = Detection(Stage(name="a"), Assumptions(save=5))
-    assert (detection.delay("stall", 1000), detection.delay("spin", 1000)) == (SHORTEST_LEARNED, PATIENCE)
+    assert (detection.delay("stall", 1000), detection.delay("spin", 1000)) == (
+        SHORTEST_LEARNED,
+        MAX_TIMEOUT_SECONDS,
+    )
 
 
 def test_budgets_stop_a_stage_that_cannot_save_within_a_walltime():

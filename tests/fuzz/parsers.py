@@ -7,15 +7,15 @@ from pathlib import Path
 
 from campaign.base.durations import parse_duration
 from campaign.journal.curves import read_curve
-from campaign.journal.events import Journal
+from campaign.journal.event_log import Journal
 from campaign.journal.history import History
+from campaign.logs.progress import ProgressReader
+from campaign.logs.reader import LogReader
 from campaign.node.command import NotWarm, check_shape
 from campaign.node.wire import encode
-from campaign.policy.logs.progress import ProgressReader
-from campaign.policy.logs.reader import LogReader
-from campaign.policy.wrappers import ends_as_its_trainer
+from campaign.policy.exit_code_trust import ends_as_its_trainer
 from campaign.spec.hostfile import read_hosts
-from campaign.supervisor.hub import Hub
+from campaign.supervisor.heartbeat_server import HeartbeatServer
 from campaign_providers.pbs import replies as pbs
 from campaign_providers.slurm import replies as slurm
 from tests.diagnosis.test_cases import CASES
@@ -104,7 +104,7 @@ def command(text):
 
 def beats(text):
     """Whatever one agent sends, the hub goes on to serve the next."""
-    with contextlib.closing(Hub(["a"], "key", "127.0.0.1")) as hub:
+    with contextlib.closing(HeartbeatServer(["a"], "key", "127.0.0.1")) as hub:
         hub.begin_attempt("m")
         for said in (_bytes(text), b""):
             with socket.create_connection(("127.0.0.1", hub.port), timeout=60) as agent:

@@ -6,26 +6,26 @@ from dataclasses import astuple
 import pytest
 
 from benchmarks import guard_shapes as shapes
-from campaign.policy.guard.watcher import LossGuard
-from campaign.spec.stage import Guard
+from campaign.guard.watcher import LossGuard
+from campaign.spec.stage import GuardSettings
 
 CURVE = [(step, round(loss, 3)) for step, loss in shapes.healthy("pretraining", 4200)[1500:]]
 JUMP = shapes.overlay(CURVE, shapes.FAULTS["jump of 1"], 3700)
 
 
 def fed(readings, guard=None):
-    guard = guard or LossGuard(Guard())
+    guard = guard or LossGuard(GuardSettings())
     return guard, [verdict for reading in readings if (verdict := guard.observe(*reading))]
 
 
 def restored(guard):
-    return LossGuard.restore(Guard(), json.loads(json.dumps(guard.snapshot(), allow_nan=False)))
+    return LossGuard.restore(GuardSettings(), json.loads(json.dumps(guard.snapshot(), allow_nan=False)))
 
 
 @pytest.mark.parametrize("fault", ["jump of 1", "NaN on most steps", "collapse to zero", "oscillation"])
 def test_snapshots_change_no_verdict(fault):
     curve = shapes.overlay(CURVE, shapes.FAULTS[fault], 3700)[1200:]
-    guard, said = LossGuard(Guard()), []
+    guard, said = LossGuard(GuardSettings()), []
     for start in range(0, len(curve), 101):
         guard, verdicts = fed(curve[start : start + 101], restored(guard))
         said += verdicts
@@ -40,7 +40,7 @@ def test_a_snapshot_stays_small():
 
 @pytest.mark.parametrize("snapshot", [None, {}, {"version": 99}, {"version": 1, "history": "torn"}])
 def test_a_bad_snapshot_starts_afresh(snapshot):
-    assert LossGuard.restore(Guard(), snapshot).snapshot() == LossGuard(Guard()).snapshot()
+    assert LossGuard.restore(GuardSettings(), snapshot).snapshot() == LossGuard(GuardSettings()).snapshot()
 
 
 @pytest.mark.parametrize("checkpoint", [3690, 2500])
@@ -92,7 +92,7 @@ def test_any_stream_gives_sound_verdicts():
     odd = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e308, -1e308, 1e-320, None]
     for seed in range(150):
         rng = random.Random(seed)
-        guard, step, level = LossGuard(Guard(patience=rng.choice([1, 3, 20, 200]))), 0, 2.0
+        guard, step, level = LossGuard(GuardSettings(patience=rng.choice([1, 3, 20, 200]))), 0, 2.0
         for _ in range(150):
             step = max(0, step + rng.choice([1, 1, 1, 1, 0, 10, 500, -3]))
             level = rng.choice([0.0, 2.0, 9.0, -1.0]) if rng.random() < 0.04 else level

@@ -11,7 +11,7 @@ from campaign.report.columns import Choice
 from campaign.report.curves import Curve, read_curve
 from campaign.report.replay import replay_curve
 from campaign.spec.guard import guard_settings
-from campaign.spec.stage import Guard
+from campaign.spec.stage import GuardSettings
 
 EXPECTED = [(1000, 2.5, None), (1010, 2.25, None)]
 FILES = {
@@ -81,7 +81,9 @@ def test_a_doubtful_file_is_refused(read, text, message):
 
 
 def rollbacks(curve):
-    verdicts = replay_curve(Curve([(*each, None) for each in curve], "loss", True), Guard())["verdicts"]
+    verdicts = replay_curve(Curve([(*each, None) for each in curve], "loss", True), GuardSettings())[
+        "verdicts"
+    ]
     return [verdict["to_step"] for verdict in verdicts if verdict["action"] == "rollback"]
 
 
@@ -99,7 +101,7 @@ def test_a_restart_in_the_file_ends_the_episode():
 
 
 def test_settings_are_read_as_in_a_campaign_file():
-    assert guard_settings(["patience=500", "guard.rise=20%", "kind=grpo"]) == Guard(
+    assert guard_settings(["patience=500", "guard.rise=20%", "kind=grpo"]) == GuardSettings(
         patience=500, rise=0.2, kind="policy"
     )
     with pytest.raises(BadInput, match="did you mean patience"):

@@ -2,7 +2,7 @@ import pytest
 
 from campaign.base.errors import BadInput
 from campaign.spec.load import load_plan
-from campaign.spec.stage import Guard
+from campaign.spec.stage import GuardSettings
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def guard(tmp_path):
 
 
 def test_the_guard_is_on_until_it_is_turned_off(guard):
-    assert guard("command: x") == guard("command: x, guard: on") == Guard()
+    assert guard("command: x") == guard("command: x, guard: on") == GuardSettings()
     for off in ("off", "false", "{enabled: no}"):
         assert not guard(f"command: x, guard: {off}").enabled
     assert not guard("command: x", "a.guard=off").enabled
@@ -24,7 +24,7 @@ def test_the_guard_is_on_until_it_is_turned_off(guard):
 
 def test_settings_merge_over_defaults(guard):
     found = guard("command: x, guard: {rise: 25%, check: [sh, ok.sh]}", defaults="{guard: {patience: 50}}")
-    assert found == Guard(patience=50, rise=0.25, check=("sh", "ok.sh"))
+    assert found == GuardSettings(patience=50, rise=0.25, check=("sh", "ok.sh"))
 
 
 def test_grpo_implies_a_policy_loss(guard):

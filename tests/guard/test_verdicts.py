@@ -4,15 +4,15 @@ import random
 import pytest
 
 from benchmarks import guard_shapes as shapes
-from campaign.policy.guard.watcher import LossGuard
-from campaign.spec.stage import Guard
+from campaign.guard.watcher import LossGuard
+from campaign.spec.stage import GuardSettings
 
 ONSET = 1733
 PRETRAINING = shapes.healthy("pretraining", ONSET + 900)[900:]
 
 
 def said(readings, **settings):
-    guard = LossGuard(Guard(**settings))
+    guard = LossGuard(GuardSettings(**settings))
     return [verdict for verdict in (*(guard.observe(*each) for each in readings), guard.finish()) if verdict]
 
 
@@ -64,7 +64,7 @@ def test_a_short_run_that_ends_badly_is_rolled_back(toy, bad):
 
 
 def test_a_spike_is_ridden_and_holds_trust_back_until_it_heals():
-    guard, trust, rides = LossGuard(Guard()), {}, []
+    guard, trust, rides = LossGuard(GuardSettings()), {}, []
     for step, loss in shapes.overlay(PRETRAINING, shapes.UPSETS["spike of 70 steps"], ONSET):
         rides += filter(None, [guard.observe(step, loss)])
         trust[step] = guard.trusted_until
@@ -103,7 +103,7 @@ def test_noise_raises_the_threshold():
 )
 def test_settings_excuse_a_fault(fault, settings):
     curve = shapes.overlay(PRETRAINING, shapes.FAULTS[fault], ONSET)
-    guard = LossGuard(Guard(**settings))
+    guard = LossGuard(GuardSettings(**settings))
     assert shapes.rollback(filter(None, [guard.observe(*reading) for reading in curve])) is None
 
 

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from campaign import node
 from campaign.base.disk import Numbered, read_record
 from campaign.base.errors import CampaignError
-from campaign.journal.events import Journal
+from campaign.journal.event_log import Journal
 from campaign.journal.lease import Superseded, newest_lease
 from campaign.node.wire import encode
-from campaign.supervisor.hub import Hub
+from campaign.supervisor.heartbeat_server import HeartbeatServer
 from tests.support.waiting import wait_for
 
 
@@ -47,7 +47,7 @@ def test_files_read_in_blocks_merge_as_one_sort_would(tmp_path_factory, steps, b
         own = [{"n": sum(gaps[: index + 1]), "event": writer} for index in range(len(gaps))]
         (folder / f"{writer}.jsonl").write_text("".join(json.dumps({"format": 1, **e}) + "\n" for e in own))
         everything += own
-    with mock.patch.multiple("campaign.journal.events", FIRST_BLOCK=1, BLOCK=block):
+    with mock.patch.multiple("campaign.journal.event_log", FIRST_BLOCK=1, BLOCK=block):
         assert Journal(folder).read_new() == sorted(everything, key=lambda event: event["n"])
 
 
@@ -100,7 +100,7 @@ def test_nothing_can_be_staged_or_committed_under_an_old_lease(tmp_path, monkeyp
     [encode({"host": "a", "key": "other"}), encode({"host": "z", "key": "key"}), b"GET /\n", b"x" * 5000],
 )
 def test_beats_are_accepted_only_from_this_job(hello):
-    hub = Hub(["a"], "key", "127.0.0.1")
+    hub = HeartbeatServer(["a"], "key", "127.0.0.1")
     with socket.create_connection(("127.0.0.1", hub.port)) as stranger:
         stranger.sendall(hello)
         assert (stranger.recv(1), hub.nodes()) == (b"", {})

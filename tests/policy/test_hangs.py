@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from campaign.journal.history import Attempt, History
-from campaign.journal.orders import Orders
-from campaign.policy.culprits import RankState, Stragglers, holding_up
-from campaign.policy.diagnosis import Cause, Diagnosis
-from campaign.policy.endings import Observations, RankExit, diagnose
+from campaign.base.diagnosis import Cause, Diagnosis
+from campaign.journal.commands import OperatorCommands
+from campaign.journal.history import AttemptRecord, History
+from campaign.policy.diagnose import Observations, RankExit, diagnose
+from campaign.policy.hang_attribution import RankState, Stragglers, holding_up
 from campaign.policy.hosts import judge_hosts
 from campaign.policy.watchdog import Watchdog
-from campaign.spec.stage import Watchdog as Limits
+from campaign.spec.stage import WatchdogSettings
 
 WAITING = RankState("a", "0", {"0": 6}, waiting=True, busy=True)
 
@@ -21,7 +21,7 @@ def ranks(**second):
 
 
 def training(**limits):
-    watchdog = Watchdog(Limits(**limits))
+    watchdog = Watchdog(WatchdogSettings(**limits))
     for step in range(1, 11):
         watchdog.saw_step(step, step)
     return watchdog
@@ -68,7 +68,7 @@ def test_only_the_first_save_is_waited_for_and_then_its_length_is_known():
 
 
 def test_an_evaluation_before_the_first_step_is_not_the_first_evaluation():
-    watchdog = Watchdog(Limits())
+    watchdog = Watchdog(WatchdogSettings())
     watchdog.saw_phase("evaluation")
     for step in range(1, 11):
         watchdog.saw_step(step, step)
@@ -90,7 +90,7 @@ def test_work_in_bursts_or_a_growing_save_restarts_the_limit():
     ("steps", "has_loss", "at"), [(2, False, None), (2, True, 1802), (3, True, 63), (10, False, 70)]
 )
 def test_the_limit_is_learned_only_from_what_looks_like_training(steps, has_loss, at):
-    watchdog = Watchdog(Limits())
+    watchdog = Watchdog(WatchdogSettings())
     for step in range(1, steps + 1):
         watchdog.saw_step(step, step, has_loss)
     assert first_kill(watchdog, ranks(), chatty=True) == at
@@ -101,7 +101,7 @@ def live_through(pause, steps, progressed=False, **wedged):
     history = History()
     attempts = history.stages["s"].attempts
     for number, last in enumerate(steps, 1):
-        watchdog, host = Watchdog.after(attempts, Limits()), f"n{number}"
+        watchdog, host = Watchdog.after(attempts, WatchdogSettings()), f"n{number}"
         for step in range(1, last + 1):
             watchdog.saw_step(step - last, step)
         killed = next((now for now in range(pause) if watchdog.verdict(now, ranks(**wedged))), None)
@@ -112,9 +112,9 @@ def live_through(pause, steps, progressed=False, **wedged):
             watchdog.saw_step(pause, last + 1)
         seen = {"longest_gap": watchdog.longest_pause, "cut_pause": watchdog.cut_pause, "step": last}
         attempts.append(
-            Attempt(number, 1, 1, 1, "1", (host,), 0, 0, progressed=progressed, blame=(host,), **seen)
+            AttemptRecord(number, 1, 1, 1, "1", (host,), 0, 0, progressed=progressed, blame=(host,), **seen)
         )
-        yield killed, sorted(judge_hosts(history, Orders(), 0))
+        yield killed, sorted(judge_hosts(history, OperatorCommands(), 0))
 
 
 def test_a_pause_that_comes_again_at_its_step_is_waited_for_and_the_strike_withdrawn():
@@ -138,24 +138,24 @@ def test_a_rank_that_has_stopped_responding_gets_no_benefit_of_the_doubt():
 def test_set_limits_hold_and_zero_turns_them_off():
     assert first_kill(training(step=20), ranks(busy=True)) == 30
     assert first_kill(training(step=0), ranks()) is None
-    assert first_kill(Watchdog(Limits(startup=40)), [], chatty=True) == 40
+    assert first_kill(Watchdog(WatchdogSettings(startup=40)), [], chatty=True) == 40
 
 
 def test_with_no_sign_of_progress_only_idle_output_counts():
-    assert first_kill(Watchdog(Limits()), []) == 1800
-    assert first_kill(Watchdog(Limits()), [], chatty=True) is None
+    assert first_kill(Watchdog(WatchdogSettings()), []) == 1800
+    assert first_kill(Watchdog(WatchdogSettings()), [], chatty=True) is None
 
 
 def test_the_collectives_of_setting_up_are_not_training():
     for count, seen in ((8, ranks()), (600, [RankState("a", "0"), RankState("b", "1")])):
-        watchdog = Watchdog(Limits())
+        watchdog = Watchdog(WatchdogSettings())
         watchdog.saw_collectives(5, count, ranks=2)
         assert first_kill(watchdog, seen) >= 1800
 
 
 @given(st.floats(0.01, 1700), st.lists(st.floats(0.4, 1), min_size=1, max_size=40))
 def test_a_steady_job_is_never_killed_however_slow(pace, shares):
-    watchdog, now = Watchdog(Limits()), 0
+    watchdog, now = Watchdog(WatchdogSettings()), 0
     for step, share in enumerate(shares):
         now += pace * share
         assert watchdog.verdict(now, ranks()) is None

@@ -7,23 +7,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from campaign.base.diagnosis import Cause, Diagnosis
+from campaign.journal.commands import OperatorCommands
 from campaign.journal.curves import Point
-from campaign.journal.history import Attempt, History
-from campaign.journal.orders import Orders
-from campaign.policy.completion import Ending, earlier_refusals, judge_ending
-from campaign.policy.diagnosis import Cause, Diagnosis
+from campaign.journal.history import AttemptRecord, History
+from campaign.policy.attempt_result import AttemptFacts, classify_attempt, earlier_refusals
+from campaign.policy.exit_code_trust import ends_as_its_trainer
 from campaign.policy.hosts import STRIKE_HALF_LIFE, is_the_probes_fault, judge_hosts, split_hosts
 from campaign.policy.recovery import Situation, decide
 from campaign.policy.retention import ROLLBACK_STEPS, expendable
-from campaign.policy.rollback import Fall, remedy
-from campaign.policy.saves import infer_save_cost
-from campaign.policy.wrappers import ends_as_its_trainer
+from campaign.policy.rollback import Divergence, remedy
+from campaign.policy.save_cost import infer_save_cost
 from campaign.spec.stage import Limits
 
 
 def attempt(cause=Cause.NONE, hosts="ab", blame="", **fields):
     fields = {"started": 0, "ended": 1, "counts": True, **fields}
-    return Attempt(1, 1, 1, 1, "1", tuple(hosts), 0, cause=cause, blame=tuple(blame), **fields)
+    return AttemptRecord(1, 1, 1, 1, "1", tuple(hosts), 0, cause=cause, blame=tuple(blame), **fields)
 
 
 def after(*attempts, spares="", **situation):
@@ -96,7 +96,7 @@ def test_elimination_gets_rid_of_any_one_bad_host(nodes, spares, data):
 
 
 def test_strikes_fade_with_healthy_running_and_exclusions_lapse_or_are_cleared():
-    history, orders = History(), Orders()
+    history, orders = History(), OperatorCommands()
     where = {"event": "host", "stage": "s", "generation": 1, "order": 0, "time": 0}
     history.apply(where | {"host": "a", "verdict": "strike", "weight": 1})
     history.apply(where | {"host": "b", "verdict": "exclude", "until": 100})
@@ -126,8 +126,8 @@ def test_strikes_fade_with_healthy_running_and_exclusions_lapse_or_are_cleared()
     ],
 )
 def test_when_a_stage_is_done(fields, action, counts):
-    verdict = judge_ending(
-        Ending(**{"exit_code": 0, "diagnosis": Diagnosis("none", Cause.NONE, ""), **fields})
+    verdict = classify_attempt(
+        AttemptFacts(**{"exit_code": 0, "diagnosis": Diagnosis("none", Cause.NONE, ""), **fields})
     )
     assert (verdict.decision and verdict.decision.action, verdict.counts) == (action, counts)
 
@@ -181,17 +181,17 @@ def rolled_back(fall, cure):
 
 
 def test_a_replay_tells_the_data_from_the_host():
-    first = Fall(73, 70, "", origin_step=73, host="a")
+    first = Divergence(73, 70, "", origin_step=73, host="a")
     cure = remedy(first, [], [50], 3, can_replay=True)
     assert (cure.replay, cure.skip, cure.exclude) == (True, None, None)
     earlier = [rolled_back(first, cure)]
-    moved, stayed = (remedy(Fall(73, 70, "", 73, host), earlier, [50], 3, True) for host in "ba")
+    moved, stayed = (remedy(Divergence(73, 70, "", 73, host), earlier, [50], 3, True) for host in "ba")
     assert (moved.skip, moved.exclude, stayed.skip, stayed.exclude) == ((73, 73), None, None, "a")
-    assert remedy(Fall(900, 890, ""), earlier * 3, [50], 3, True).replay
+    assert remedy(Divergence(900, 890, ""), earlier * 3, [50], 3, True).replay
 
 
 def test_a_checkpoint_that_diverges_at_once_is_gone_past():
-    fall = Fall(30, 20, "")
+    fall = Divergence(30, 20, "")
     assert (
         remedy(fall, [rolled_back(fall, remedy(fall, [], [10, 20], 3, False))], [10, 20], 3, False).to_step
         == 10
@@ -210,7 +210,9 @@ def test_a_launcher_that_refuses_what_has_trained_is_waited_for_and_then_left():
     refusal = Diagnosis("software", Cause.SOFTWARE, 'The program failed: "srun: Unable to create step"')
     attempts, actions = [attempt(step=5)], []
     while "handover" not in actions:
-        verdict = judge_ending(Ending(1, refusal, refusals=earlier_refusals([*attempts, attempt()])))
+        verdict = classify_attempt(
+            AttemptFacts(1, refusal, refusals=earlier_refusals([*attempts, attempt()]))
+        )
         assert not verdict.counts
         attempts.append(attempt(scope=verdict.diagnosis.scope))
         actions.append(verdict.decision.action)

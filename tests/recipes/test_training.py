@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from campaign.policy.logs.progress import ProgressReader
+from campaign.logs.progress import ProgressReader
 from campaign_recipes import catalog, demo
 from campaign_recipes.grpo import advantages, clipped_loss, divergence
 from campaign_recipes.optimizer import schedule

@@ -3,7 +3,7 @@
 import pytest
 
 from campaign.base.errors import BadInput
-from campaign.chain.standalone import LaunchOptions, shape
+from campaign.job.launch import LaunchOptions, shape
 from campaign.spec.hostfile import read_hosts
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from campaign.chain.growth import Growth
+from campaign.job.write_activity import WriteActivity
 from campaign.node import processes, traffic
 from campaign.node.ranks import Member, merge_alike
 from tests.support.waiting import wait_for
@@ -64,7 +64,7 @@ def test_a_wait_for_another_program_is_told_from_a_sleep(start, code, awaits):
 def test_a_save_grows_and_a_log_or_a_committed_checkpoint_does_not(tmp_path):
     (tmp_path / "step-1").mkdir()
     (tmp_path / "step-0.tmp").mkdir()
-    growth = Growth([tmp_path], lambda: [tmp_path / "step-1"], itertools.count(step=100).__next__)
+    growth = WriteActivity([tmp_path], lambda: [tmp_path / "step-1"], itertools.count(step=100).__next__)
     for name in ("train.log", "metrics.jsonl", "step-1/weights"):
         (tmp_path / name).write_text("x")
     assert (growth.look(), growth.unfinished) == (None, False)

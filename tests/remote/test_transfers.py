@@ -16,11 +16,11 @@ from campaign.artifacts.manifest import describe, manifest_path
 from campaign.artifacts.types import Directory
 from campaign.base.disk import read_record, write_record
 from campaign.base.errors import CampaignError
-from campaign.chain.retention import is_pinned
-from campaign.chain.start import declare, propose_plan
+from campaign.checkpoints.retention import is_pinned
 from campaign.journal.catalog import resolve
 from campaign.journal.layout import RunDir
 from campaign.journal.state import State
+from campaign.plan.apply import declare, propose_plan
 from campaign.remote.mover import Mover
 from campaign.remote.sending import begin_send
 from campaign.remote.transfers import tend_transfers

@@ -1,11 +1,11 @@
 """Run directories written by hand, for histories that would take a month to live through."""
 
 from campaign.base.disk import FORMAT
-from campaign.journal.declarations import Declaration
 from campaign.journal.layout import RunDir
+from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.report.page.render import render
-from campaign.report.page.summary import summarize
+from campaign.report.summary import summarize
 from campaign.spec.stage import Stage
 
 EPOCH = 1_790_000_000
@@ -25,7 +25,7 @@ class Staged:
 
     def declare(self, name="train", generation=1, **keys):
         stage = Stage(name=name, **{"command": "python train.py", **keys})
-        declared = Declaration(stage=stage, origin="file", generation=generation, folder=".", workdir=".")
+        declared = StageVersion(stage=stage, origin="file", generation=generation, folder=".", workdir=".")
         self.state.declare({name: declared})
         self.name, self.declared = name, self.state.declared[name]
 

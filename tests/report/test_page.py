@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from campaign.report.page.summary import summarize
+from campaign.report.summary import summarize
 from tests.report.staged import DIVERGED, FINISHED, SWAPPED, steady
 from tests.support.campaigns import toy
 

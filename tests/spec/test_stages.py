@@ -9,7 +9,7 @@ from campaign.base.errors import BadInput
 from campaign.spec.keys import StageKeys
 from campaign.spec.load import derive_stage, resolve_stage
 from campaign.spec.site import Site
-from campaign.spec.stage import Fault, Input, Plan, Stage, Watchdog
+from campaign.spec.stage import Fault, Input, Plan, Stage, WatchdogSettings
 
 TRAINING = """
     stages:
@@ -41,8 +41,8 @@ def one(keys):
         ("signal: usr1", "signal", "SIGUSR1"),
         ("signal: 15", "signal", "SIGTERM"),
         ("restart: cold, walltime: 90", "walltime", 90),
-        ("watchdog: {startup: off, step: 45}", "watchdog", Watchdog(startup=0, step=45)),
-        ("watchdog: off", "watchdog", Watchdog(startup=0, step=0, idle=0)),
+        ("watchdog: {startup: off, step: 45}", "watchdog", WatchdogSettings(startup=0, step=45)),
+        ("watchdog: off", "watchdog", WatchdogSettings(startup=0, step=0, idle=0)),
         ("drill: [5, hang@7]", "drill", (Fault(step=5), Fault(step=7, fault="hang"))),
         ("drill: {at: 9, kind: SIGABRT, host: 0}", "drill", (Fault(step=9, node=0),)),
         ("drill: {freeze: [1]}", "drill", (Fault(step=1, fault="freeze"),)),

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from campaign.base.errors import BadInput
-from campaign.policy.logs.progress import ProgressReader, Reading
+from campaign.logs.progress import ProgressReader, Reading
 from campaign.train import Guard
 from tests.train.ranks import Job
 from tests.train.toy import Toy, names

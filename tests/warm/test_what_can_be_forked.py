@@ -5,7 +5,7 @@ import pytest
 from campaign.node.command import PythonCall
 from campaign.spec.sites import resolve_site
 from campaign.spec.stage import Stage
-from campaign.supervisor.readiness import why_cold
+from campaign.supervisor.node_preparer import why_cold
 
 
 def reason(command="python train.py", site="slurm", env=(), platform="linux", **keys):

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from campaign.base.diagnosis import Cause
 from campaign.base.disk import read_record
-from campaign.chain.survey import Survey
+from campaign.chain.job_status import JobStates
 from campaign.journal.curves import Point, read_curve
-from campaign.journal.events import Event, Journal
-from campaign.journal.history import Attempt
-from campaign.journal.links import Link
+from campaign.journal.event_log import Event, Journal
+from campaign.journal.history import AttemptRecord
+from campaign.journal.slots import JobSlot
 from campaign.journal.state import State
-from campaign.policy.diagnosis import Cause
 from campaign.report.goodput import Job
 from campaign.report.phases import Launch, Mark
 
@@ -64,11 +64,11 @@ def read_sightings(state: State) -> defaultdict[str, Sightings]:
     return stages
 
 
-def read_chain(state: State, name: str, seen: Sightings, queue: Survey, now: float) -> Chain:
+def read_chain(state: State, name: str, seen: Sightings, queue: JobStates, now: float) -> Chain:
     attempts = state.history.stages[name].attempts
     curves = {attempt.number: _read_points(state, name, attempt) for attempt in attempts}
     links = {link.number: link for link in state.links(name)}
-    by_link: defaultdict[int, list[Attempt]] = defaultdict(list)
+    by_link: defaultdict[int, list[AttemptRecord]] = defaultdict(list)
     for attempt in attempts:
         by_link[attempt.link].append(attempt)
     reader = _Reader(state, name, seen, curves, queue, now)
@@ -79,7 +79,7 @@ def read_chain(state: State, name: str, seen: Sightings, queue: Survey, now: flo
     return Chain(jobs, curves)
 
 
-def _read_points(state: State, name: str, attempt: Attempt) -> list[Point]:
+def _read_points(state: State, name: str, attempt: AttemptRecord) -> list[Point]:
     points = read_curve(state.run.curve(name, attempt.number))
     return [p for p in points if math.isfinite(p.time) and abs(p.step or 0) < _LARGEST_STEP]
 
@@ -97,14 +97,14 @@ class _Reader:
         name: str,
         seen: Sightings,
         curves: Mapping[int, list[Point]],
-        queue: Survey,
+        queue: JobStates,
         now: float,
     ) -> None:
         self._state, self._name, self._seen = state, name, seen
         self._curves, self._queue, self._now = curves, queue, now
         self._pulse = read_record(state.run.pulse(name)) or {}
 
-    def _job_state(self, link: Link) -> str:
+    def _job_state(self, link: JobSlot) -> str:
         info = self._queue.get((link.stage, link.number))
         if link.fate in ("withdrawn", "lost"):
             return link.fate
@@ -114,7 +114,7 @@ class _Reader:
             return "running" if link.fate else "queued"
         return info.state
 
-    def job(self, link: Link, attempts: list[Attempt]) -> ChainJob:
+    def job(self, link: JobSlot, attempts: list[AttemptRecord]) -> ChainJob:
         outcome, word = link.outcome or {}, self._job_state(link)
         stage = self._state.declared_in(link.intent["revision"], self._name).stage
         nodes = len(outcome.get("hosts", ())) or stage.nodes + stage.spares
@@ -136,7 +136,7 @@ class _Reader:
         job = Job(link.intent["time"], outcome["time"], max(signs), nodes, running, launches)
         return ChainJob(link.number, link.job, word, reason, job)
 
-    def _left_queue(self, link: Link, word: str) -> float | None:
+    def _left_queue(self, link: JobSlot, word: str) -> float | None:
         """None if that is not known, or if the job was only there in case its predecessor failed."""
         if word == "queued":
             return self._now
@@ -146,7 +146,7 @@ class _Reader:
             return None
         return (link.outcome or {}).get("time") if link.job else None
 
-    def launched(self, attempts: list[Attempt]) -> ChainJob:
+    def launched(self, attempts: list[AttemptRecord]) -> ChainJob:
         """`campaign launch` works inside an allocation that was never ours to queue."""
         first, last = attempts[0], attempts[-1]
         running = last.ended is None
@@ -155,7 +155,7 @@ class _Reader:
         job = Job(None, first.started, launches[-1].ended, nodes, running, launches)
         return ChainJob(first.link, first.job, "running" if running else "ended", "", job)
 
-    def _launch(self, attempt: Attempt, job_runs: bool) -> Launch:
+    def _launch(self, attempt: AttemptRecord, job_runs: bool) -> Launch:
         declared = self._state.declared_in(attempt.revision, self._name)
         points, committed = self._curves[attempt.number], self._seen.committed[attempt.number]
         signs = [attempt.started, attempt.ended or attempt.started]
@@ -177,7 +177,9 @@ class _Reader:
             resumable=max(self._state.generation(declared).checkpoints, default=None),
         )
 
-    def _ending(self, attempt: Attempt, job_runs: bool) -> Literal["finished", "left", "failed", "running"]:
+    def _ending(
+        self, attempt: AttemptRecord, job_runs: bool
+    ) -> Literal["finished", "left", "failed", "running"]:
         if attempt.ended is None:
             return "running" if job_runs else "failed"
         if attempt.action == "finish":

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from campaign.base.durations import format_duration
 from campaign.report.goodput import PARTS
-from campaign.report.page.summary import HOUR
+from campaign.report.summary import HOUR
 
 MOST_HOSTS = 4
 LONGEST_TEXT = 2000

@@ -1,0 +1,182 @@
+"""Tries a site with a real chain of two jobs, and says which of its parts worked."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from campaign.base.disk import Record
+from campaign.chain import control
+from campaign.chain.job_status import query_jobs
+from campaign.chain.reconcile import reconcile
+from campaign.journal.layout import RunDir
+from campaign.journal.state import State
+from campaign.plan.apply import declare, propose_plan, require_startable
+from campaign.spec.load import load_plan
+from campaign.spec.requests import may_chain
+from campaign.spec.stage import Plan
+
+STAGE = "doctor"
+_SLURM_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf")
+
+# The first job saves and asks for more, until it is handed over. The second finishes.
+_PATIENT = """
+import os, pathlib, sys
+saved = pathlib.Path(os.environ["CAMPAIGN_CHECKPOINTS"], "step-1")
+print("rank", os.environ["RANK"], "runs on", os.environ["CAMPAIGN_HOST"])
+if os.environ["RANK"] == "0" and not os.environ["CAMPAIGN_RESUME"]:
+    saved.mkdir()
+    (saved / "job").write_text(os.environ["CAMPAIGN_JOB"])
+    (saved / ".complete").touch()
+if not os.environ["CAMPAIGN_RESUME"] or (saved / "job").read_text() == os.environ["CAMPAIGN_JOB"]:
+    sys.exit(75)
+pathlib.Path(os.environ["CAMPAIGN_OUTPUT_PROOF"]).touch()
+"""
+
+
+def _site_here() -> str:
+    """A distribution's own Slurm clients are often installed where there is no Slurm."""
+    set_up = "SLURM_CONF" in os.environ or any(Path(f, "slurm.conf").exists() for f in _SLURM_FOLDERS)
+    if (sbatch := shutil.which("sbatch")) and (set_up or Path(sbatch).resolve().parent != Path("/usr/bin")):
+        return "slurm"
+    return "pbs" if shutil.which("qsub") else "local"
+
+
+def _plan(
+    folder: Path,
+    file: Path | None,
+    site: str | None,
+    profile: str | None,
+    overrides: Sequence[str],
+    nodes: int,
+) -> Plan:
+    stage = {
+        "command": [sys.executable, "-c", _PATIENT],
+        "outputs": {"proof": "file"},
+        "nodes": nodes,
+        "walltime": "10m",
+    }
+    chosen = str(Path(site).resolve()) if site and Path(site).is_file() else site or _site_here()
+    own = folder / "doctor.yaml"
+    own.write_text(
+        json.dumps(
+            {"name": STAGE, "site": "local" if file else chosen, "source": [], "stages": {STAGE: stage}}
+        )
+    )
+    plan = load_plan(own, None, () if file else overrides)
+    if file is None:
+        return plan
+    theirs = next(iter(load_plan(file, profile, overrides).stages.values())).site
+    changes = {"site": theirs, "queue": theirs.queue, "ranks_per_node": theirs.ranks_per_node}
+    return plan.model_copy(update={"stages": {STAGE: plan.stages[STAGE].model_copy(update=changes)}})
+
+
+def examine(
+    file: Path | None,
+    site: str | None,
+    profile: str | None,
+    overrides: Sequence[str],
+    nodes: int,
+    timeout: float,
+    parent: Path,
+    say: Callable[[str], None],
+) -> Record:
+    parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="campaign-doctor-", dir=parent)).resolve()
+    try:
+        plan = _plan(folder, file, site, profile, overrides, nodes)
+        require_startable(plan.stages.values())
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    state = State(RunDir.create(folder / "run", STAGE))
+    declare(state, propose_plan(plan, folder / "doctor.yaml", state.run.path), update=False)
+    site_name = plan.stages[STAGE].site.name
+    say(f"Trying {site_name} with two short jobs.")
+    try:
+        _wait(state, time.monotonic() + timeout)
+        checks = _checks(state)
+    finally:
+        if any(job.state != "ended" for job in query_jobs(state.run, state.links(STAGE)).values()):
+            control.stop(state, None, now=True)
+            control.clear_queue(state, None, cancel_running=True)
+    healthy = all(check["ok"] for check in checks)
+    if healthy:
+        shutil.rmtree(folder, ignore_errors=True)
+    else:
+        say(f"For the jobs' output: campaign logs {STAGE} --dir {state.run.path}")
+    return {"site": site_name, "ok": healthy, "checks": checks}
+
+
+def _wait(state: State, give_up: float) -> None:
+    """Steps in only when no job is left, so that what the jobs can do by themselves shows."""
+    pause = 0.2
+    while time.monotonic() < give_up:
+        jobs = query_jobs(state.run, state.links(STAGE))
+        if all(job.state == "ended" for job in jobs.values()) and not reconcile(state).submitted:
+            state.refresh()
+            if all(link.ending is not None for link in state.links(STAGE)):
+                return
+        time.sleep(pause := min(1.2 * pause, 15))
+
+
+def _checks(state: State) -> list[Record]:
+    state.refresh()
+    declared, links = state.declared[STAGE], state.links(STAGE)
+    attempts, (word, reason) = state.attempts(declared), state.standing(STAGE)
+    started = [link for link in links if link.fate == "started"]
+    by_jobs = [link for link in links if link.intent["claimer"]["link"]]
+    chained = any(link.job for link in by_jobs)
+    refusal = next((link.error for link in by_jobs if link.error), None)
+    if not may_chain(declared.stage):
+        refusal = "the site forbids it in this queue"
+    departures = state.history.stages[STAGE].departures
+    failure = next((attempt.reason for attempt in attempts if attempt.scope != "none"), reason)
+    checks = [
+        (
+            "this machine can submit a job",
+            any(link.job for link in links),
+            links[-1].error if links else reason,
+        ),
+        ("a job starts, and sees the run directory", bool(started), reason or "none had started in time"),
+        (
+            "a job can queue its successor",
+            chained,
+            f"{refusal}; use `ahead:`, or `campaign run --repair` from cron",
+        ),
+        (
+            "a job can ask for its deadline",
+            any((link.outcome or {}).get("deadline") for link in started),
+            "it is counted from the job's start instead",
+        ),
+        ("the launcher starts ranks", any(attempt.progressed for attempt in attempts), failure),
+        (
+            "heartbeats get through",
+            bool(attempts) and not any(attempt.unheard for attempt in attempts),
+            "hangs are caught from the log alone",
+        ),
+        (
+            "the successor waits its turn",
+            len(started) > 1 and all(left["kind"] != "yielded" for left in departures.values()),
+            "it did not start after the first job",
+        ),
+        ("the successor resumes and commits", word == "done", failure or "it had not finished in time"),
+        (
+            "no job is left in the queue",
+            all(link.ending is not None for link in links),
+            "they are being cancelled",
+        ),
+    ]
+    tried = [True, checks[0][1], *[bool(started)] * 6, checks[0][1]]
+    return [
+        {
+            "name": name,
+            "ok": bool(ok) if reached else None,
+            "detail": "" if ok or not reached else detail or "",
+        }
+        for (name, ok, detail), reached in zip(checks, tried, strict=True)
+    ]

@@ -1,0 +1,199 @@
+"""Packs a stage's frozen code and its Python environment, so that a node reads two shared files in all."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import shutil
+import stat
+import subprocess
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from campaign.base.disk import RECORD, Record, read_claim, scratch_name, sync, write_record
+from campaign.job.context import Post
+from campaign.node.command import NotWarm, PythonCall
+from campaign.plan.source_snapshot import SourceSnapshot
+from campaign.supervisor.attempt import AttemptSpec
+
+log = logging.getLogger(__name__)
+
+ABANDONED_SECONDS = 3600  # since a half-made pack last grew
+
+_SYSTEM_PREFIXES = ("/", "/usr", "/usr/local")
+_BLOCK = 4096
+
+Entry = tuple[str, os.stat_result | None]  # a relative path; without a status, it is linked and not copied
+
+
+class _Interrupted(Exception):
+    pass
+
+
+class Packer:
+    """Serves one job. A pack is named by its contents, so later jobs and other stages use it again."""
+
+    def __init__(self, post: Post, interrupted: Callable[[], bool]) -> None:
+        self._post, self._interrupted = post, interrupted
+        self._packs = post.state.run.path / "packs"
+        self._made: tuple[int, Record | None] | None = None  # for which revision
+        self._looked = 0.0
+
+    def pack(self, task: AttemptSpec) -> Record | None:
+        """What nodes need to know to unpack it. None if there is nothing to unpack."""
+        revision = self._post.declared.revision
+        if task.stage.pack and (not self._made or self._made[0] != revision):
+            try:
+                self._made = (revision, self._pack_all(task))
+            except _Interrupted:
+                return None
+            except OSError as error:
+                self._made = (revision, None)
+                log.info(f"The shared disk's copy is used, because packing failed ({error}).")
+        return self._made[1] if self._made and task.stage.pack else None
+
+    def _pack_all(self, task: AttemptSpec) -> Record | None:
+        post, parts = self._post, []
+        if post.declared.source:
+            frozen = SourceSnapshot.frozen(post.state.run, post.declared.source).hashes
+            folders = {parent.as_posix() for name in frozen for parent in Path(name).parents}
+            code = self._walk(task.cwd, lambda name: name in frozen or name in folders)
+            parts.append(self._part("code", task.cwd, list(code)))
+        prefix, python = self._environment(task)
+        if prefix:
+            parts.append(
+                self._part("environment", prefix, list(self._walk(prefix, self._outside_run(prefix))))
+            )
+        disk = task.env.get("CAMPAIGN_NODE_LOCAL") or tempfile.gettempdir()
+        return {"parts": parts, "python": python, "disk": os.path.abspath(disk)} if parts else None
+
+    def _environment(self, task: AttemptSpec) -> tuple[Path | None, str | None]:
+        """Its folder; and, if the command is one plain call of Python, that Python's place in it."""
+        env, plain = {**os.environ, **task.env}, True
+        try:
+            python: str | None = PythonCall.of(task.argv, env, str(task.cwd)).executable(str(task.cwd))
+        except NotWarm:
+            found = (shutil.which(name, path=env.get("PATH")) for name in ("python", "python3"))
+            python, plain = next(filter(None, found), None), False
+        said = ""
+        if python:
+            with contextlib.suppress(OSError, subprocess.SubprocessError):
+                question = [python, "-I", "-c", "import sys; print(sys.prefix, sys.executable, sep='\\n')"]
+                said = os.fsdecode(subprocess.run(question, env=env, capture_output=True, timeout=600).stdout)
+        prefix, executable = ["", "", *said.splitlines()][-2:]
+        if not prefix or prefix in _SYSTEM_PREFIXES or not Path(executable).is_relative_to(prefix):
+            why = f"{python} has no environment of its own" if python else "the command finds no Python"
+            log.info(f"No Python environment is packed, because {why}.")
+            return None, None
+        return Path(prefix), os.path.relpath(executable, prefix) if plain else None
+
+    def _outside_run(self, root: Path) -> Callable[[str], bool]:
+        """Conda's base holds other environments and a cache, and a run directory may lie anywhere."""
+        skipped = {os.path.relpath(self._post.state.run.path, root.resolve())}
+        skipped |= {"envs", "pkgs"} if (root / "conda-meta").is_dir() else set()
+        return lambda name: name not in skipped
+
+    def _walk(self, root: Path, copied: Callable[[str], bool], above: str = "") -> Iterator[Entry]:
+        self._look_up()
+        for entry in sorted(os.scandir(root / above), key=lambda entry: entry.name):
+            name = os.path.join(above, entry.name)
+            with contextlib.suppress(FileNotFoundError):
+                if not copied(name):
+                    yield from [(name, None)] * (entry.name != "__pycache__")
+                elif entry.is_dir(follow_symlinks=False):
+                    yield name, entry.stat()
+                    yield from self._walk(root, copied, name)
+                elif entry.is_symlink() or entry.is_file():
+                    yield name, entry.stat(follow_symlinks=False)
+
+    def _look_up(self) -> None:
+        if time.monotonic() - self._looked > 0.5:
+            self._looked = time.monotonic()
+            if self._interrupted():
+                raise _Interrupted
+
+    def _part(self, kind: str, root: Path, entries: list[Entry]) -> Record:
+        marks = [
+            (name, status and not stat.S_ISDIR(status.st_mode) and (status.st_size, status.st_mtime_ns))
+            for name, status in entries
+            if "__pycache__" not in name
+        ]
+        folder = (
+            self._packs / f"{kind}-{hashlib.sha256(json.dumps([str(root), marks]).encode()).hexdigest()[:16]}"
+        )
+        record, archive = read_claim(folder), folder / "pack.tar"
+        if record and not (archive.is_file() and _sum(archive) == record["sha256"]):
+            shutil.rmtree(folder, ignore_errors=True)
+            record = None
+        if record is None:
+            log.info(f"Packing {root}: {len(entries):,} files.")
+            self._clear_older(str(root))
+            record = self._write(folder, root, entries)
+        return {**record, "kind": kind, "name": folder.name, "archive": str(archive)}
+
+    def _write(self, folder: Path, root: Path, entries: list[Entry]) -> Record:
+        """Of jobs that pack the same thing at once, the first to finish wins, and the others use its pack."""
+        scratch = scratch_name(folder)
+        scratch.mkdir(parents=True)
+        try:
+            with tarfile.open(scratch / "pack.tar", "w", format=tarfile.GNU_FORMAT) as archive:
+                for name, status in entries:
+                    self._look_up()
+                    _add(archive, root, name, status)
+            sync(scratch / "pack.tar")
+            size = sum(_BLOCK + (status.st_size if status else 0) for _, status in entries)
+            record = {"origin": str(root), "bytes": size, "sha256": _sum(scratch / "pack.tar")}
+            write_record(scratch / RECORD, record)
+            try:
+                os.rename(scratch, folder)
+            except OSError:
+                if not (winner := read_claim(folder)):
+                    raise
+                return winner
+            return record
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _clear_older(self, origin: str) -> None:
+        """A node that is unpacking one of them has it open."""
+        for folder in self._packs.glob("*-*"):
+            with contextlib.suppress(OSError):
+                if folder.name.startswith("."):
+                    outdated = time.time() - (folder / "pack.tar").stat().st_mtime > ABANDONED_SECONDS
+                else:
+                    outdated = (read_claim(folder) or {}).get("origin") == origin
+                if outdated:
+                    shutil.rmtree(folder)
+
+
+def _sum(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _add(archive: tarfile.TarFile, root: Path, name: str, status: os.stat_result | None) -> None:
+    member, path = tarfile.TarInfo(name), root / name
+    if status is None or stat.S_ISLNK(status.st_mode):
+        member.type, member.linkname = tarfile.SYMTYPE, _link_target(root, name, status is not None)
+        archive.addfile(member)
+    elif stat.S_ISDIR(status.st_mode):
+        member.type = tarfile.DIRTYPE
+        archive.addfile(member)
+    else:
+        with open(path, "rb") as file:
+            now = os.fstat(file.fileno())
+            member.size, member.mode, member.mtime = now.st_size, stat.S_IMODE(now.st_mode), int(now.st_mtime)
+            archive.addfile(member, file)
+
+
+def _link_target(root: Path, name: str, is_link: bool) -> str:
+    """A link within the pack stays within it. Any other leads to where it does now."""
+    if not is_link:
+        return str(root / name)
+    here = (root / name).parent
+    target = Path(os.path.normpath(here / os.readlink(root / name)))
+    return os.path.relpath(target, here) if target.is_relative_to(root) else str(target)

@@ -1,0 +1,51 @@
+"""What every artifact records about how it was made."""
+
+import functools
+import importlib.metadata
+import platform
+
+from campaign.base.disk import Record
+from campaign.journal.stage_version import StageVersion
+from campaign.journal.state import State
+
+_ROLLBACK_KEYS = ("time", "step", "to_step", "reason", "skip")
+_PACKAGES = ("parsl-campaign", "parsl", "torch", "transformers")
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    """Of the environment that runs the job, which is also that of recipes and functions by default."""
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def provenance(state: State, declared: StageVersion, descent: Record) -> Record:
+    from ClusterShell.NodeSet import NodeSet
+
+    stage, attempts = declared.stage, state.attempts(declared)
+    generation = state.generation(declared)
+    hosts = {host for attempt in attempts for host in attempt.hosts}
+    return {
+        "campaign": state.run.name,
+        "campaign_id": state.run.id,
+        "stage": stage.name,
+        "generation": declared.generation,
+        "plans": sorted({declared.revision, *(attempt.revision for attempt in attempts)}),
+        "code": {"source": declared.source, "commit": declared.commit},
+        "command": stage.command,
+        "function": stage.function,
+        "recipe": stage.recipe,
+        "arguments": stage.arguments,
+        "site": stage.site.name,
+        "jobs": list(dict.fromkeys(attempt.job for attempt in attempts)),
+        "hosts": sorted(hosts) if len(hosts) <= 64 else [str(NodeSet.fromlist(hosts))],
+        "versions": _versions(),
+        "rollbacks": [{key: old[key] for key in _ROLLBACK_KEYS} for old in generation.rollbacks],
+        "set_aside": generation.setbacks,
+        **descent,
+    }

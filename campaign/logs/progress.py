@@ -1,0 +1,149 @@
+"""Steps, losses and announced pauses, read from a trainer's live output."""
+
+import itertools
+import re
+from dataclasses import replace
+
+from campaign.logs.lines import Blocks, Sieve, readable
+from campaign.logs.steps import HINTS, NOT_FINITE_HINT, Parsed, Reading, parse
+
+__all__ = ["ProgressReader", "Reading"]
+
+# No trainer takes so many steps, but a hundred thousand ranks may each log the same one.
+LINES_PER_SECOND = 2_000
+LINES_AT_ONCE = 10_000
+_SAMPLED = 3  # lines of each kind, from a block of a flood
+
+_SAVED = r"(?:check ?point|ckpt|model|state|weights|snapshot|optimizer|shard)"
+_BY_PRODUCTS = (
+    r"(?:metric|log|stat(?:s|istic|us)|plot|figure|image|config|trace|summar|event|histor|progress)"
+)
+_CHECKED = r"(?:batch(?!\W*\d)|config|input|arg|schema|setting|shape)"
+_WORD = r"(?<![\w/.=-])(?:{})(?![\w/=-]|\.\w)".format
+# A sieve uses vector instructions only for a few dozen plain beginnings, so these have one of their own.
+_PHASE_HINTS = (
+    "saving|Saving|SAVING|saved|Saved|SAVED|heckpoint|riting model|riting weights|riting state",
+    "eval|Eval|EVAL|alidat|ALIDAT|val_loss|val loss|ompil|utotun|AUTOTUNE",
+)
+_SUBJECTS = {
+    "save": re.compile(
+        _WORD(r"saved|checkpointing|saving(?! (?:\w+ )?" + _BY_PRODUCTS + ")")
+        + rf"|\b(?:writ(?:ing|ten)|wrote|save)\b.{{0,40}}{_SAVED}|checkpoint (?:sav|writ|done|complete)"
+    ),
+    "evaluation": re.compile(
+        _WORD(r"eval(?:uat(?:e|ed|ing|ion))?|validat(?:e|ing|ion)(?! (?:the )?" + _CHECKED + ")")
+        + r"|\b(?:e?val)[_ ](?:loss|runtime)"
+    ),
+    "compile": re.compile(_WORD(r"(?:re)?compil(?:ing|ed|ation)|autotun(?:e|ing)") + r"|torch\.compile"),
+}
+_STARTS = re.compile(
+    r"\b(?:saving|writing|checkpointing|evaluating|validating|(?:re)?compiling|autotun\w+|start\w*|begin\w*|"
+    r"running|about to)\b|\d%\||^\W*(?:eval(?:uation)?|validation)\b[^:=]*$"
+)
+_ENDS = re.compile(
+    r"\b(?:saved|wrote|written|evaluated|compiled|finished|done|completed?|ended|took|success\w*|failed|"
+    r"skip\w*|disabled)\b|100%\||(?:loss|accuracy|ppl|runtime)\W{1,4}\d|loss at"
+)
+_SETTING = re.compile(
+    r"\bevery\b|\bwill\b|\.{5,} \w|(?:activation|gradient)[ _]checkpointing|[:=] ?(?:true|false)\b"
+)
+
+Span = tuple[int, int]
+
+
+class ProgressReader:
+    """Turns a stream into readings.
+
+    `announced` is "save", "evaluation" or "compile" while a line since the last step has said that such
+    a phase is starting and none has said that it ended.
+    """
+
+    def __init__(self) -> None:
+        self.announced: str | None = None
+        self._blocks = Blocks()
+        self._steps = Sieve(HINTS)
+        self._phases = Sieve(_PHASE_HINTS)
+        self._not_finite = Sieve([NOT_FINITE_HINT])
+        self._allowance = (0.0, float(LINES_AT_ONCE))  # when it was last topped up, and the lines left
+        self._step: int | None = None
+        self._bar: Reading | None = None  # the untitled bar that is taken for training
+        self._bar_has_losses = False
+        self._other_bar: Reading | None = None
+
+    def feed(self, chunk: bytes, now: float | None = None) -> list[Reading]:
+        """Given the time, it samples a flood, since a slow reader would hold up the ranks that write."""
+        readings = []
+        for block in self._blocks.feed(chunk):
+            steps, phases = self._worth_reading(block, now)
+            for span in sorted(steps | phases):
+                line = readable(block[span[0] : span[1]])
+                parsed = parse(line) if span in steps else None
+                reading = self._in_context(parsed) if parsed else None
+                if reading:
+                    readings.append(reading)
+                    if reading.step is None or reading.step != self._step:  # not a redraw, or another rank
+                        self.announced = None
+                    self._step = reading.step
+                if span in phases:
+                    self._note_phase(line.lower(), beside_step=reading is not None)
+        return readings
+
+    def _worth_reading(self, block: str, now: float | None) -> tuple[set[Span], set[Span]]:
+        then, left = self._allowance
+        left = min(LINES_AT_ONCE, left + ((now or 0) - then) * LINES_PER_SECOND)
+        if now is None or left > 0:
+            steps, phases = set(self._steps.spans(block)), set(self._phases.spans(block))
+            self._allowance = (now or 0, left - len(steps | phases))
+            return steps, phases
+        steps, not_finite, phases = (
+            set(itertools.islice(sieve.spans(block, backwards=True), _SAMPLED))
+            for sieve in (self._steps, self._not_finite, self._phases)
+        )
+        return steps | not_finite, phases
+
+    def _in_context(self, parsed: Parsed) -> Reading | None:
+        reading = parsed.reading
+        if parsed.untitled_bar:
+            return self._from_untitled_bar(reading)
+        if reading.step is not None:
+            if self._bar and reading.total == self._bar.total:
+                self._bar, self._bar_has_losses = reading, True
+            elif not self._bar or reading.step != self._bar.step:
+                # The trainer numbers its own lines, so untitled bars count something else.
+                self._bar, self._bar_has_losses = Reading(total=reading.total), True
+            return reading
+        if self._other_bar and not self._bar_has_losses:
+            self._bar = self._other_bar
+        if self._bar is None:
+            return reading
+        self._bar_has_losses = True
+        return replace(reading, step=self._bar.step, total=self._bar.total)
+
+    def _from_untitled_bar(self, bar: Reading) -> Reading | None:
+        """A bar of another length inside the training bar is an evaluation."""
+        known = self._bar
+        if (
+            known is None
+            or bar.total == known.total
+            or (known.step == known.total and not self._bar_has_losses)
+        ):
+            self._bar, self._other_bar = bar, None
+            return bar
+        running = bar.step != bar.total
+        self._other_bar = bar if running else None
+        self.announced = "evaluation" if running else None
+        return None
+
+    def _note_phase(self, line: str, beside_step: bool) -> None:
+        if _SETTING.search(line):
+            return
+        for phase, subject in _SUBJECTS.items():
+            if not subject.search(line):
+                continue
+            start, end = _STARTS.search(line), _ENDS.search(line)
+            # "Training done, saving the model" starts a save; "Finished saving" ends one.
+            if start and (not end or re.search(r"[,.;!]", line[end.end() : start.start()])):
+                self.announced = phase
+                return
+            if end and self.announced == phase and not beside_step:
+                self.announced = None

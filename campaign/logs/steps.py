@@ -1,0 +1,145 @@
+"""The step and the loss in one line of a trainer's output."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from campaign.logs.lines import COLOUR
+
+# For a Sieve: every line that `parse` accepts matches one of these.
+_GAP = rf"""(?:[ \t"':=#\[]|{COLOUR})*"""
+LOSS_HINT = rf"(?:loss|Loss|LOSS){_GAP}(?:[-+.0-9]|nan|NaN|Nan|NAN|inf|Inf|INF|tensor)"
+NOT_FINITE_HINT = rf"(?:loss|Loss|LOSS){_GAP}(?:tensor\()?[-+]?(?:nan|NaN|Nan|NAN|inf|Inf|INF)"
+STEP_HINT = rf"(?:step|Step|STEP|iter|Iter|ITER|update)(?:s|ation|ATION)?{_GAP}[0-9]"
+BAR_HINT = r"%\|"
+HINTS = (LOSS_HINT, STEP_HINT, BAR_HINT)
+
+_COUNT = r"\d{1,3}(?:,\d{3}){1,3}(?!\d)|\d{1,12}"
+_NUMBER = r"([-+]?(?:(?:\d++\.?\d*+|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b))"
+_VALUE = rf"""["']?\s*+[:=]?\s*+["']?(?:tensor\()?{_NUMBER}"""
+_STEP = re.compile(
+    r"(?=[tgGocsSiInu])(?<![\w/.-])(?P<key>(?:(?:train(?:ing|er)?|global|Global|optim(?:izer)?|current)[_/]){0,2}"
+    r"(?:[sS]teps?|STEP|[iI]ter(?:ation)?|ITER(?:ATION)?|num_updates|update))"
+    rf"""["']?\s*+(?P<sign>[:=#])?\s*+["'\[]?\s*+(?P<step>{_COUNT})(?:\.0+)?(?![\w%]|[.:-]\d| ?m?s\b(?!=))"""
+    rf"(?:\s*+(?:/|of)\s*+(?P<total>{_COUNT}))?"
+)
+_LOSS = re.compile(rf"(?:loss|Loss|LOSS){_VALUE}")
+_GRAD_NORM = re.compile(rf"(?:[gG]rad(?:ient)?[_ -]?[nN]orm|gnorm){_VALUE}")
+_BAR = re.compile(r"(?<!\d)\d{1,3}%\|[^|]*\|\s*+(\d{1,12})/(\d{1,12}) \[([^\]]*)")
+
+_LAST_WORD = re.compile(r"[A-Za-z][\w/.-]*[ _/.-]$|[A-Za-z]+$")
+_TRAINING_LOSS = re.compile(
+    r"(?i)(?:(?:train(?:ing)?|lm|total|avg|average|mean|global|reduced|running|step|batch|per_token|ce|"
+    r"loss_metrics|actor|pg)[ _/.-]?)+"
+)
+_OTHER_LOSS = re.compile(r"(?i)\b(?:val|eval|test|dev|best|min|max|target|aux|z|balancing|kl|final)")
+_VALIDATION = re.compile(
+    r"(?i)(?<![a-z/])(?:val|valid(?:at(?:e|ion|ing))?|eval(?:uat\w+)?|test(?:ing)?)\b(?![./=])"
+)
+_QUALIFIED = re.compile(
+    r"(?i)\b(?:per|max|min|total|every|each|warm-?up|start(?:ing)?|end|last|first|final|best|initial|save|"
+    r"log(?:ging)?|decay|job|from|until|to|of|accumulation|time)[ :]$"
+)
+_NOT_TRAINING = re.compile(
+    r"(?i)(?<![a-z/])(?:sav(?:e|ed|ing)|(?:down|up)?load(?:ed|ing)?|resum\w+|restor\w+|checkpoint\w*|tokeni[sz]\w+|"
+    r"(?:pre)?process(?:ing)|prepar\w+|install\w*|build\w*|compil\w+|fetch\w+|convert\w+|generat\w+|config\w*|"
+    r"namespace|\w{0,30}arguments|args|\w{0,30}error|failed|slurm\w*|srun|waiting|retry\w*)\b(?![_/.]\w|=\d)"
+)
+_LABELS = re.compile(r"(?:\s*+(?:\[[^\]]*\]:?|<std\w+>:|\d+:|(?=[^\s\d]*+\d)[\w.-]++ \d+:))*\s*+")
+_TRAINING_BAR = re.compile(
+    r"(?i)\b(?:train(?:ing)?|steps?|epoch|iter\w*|fine-?tuning|pretraining|sft|grpo)\b"
+)
+_EPOCH = re.compile(r"(?i)\bepoch:? *\[?(\d{1,6})")
+
+
+@dataclass(frozen=True)
+class Reading:
+    step: int | None = None
+    loss: float | None = None
+    grad_norm: float | None = None
+    total: int | None = None
+
+
+class Parsed(NamedTuple):
+    reading: Reading
+    untitled_bar: bool = False  # HF's training and evaluation bars look alike
+
+
+def parse(line: str) -> Parsed | None:
+    """What a line says about training, if anything."""
+    loss, other_loss = _loss(line)
+    norm = _GRAD_NORM.search(line)
+    grad_norm = float(norm[1]) if norm else None
+    if other_loss and loss is None:
+        return None
+    if counter := _counter(line, measured=loss is not None or grad_norm is not None):
+        total = _count(counter["total"]) if counter["total"] else None
+        return Parsed(Reading(_count(counter["step"]), loss, grad_norm, total))
+    if "%|" in line and (bar := _BAR.search(line)):
+        return _from_bar(line, bar, loss, grad_norm)
+    if loss is None or "train_runtime" in line or _VALIDATION.search(line) or _NOT_TRAINING.search(line):
+        return None
+    return Parsed(Reading(None, loss, grad_norm))
+
+
+def _count(text: str) -> int:
+    return int(text.replace(",", ""))
+
+
+def _loss(line: str) -> tuple[float | None, bool]:
+    """The training loss, and whether the line holds a validation loss."""
+    validation = False
+    for match in _LOSS.finditer(line):
+        if not line[max(0, match.start() - 2) : match.start()].strip(" '\"{|,0123456789"):
+            return float(match[1]), validation
+        before = _LAST_WORD.search(line, max(0, match.start() - 40), match.start())
+        word = before[0] if before else ""
+        if _OTHER_LOSS.match(word):
+            validation = validation or word.lower().startswith(("val", "eval", "test", "dev"))
+        elif not word or word.endswith(" ") or _TRAINING_LOSS.fullmatch(word):
+            return float(match[1]), validation
+    return None, validation
+
+
+def _counter(line: str, measured: bool) -> re.Match[str] | None:
+    """The step counter. Without a loss beside it, it must not look like prose or a setting."""
+    best = None
+    for match in _STEP.finditer(line):
+        before = line[max(0, match.start() - 120) : match.start()]
+        if (
+            before[-2:-1].isalpha()
+            and _QUALIFIED.search(before[-16:])
+            and not (measured and before.endswith("of "))
+        ):
+            continue
+        lower = before.lower()
+        if best is None and ("val" in lower or "test" in lower) and _VALIDATION.search(before):
+            return None
+        if not measured:
+            plain = match["sign"] or match["total"] or not before[-2:].strip()[-1:].isalpha()
+            if not plain or match["key"].endswith(("steps", "Steps", "STEP", "update")):
+                continue
+        if match["key"].lower().startswith("global"):
+            best = match
+            break
+        best = best or match
+        if "lobal" not in line:
+            break
+    if best and not measured and (_NOT_TRAINING.search(line) or _VALIDATION.search(line)):
+        return None
+    return best
+
+
+def _from_bar(line: str, bar: re.Match[str], loss: float | None, grad_norm: float | None) -> Parsed | None:
+    labels = _LABELS.match(line)
+    title = line[labels.end() if labels else 0 : bar.start()].strip()
+    step, total = int(bar[1]), int(bar[2])
+    if not step or "train_runtime" in line or _VALIDATION.search(title) or _NOT_TRAINING.search(title):
+        return None
+    if loss is None and not any(unit in bar[3] for unit in ("it/s", "s/it", "step", "batch")):
+        return None
+    if epoch := _EPOCH.search(title):  # the bar starts again with each epoch, but steps must go up
+        return Parsed(Reading(int(epoch[1]) * total + step, loss, grad_norm))
+    if title and loss is None and not _TRAINING_BAR.search(title):
+        return None
+    return Parsed(Reading(step, loss, grad_norm, total), untitled_bar=not title and loss is None)

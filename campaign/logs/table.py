@@ -1,0 +1,166 @@
+"""The table of known messages: what kind of evidence each one is."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from functools import cache, cached_property
+from importlib.resources import files
+
+from campaign.logs.lines import COLOUR, Sieve
+from campaign.logs.literals import required_literals
+from campaign.spec.stage import Signature
+
+
+class Kind(StrEnum):
+    """The keys of the table. A line that fits several is of the first."""
+
+    HARMLESS = auto()
+    ADDRESS = auto()  # tells the reporter's own address
+    CHECKPOINT = auto()  # the trainer itself says that its checkpoint is unreadable
+    DEAD = auto()  # the named host is down or does not answer
+    DEVICE = auto()  # the reporter's hardware is broken
+    LINK = auto()  # the reporter's network adapter or port is broken
+    WALLTIME = auto()
+    PREEMPTED = auto()
+    QUOTA = auto()
+    SOFTWARE = auto()
+    SHELL = auto()  # a shell's complaint, after which scripts often go on
+    UNUSABLE = auto()  # the reporter cannot open a device; on most hosts, the set-up is wrong
+    FAULT = auto()  # a device fault that either bad hardware or a bad kernel can cause
+    MOUNT = auto()  # the reporter cannot see a folder; on most hosts, the path is wrong
+    DIVERGED = auto()
+    AWAITED = auto()  # the named ranks did not arrive
+    ROUTE = auto()  # traffic between the reporter and a peer failed; either end may be at fault
+    TIMEOUT = auto()  # the reporter waited for others
+    LOST = auto()  # the reporter lost a peer
+    DETACHED = auto()  # the reporter's file system client lost its servers
+    STORAGE = auto()
+    CORRUPT = auto()  # a file will not parse
+    LIBRARY = auto()  # a communication library failed inside the reporter
+    EXIT = auto()  # a launcher says how a process ended
+    TEARDOWN = auto()  # the ranks are being ended, so later deaths prove nothing
+    CRASH = auto()  # something failed, but the line does not say why
+    SUMMARY = auto()  # torchrun's failure summary reaches its root cause
+    DEAD_NEXT = auto()  # the host on a line of its own, below, is down
+    SUMMARY_HOST = auto()  # a host on a line of its own
+    SUMMARY_EXIT = auto()  # how the root cause ended
+    BACKGROUND = auto()  # the next exception ends only a thread
+    IGNORED = auto()  # the next exception does not end the process
+    CHAINED = auto()  # the next exception follows from the last
+    TRACEBACK = auto()
+    EXCEPTION = auto()  # any other exception
+    WORKER = auto()  # the exception comes from a data loader
+    SETTLED = auto()  # a load or a save has ended
+    LOADING = auto()
+    SAVING = auto()
+    FINISHED = auto()  # training says that it is over
+
+
+_PLACEHOLDERS = {
+    "<HOST>": r"(?P<host>[A-Za-z0-9][\w.-]{0,200}(?<![.-]))",
+    "<HOSTS>": r"(?P<host>[A-Za-z0-9][\w.-]{0,200}(?:\[[\d,-]+\])?(?<![.-]))",
+    "<REPORTER>": r"(?P<reporter>[A-Za-z0-9][\w.-]{0,200}(?<![.-]))",
+    "<RANK>": r"(?P<rank>\d{1,7})",
+    "<RANKS>": r"(?P<rank>\d{1,7}(?:, ?\d{1,7})*)",
+    "<CODE>": r"(?P<code>-?\d{1,4})",
+    "<SIGNAL>": r"(?P<signal>\d{1,2})",
+    "<...>": r".{0,300}?",
+}
+# A user's scope, without and with a group that names the culprit.
+_USER_KINDS = {
+    "hardware": (Kind.DEVICE, Kind.DEVICE),
+    "fabric": (Kind.ROUTE, Kind.LINK),
+    "storage": (Kind.STORAGE, Kind.DETACHED),
+    "software": (Kind.SOFTWARE, Kind.SOFTWARE),
+    "dynamics": (Kind.DIVERGED, Kind.DIVERGED),
+    "scheduler": (Kind.PREEMPTED, Kind.PREEMPTED),
+    "none": (Kind.HARMLESS, Kind.HARMLESS),
+}
+_WORDS = re.compile(r"[A-Za-z0-9_]+|.")
+_NO_DIGITS = str.maketrans("", "", "0123456789")
+_SHAPES_KEPT = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    kind: Kind
+    pattern: str
+    literals: tuple[str, ...]  # a matching line holds one of these; empty if nothing is certain
+    custom: bool = False
+
+    @cached_property
+    def regex(self) -> re.Pattern[str]:
+        return re.compile(self.pattern)
+
+    def __deepcopy__(self, memo: object) -> "Rule":
+        return self  # rules are compared by identity
+
+
+@cache
+def built_in_rules() -> tuple[Rule, ...]:
+    rules = []
+    for file in sorted((files(__package__) / "signatures").iterdir(), key=lambda file: file.name):
+        for program in tomllib.loads(file.read_text("utf-8")).values():
+            for kind, patterns in program.items():
+                for pattern in patterns:
+                    for placeholder, meaning in _PLACEHOLDERS.items():
+                        pattern = pattern.replace(placeholder, meaning)
+                    rules.append(Rule(Kind(kind), pattern, required_literals(pattern)))
+    order = list(Kind)
+    return tuple(sorted(rules, key=lambda rule: order.index(rule.kind)))
+
+
+class Table:
+    """The user's signatures, and then the built-in ones."""
+
+    def __init__(self, signatures: Sequence[Signature]) -> None:
+        rules = (*map(_user_rule, signatures), *built_in_rules())
+        wanted = [rule for rule in rules if rule.kind is not Kind.HARMLESS]
+        self.sieve = Sieve(dict.fromkeys(pattern for rule in wanted for pattern in _sieve_patterns(rule)))
+        self._index = [(_shape(text), rule) for rule in rules for text in rule.literals or ("",)]
+        self._candidates: dict[str, list[Rule]] = {}
+
+    def match(self, line: str, body: str) -> tuple[Rule, re.Match[str]] | None:
+        """The first rule that fits. `body` is the line without the launcher's labels."""
+        shape = _shape(line)  # a flood of messages differs only in its numbers
+        candidates = self._candidates.get(shape)
+        if candidates is None:
+            if len(self._candidates) >= _SHAPES_KEPT:
+                self._candidates.clear()
+            candidates = self._candidates[shape] = [rule for text, rule in self._index if text in shape]
+        for rule in candidates:
+            whole = rule.custom or rule.kind in (Kind.EXIT, Kind.DEAD)  # these may start with a host
+            if match := rule.regex.search(body) or (whole and rule.regex.search(line)):
+                return rule, match
+        return None
+
+
+@cache
+def table_for(signatures: tuple[Signature, ...]) -> Table:
+    return Table(signatures)
+
+
+def _shape(text: str) -> str:
+    return text.translate(_NO_DIGITS).lower()
+
+
+def _user_rule(signature: Signature) -> Rule:
+    names_culprit = not {"host", "rank"}.isdisjoint(re.compile(signature.pattern).groupindex)
+    kind = _USER_KINDS[signature.scope][names_culprit]
+    return Rule(kind, signature.pattern, required_literals(signature.pattern), custom=True)
+
+
+def _sieve_patterns(rule: Rule) -> list[str]:
+    """The rule's literals, with room for colour codes between their words."""
+    if not rule.literals:
+        return ["."]
+    flags = "i-u" if rule.pattern.startswith("(?i") else ""
+    spelt = (
+        COLOUR.join(
+            word if word[0].isalnum() else rf"\x{ord(word[0]):02x}{word[1:]}" for word in _WORDS.findall(text)
+        )
+        for text in rule.literals
+    )
+    return [f"(?{flags}:{pattern})" for pattern in spelt]

@@ -1,0 +1,1 @@
+"""What `run` and `branch` write: plans, frozen source and secured inputs. Runs on the login node."""

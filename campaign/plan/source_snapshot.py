@@ -1,0 +1,136 @@
+"""The frozen copy in which commands run: the source is copied, and everything beside it is linked."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from campaign.artifacts.checksums import sum_files
+from campaign.base.disk import read_record, scratch_name, write_record
+from campaign.journal.layout import RunDir
+from campaign.journal.stage_version import StageVersion
+from campaign.plan.source_files import LARGEST_FILE, git, is_code, source_files
+
+LEVELS_ABOVE = 2  # how far `../` may reach
+
+_CONTENTS = "source.json"
+_WORD = re.compile(rb"[\w.+-]+")
+
+
+@dataclass(frozen=True)
+class SourceSnapshot:
+    folder: Path
+    hashes: dict[str, str]  # by path in the folder
+
+    @classmethod
+    def read(cls, folder: Path, listed: Collection[str] | None, data: Collection[Path]) -> "SourceSnapshot":
+        names = [file.relative_to(folder).as_posix() for file in source_files(folder, listed, data)]
+        return cls(folder, {name: entry["xxh3_128"] for name, entry in sum_files(folder, names).items()})
+
+    @classmethod
+    def frozen(cls, run: RunDir, name: str) -> "SourceSnapshot":
+        record = read_record(run.sources / name / _CONTENTS) or {"folder": "", "files": {}}
+        return cls(Path(record["folder"]), record["files"])
+
+    def changes_since(self, old: "SourceSnapshot", ignore: Collection[str] = ()) -> list[str]:
+        """A new file is a change only if it is code. Anything else new is linked, as data is."""
+        changes = []
+        for name in sorted((self.hashes.keys() | old.hashes.keys()) - set(ignore)):
+            if name not in old.hashes:
+                changes += [f"{name} is new"] * is_code(Path(name))
+            elif self.hashes.get(name) != old.hashes[name]:
+                changes.append(f"{name} {'has changed' if name in self.hashes else 'is gone'}")
+        return changes
+
+    @property
+    def commit(self) -> str | None:
+        return (
+            git(self.folder, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*") or ""
+        ).strip() or None
+
+    @property
+    def place(self) -> Path:
+        """Of the folder inside its copy, which mirrors the levels above it."""
+        return Path("root", *self.folder.parts[1:][-LEVELS_ABOVE:])
+
+    def freeze(self, run: RunDir, stages_text: str, earlier: Iterable[Path] = ()) -> str:
+        """Make the copy and return its name.
+
+        Of the folders above, only entries that the source or `stages_text` mentions are linked. Files
+        that commands left in `earlier` copies are linked too, so that an update hides none of them.
+        """
+        words = set(_WORD.findall(stages_text.encode(errors="replace")))
+        scratch = scratch_name(run.sources / "copy")
+        copy = scratch / self.place
+        copy.mkdir(parents=True)
+        try:
+            for name in self.hashes:
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(self.folder / name, copy / name)
+                if (copy / name).stat().st_size <= LARGEST_FILE:
+                    words.update(_WORD.findall((copy / name).read_bytes()))
+            hashes = {name: entry["xxh3_128"] for name, entry in sum_files(copy, self.hashes).items()}
+            _link_rest(self.folder, copy, run.path, code_too=True)
+            for original, mirror in list(zip(self.folder.parents, copy.parents, strict=False))[:LEVELS_ABOVE]:
+                _link_mentioned(original, mirror, words)
+            for old in earlier:
+                _link_leftovers(run, old, copy)
+            record = {"folder": str(self.folder), "files": hashes}
+            write_record(scratch / _CONTENTS, record)
+            name = f"{xxhash.xxh3_64_hexdigest(json.dumps(record).encode())[:10]}-{scratch.name[-4:]}"
+            os.rename(scratch, run.sources / name)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        return name
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except OSError:
+        return []
+
+
+def _link_rest(original: Path, copy: Path, run: Path, code_too: bool) -> None:
+    for entry in _entries(original):
+        twin = copy / entry.name
+        if twin.is_dir() and not twin.is_symlink():
+            _link_rest(entry, twin, run, code_too)
+        elif entry.name in ("__pycache__", ".git") or os.path.lexists(twin) or entry == run:
+            continue
+        elif run.is_relative_to(entry):  # a link to it would lead back into this copy
+            twin.mkdir(exist_ok=True)
+            _link_rest(entry, twin, run, code_too)
+        elif code_too or not is_code(entry):
+            with contextlib.suppress(FileExistsError):
+                twin.symlink_to(entry)
+
+
+def _link_mentioned(original: Path, mirror: Path, words: set[bytes]) -> None:
+    for entry in _entries(original):
+        if words.issuperset(_WORD.findall(os.fsencode(entry.name))) and not (mirror / entry.name).exists():
+            (mirror / entry.name).symlink_to(entry)
+
+
+def _link_leftovers(run: RunDir, old: Path, copy: Path) -> None:
+    frozen = SourceSnapshot.frozen(run, old.relative_to(run.sources).parts[0]).hashes
+    folders = {parent.as_posix() for name in frozen for parent in Path(name).parents} | {"."}
+    for folder in folders:
+        for entry in _entries(old / folder):
+            name = entry.relative_to(old).as_posix()
+            made_here = entry.resolve().is_relative_to(run.sources) and entry.name != "__pycache__"
+            if made_here and name not in frozen and name not in folders and not os.path.lexists(copy / name):
+                (copy / folder).mkdir(parents=True, exist_ok=True)
+                (copy / name).symlink_to(entry.resolve())
+
+
+def link_newcomers(run: RunDir, declared: StageVersion) -> None:
+    """Data may arrive beside the campaign file after the freeze."""
+    if declared.source:
+        _link_rest(Path(declared.folder), run.path / declared.workdir, run.path, code_too=False)

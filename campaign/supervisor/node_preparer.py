@@ -1,0 +1,151 @@
+"""Has the nodes unpack their copies and start their warm parents, and tells the user where that fails."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from campaign.node.command import NotWarm, check_shape
+from campaign.node.standby import Standby
+from campaign.node.unpacking import PREFIX
+from campaign.node.wire import Message
+from campaign.spec.stage import Stage
+from campaign.supervisor.agent_pool import AgentPool
+
+UNPACK_SECONDS = 1800
+CLEAN_UP_SECONDS = 20
+
+_NEEDS_MPI = {
+    "CCL_PROCESS_LAUNCHER": ("pmix", "hydra"),
+    "CCL_ATL_TRANSPORT": ("mpi",),
+    "CCL_KVS_MODE": ("mpi", "pmi", "pmix_ofi"),
+    "CAMPAIGN_BACKEND": ("mpi",),
+}
+
+
+def why_cold(stage: Stage, argv: Sequence[str], env: Mapping[str, str], platform: str) -> str | None:
+    """What rules out forking this stage's ranks, whatever the nodes are like."""
+    if platform != "linux":
+        return "forking a process that has loaded torch is safe only on Linux"
+    if stage.launch != "ranks" and (stage.launch == "nodes" or stage.nodes * stage.ranks_per_node > 1):
+        return "the command starts its own ranks"
+    if stage.mpi:
+        return "MPI has to start the ranks"
+    if setting := next((name for name, values in _NEEDS_MPI.items() if env.get(name) in values), None):
+        return f"with {setting}={env[setting]}, MPI or PMIx has to start the ranks"
+    if stage.mpi is None and stage.site.launcher not in ("local", "srun"):
+        return "ranks that mpiexec starts may use MPI (if these do not, set `mpi: false`)"
+    try:
+        check_shape(argv)
+    except NotWarm as error:
+        return str(error)
+    return None
+
+
+class NodePreparer:
+    """Serves one job. Virtual nodes share what this process keeps ready, to spare a laptop's memory."""
+
+    def __init__(self, agents: AgentPool, note: Callable[[str], None]) -> None:
+        self._agents, self._note = agents, note
+        self._own = Standby("") if agents.machine.virtual else None
+        self._said: set[str] = set()
+        self._key = ""  # of what the parents import
+        self._given_up: str | None = None  # such a key
+        self._asked: Message = {"warm": None, "pack": None}
+
+    def prepare(
+        self,
+        stage: Stage,
+        hosts: Sequence[str],
+        command: Message,
+        pack: Message | None,
+        interrupted: Callable[[], bool],
+    ) -> Message:
+        """`command` holds argv, env and cwd. Returns what the attempt's shims need to know."""
+        was_idle = not any(self._asked[name] for name in ("warm", "pack"))
+        self._asked = {**command, "warm": self._warm(stage, command), "pack": pack and self._placed(pack)}
+        warm, pack = self._asked["warm"], self._asked["pack"]
+        if was_idle and not warm and not pack:
+            return {"warm": None, "pack": None}
+        answers = self._ask(hosts, interrupted)
+        for host, answer in answers.items():
+            if answer["lost"]:
+                self._note(f"Importing again{self._on(host)}, because {answer['lost']}.")
+            if answer["not_unpacked"]:
+                self._say(f"The shared disk's copy is used{self._on(host)}", answer["not_unpacked"])
+            if answer["refusal"]:
+                self.take_remark(host, {"cold": answer["refusal"], "lasting": True})
+        if unanswered := [host for host in hosts if host not in answers and not interrupted()]:
+            self._say(f"Nothing is kept ready{self._on(unanswered[0])}", "the node's agent does not answer")
+        without = [host for host in hosts if host not in answers or answers[host]["not_unpacked"]]
+        return {
+            "warm": warm if self._given_up != self._key else None,
+            "pack": pack and {**pack, "without": without},
+        }
+
+    def _warm(self, stage: Stage, command: Message) -> Message | None:
+        if stage.restart != "warm":
+            return None
+        standing = {name: value for name, value in command["env"].items() if not name.startswith("CAMPAIGN_")}
+        identity = json.dumps([command["argv"], command["cwd"], standing, stage.preload, stage.mpi])
+        self._key = hashlib.sha256(identity.encode()).hexdigest()
+        if reason := why_cold(stage, command["argv"], {**os.environ, **command["env"]}, sys.platform):
+            self._say("Ranks start cold", reason)
+        if reason or self._given_up == self._key:
+            return None
+        return {
+            "key": self._key,
+            "address": f"{self._agents.agent_prefix}.warm",
+            "shared": self._agents.machine.virtual,
+            "preload": stage.preload,
+            "may_use_mpi": stage.mpi is None and not self._agents.machine.virtual,
+        }
+
+    def _placed(self, pack: Message) -> Message:
+        folder = str(Path(pack["disk"], f"{PREFIX}{self._agents.token}"))
+        return {**pack, "folder": folder, "shared": self._agents.machine.virtual, "without": []}
+
+    def _ask(self, hosts: Sequence[str], interrupted: Callable[[], bool]) -> dict[str, Message]:
+        """The spares begin too, but are waited for only once they are needed."""
+        request, answers = {"do": "prepare", "plan": self._asked}, dict[str, Message]()
+        if not self._own:
+            self._agents.hub.tell(self._agents.hub.nodes().keys() - set(hosts), {**request, "id": -1})
+        deadline = time.monotonic() + (UNPACK_SECONDS if self._asked["pack"] else 60)
+        while hosts and time.monotonic() < deadline:
+            if self._own:
+                heard = dict.fromkeys(hosts, self._own.prepare(self._asked))
+            else:
+                heard = self._agents.ask(hosts, request)
+            answers |= {host: answer for host, answer in heard.items() if "busy" not in answer}
+            hosts = [host for host in heard if host not in answers]
+            if hosts and interrupted():
+                break
+        return answers
+
+    def take_remark(self, host: str, remark: Message) -> None:
+        """A rank could not be forked. One that never can makes every restart a cold one."""
+        if remark["lasting"]:
+            self._given_up = self._key
+            self._say("Ranks start cold", remark["cold"])
+        else:
+            self._say(f"Ranks start cold{self._on(host)} this time", remark["cold"])
+
+    def _on(self, host: str) -> str:
+        return "" if self._own else f" on {host}"
+
+    def _say(self, what: str, why: str) -> None:
+        """Each reason once, however many nodes have it."""
+        if why not in self._said:
+            self._said.add(why)
+            self._note(f"{what}, because {why}.")
+
+    def close(self) -> None:
+        if self._own:
+            self._own.close()
+        elif self._asked["pack"]:  # an agent gets only a second to leave
+            with contextlib.suppress(OSError):
+                self._agents.ask(list(self._agents.hub.nodes()), {"do": "release"}, CLEAN_UP_SECONDS)
