@@ -26,7 +26,7 @@ from campaign.supervisor.agent_pool import AgentPool
 from campaign.supervisor.launching import Machine
 from campaign_providers.jobs import SchedulerError
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("campaign.job")  # `__name__` is `__main__` here
 
 LAST_TRIES_SECONDS = 300  # to leave a chain behind while the scheduler does not answer
 
