@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import ClassVar, Literal, Protocol
 
 JobState = Literal["queued", "running", "ended", "unknown"]
 Ending = Literal["completed", "failed", "cancelled", "walltime", "preempted", "node-failure"]
+ErrorKind = Literal["refused", "deferred", "unanswered"]  # stored with each failed submission
 
 
 @dataclass(frozen=True)
@@ -55,19 +56,31 @@ class Allocation:
 
 
 class SchedulerError(Exception):
-    """The message quotes what the scheduler said."""
+    """A call to the scheduler failed. The message quotes what the scheduler said.
+
+    Raise one of the three subclasses. An error of no particular kind counts as unanswered, because
+    that is the safe guess: the job is looked for before it is submitted again.
+    """
+
+    kind: ClassVar[ErrorKind] = "unanswered"
 
 
 class Refused(SchedulerError):
     """Nothing was done, and asking again will not help."""
 
+    kind = "refused"
+
 
 class Deferred(SchedulerError):
     """Nothing was done, but it may work later or elsewhere: a queue limit, or no client on this host."""
 
+    kind = "deferred"
+
 
 class Unanswered(SchedulerError):
     """No clear answer came. What was asked for may have happened."""
+
+    kind = "unanswered"
 
 
 class Scheduler(Protocol):
