@@ -1,14 +1,18 @@
-"""Why an attempt ended."""
+"""Why an attempt ended: what log reading and the supervisor conclude, and what recovery acts on."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
+NOT_FINISHED = 75  # the exit code of a trainer that has saved and has more to do
+IDLE_WATCHDOG = 124  # the exit code given to a run that was ended because it hung
+
+# Which part of the system failed. `dynamics` is the training itself, as when the loss becomes NaN.
 Scope = Literal["hardware", "fabric", "storage", "software", "dynamics", "scheduler", "none"]
 
 
 class Cause(StrEnum):
-    """The kinds of ending that recovery tells apart."""
+    """The kinds of failure that recovery tells apart. The values are stored in the journal."""
 
     NONE = "none"  # nothing went wrong
     DIVERGED = "diverged"  # NaN or a runaway loss
@@ -25,8 +29,12 @@ class Cause(StrEnum):
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The cause of an attempt's end and the hosts at fault. `reason` is for people; no logic reads it."""
+
     scope: Scope
     cause: Cause
     reason: str  # one sentence; quotes the deciding log line when there is one
     blame: tuple[str, ...] = ()  # culprits only, never their victims
     evidence: tuple[str, ...] = ()  # log lines, the deciding one first
+    quote: str = ""  # the message that `reason` quotes, if it quotes one
+    disk_full: bool = False  # with QUOTA: the disk is full, which others may cure, and not the user's quota

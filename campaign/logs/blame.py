@@ -1,37 +1,41 @@
-"""Tells culprits from victims. Each answer is empty when the log leaves room for doubt."""
+"""Tells the host that caused a failure from the hosts that only suffered from it.
+
+Each answer is empty when the log leaves room for doubt.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 from campaign.logs.findings import Finding
-from campaign.logs.origin import Origin, Placement
-from campaign.logs.table import Kind
+from campaign.logs.kinds import PEER_ERRORS, Kind
+from campaign.logs.origin import HostMap, Origin
 
-VICTIM = (Kind.ROUTE, Kind.TIMEOUT, Kind.LOST, Kind.AWAITED)
 SIGABRT, SIGKILL, SIGSEGV, SIGTERM = -6, -9, -11, -15
 _SENT_BY_LAUNCHER = (SIGTERM, -1, -2, -13)
 
 
-class Scene:
-    """The findings of one ending, in order, and the hosts that they came from."""
+class FailureEvidence:
+    """The findings at the end of a log, in order, and the questions about hosts that they answer."""
 
-    def __init__(self, findings: Sequence[Finding], placement: Placement, incomplete: bool) -> None:
+    def __init__(self, findings: Sequence[Finding], host_map: HostMap, incomplete: bool) -> None:
         self.findings = findings
-        self.placement = placement
+        self.host_map = host_map
         self._incomplete = incomplete
 
     def of(self, *kinds: Kind, tentative: bool = False) -> list[Finding]:
+        """The findings of these kinds; warnings and handled errors only if `tentative` is set."""
         return [each for each in self.findings if each.kind in kinds and (tentative or not each.tentative)]
 
     def reporter(self, finding: Finding) -> str | None:
-        return self.placement.host_of(finding.origin)
+        """The host that printed the line or, for an exit, that ran the process."""
+        return self.host_map.host_of(finding.origin)
 
     def reporters(self, findings: Iterable[Finding]) -> set[str]:
         return {host for finding in findings if (host := self.reporter(finding))}
 
     def named(self, finding: Finding) -> set[str]:
-        return {host for origin in finding.named if (host := self.placement.host_of(origin))}
+        return {host for origin in finding.named if (host := self.host_map.host_of(origin))}
 
     def accused(self, finding: Finding) -> set[str]:
         """Whom a message about a fault names, or else who printed it."""
@@ -39,10 +43,15 @@ class Scene:
             self.named(finding) if finding.named or finding.kind is Kind.DEAD else self.reporters([finding])
         )
 
-    def most(self, hosts: set[str]) -> bool:
-        """Whether these are too many to be broken each by itself."""
-        everyone = len(self.placement.hosts) or len(self.reporters(self.findings) | hosts)
-        return len(hosts) >= (2 if self.placement.hosts else 3) and 2 * len(hosts) > everyone
+    def is_shared_fault(self, hosts: set[str]) -> bool:
+        """Whether so many hosts show a fault that its cause must be shared: more than half of them.
+
+        This is the one place where log reading applies that rule.
+        """
+        if self.host_map.hosts:
+            return len(hosts) >= 2 and 2 * len(hosts) > len(self.host_map.hosts)
+        # The log may not mention every host, so two are too few to tell.
+        return len(hosts) >= 3 and 2 * len(hosts) > len(self.reporters(self.findings) | hosts)
 
     def before_teardown(self, kind: Kind) -> list[Finding]:
         ending = (Kind.TEARDOWN, Kind.WALLTIME, Kind.PREEMPTED)
@@ -53,25 +62,25 @@ class Scene:
         """The processes that ended before anyone began to end them."""
         return [each for each in self.before_teardown(Kind.EXIT) if each.status not in _SENT_BY_LAUNCHER]
 
-    def author(self, finding: Finding) -> set[str]:
+    def probable_reporter(self, finding: Finding) -> set[str]:
         """Who printed an unlabelled error: the only host, or the only one that then failed by itself."""
         if finding.named or finding.kind is Kind.DEAD or finding.origin.host or self._incomplete:
             return set()
-        if len(self.placement.hosts) == 1:
-            return set(self.placement.hosts)
-        victims = self.of(*VICTIM)
+        if len(self.host_map.hosts) == 1:
+            return set(self.host_map.hosts)
+        victims = self.of(*PEER_ERRORS)
         unlabelled = min((each.position for each in victims if not self.reporter(each)), default=None)
         exits = [each for each in self.own_exits() if unlabelled is None or each.position < unlabelled]
         hosts = self.reporters(exits) - self.reporters(victims)
         return hosts if len(hosts) == 1 else set()
 
-    def lone_death(self) -> Finding | None:
+    def lone_signal_exit(self) -> Finding | None:
         """The exit of a rank that was killed or aborted on one host, with the others only reacting."""
         exits = [each for each in self.own_exits() if self.reporter(each)]
         deaths = [each for each in exits if each.status in (SIGKILL, SIGABRT)]
-        victims = self.of(*VICTIM)
+        victims = self.of(*PEER_ERRORS)
         reacting = self.reporters(victims)
-        waiting = {self.placement.rank_of(each.origin) for each in victims if self.reporter(each)}
+        waiting = {self.host_map.rank_of(each.origin) for each in victims if self.reporter(each)}
         # A killed rank's neighbours on its host are victims too, if they are known to be other ranks.
         suspects = [
             each
@@ -79,8 +88,8 @@ class Scene:
             if self.reporter(each) not in reacting
             or (
                 each.status == SIGKILL
-                and waiting.isdisjoint({None, self.placement.rank_of(each.origin)})
-                and self.placement.rank_of(each.origin) is not None
+                and waiting.isdisjoint({None, self.host_map.rank_of(each.origin)})
+                and self.host_map.rank_of(each.origin) is not None
             )
         ]
         if self._incomplete or len(self.reporters(suspects)) != 1:
@@ -96,7 +105,7 @@ class Scene:
             return None
         return death
 
-    def common_end(self) -> set[str]:
+    def common_endpoint(self) -> set[str]:
         """The one host that is an end of every failed route, when there are several routes."""
         routes = {
             frozenset((reporter, peer))
@@ -108,27 +117,25 @@ class Scene:
             return set()
         return set(frozenset.intersection(*routes))
 
-    def vanished_peer(self) -> set[str]:
+    def lost_peer(self) -> set[str]:
         """The one host that others lost and that reported nothing itself."""
         lost = [each for each in self.of(Kind.LOST) if each.named]
-        peers = {self.placement.host_of(origin) for each in lost for origin in each.named}
+        peers = {self.host_map.host_of(origin) for each in lost for origin in each.named}
         exits = [each for each in self.own_exits() if (each.status or 0) > 0 or each.status == SIGSEGV]
-        silent = peers - self.reporters([*self.of(*VICTIM), *exits])
+        silent = peers - self.reporters([*self.of(*PEER_ERRORS), *exits])
         if self._incomplete or len(silent) != 1 or self.of(Kind.TIMEOUT, Kind.ROUTE):
             return set()  # after a timeout, the peer that hung up is the first that gave up waiting
         return {host for host in silent if host}
 
     def absent_host(self) -> set[str]:
         """The host of the only ranks that did not time out, when every other rank did."""
-        placement = self.placement
-        waiting = {placement.rank_of(each.origin) for each in self.of(*VICTIM)}
-        if self._incomplete or None in waiting or len(placement.hosts) < 3 or not self.of(Kind.TIMEOUT):
+        host_map = self.host_map
+        waiting = {host_map.rank_of(each.origin) for each in self.of(*PEER_ERRORS)}
+        if self._incomplete or None in waiting or len(host_map.hosts) < 3 or not self.of(Kind.TIMEOUT):
             return set()
-        absent = set(range(len(placement.hosts) * placement.ranks_per_node)) - waiting
-        hosts = {placement.host_of(Origin(rank=rank)) for rank in absent}
-        if len(hosts) != 1 or (
-            absent == {0} and placement.ranks_per_node > 1
-        ):  # rank 0 has chores of its own
+        absent = set(range(len(host_map.hosts) * host_map.ranks_per_node)) - waiting
+        hosts = {host_map.host_of(Origin(rank=rank)) for rank in absent}
+        if len(hosts) != 1 or (absent == {0} and host_map.ranks_per_node > 1):  # rank 0 has chores of its own
             return set()
         return {host for host in hosts if host} - self.reporters(self.own_exits())
 

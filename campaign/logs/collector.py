@@ -1,13 +1,19 @@
-"""Reads recognised lines in their context: tracebacks, torchrun's summary, a load or a save."""
+"""Turns the lines that match a signature into findings, by reading each in its context.
+
+The context is what the same process printed before: a traceback, a launcher's summary, a load or a save.
+"""
 
 import re
 from dataclasses import dataclass
 
-from campaign.logs.findings import Finding, Findings, Trail, quote
-from campaign.logs.floods import Floodgate
+from campaign.logs.findings import Finding, Findings, quote
+from campaign.logs.floods import FloodSampler
+from campaign.logs.kinds import Kind
+from campaign.logs.labels import refine_origin, split_labels, subject_of
 from campaign.logs.lines import readable
-from campaign.logs.origin import NOWHERE, Origin, Placement, expand, numbers
-from campaign.logs.table import Kind, Rule, Table
+from campaign.logs.origin import NOWHERE, HostMap, Origin, expand, numbers
+from campaign.logs.recent_steps import RecentSteps
+from campaign.logs.table import Rule, SignatureTable
 
 _WARNING = re.compile(r"\b(?:WARN(?:ING)?|[wW]arning|INFO|DEBUG)\b|Warning\b|^\[?W\d{0,4}[ \]]|\]\[[WID]\]")
 _HANDLED = re.compile(
@@ -33,38 +39,40 @@ _SIGNALS = {
 }
 _SIGNALS |= {"SIGKILL": 9, "SIGABRT": 6, "SIGTERM": 15, "SIGSEGV": 11, "SIGBUS": 7, "SIGILL": 4}
 # These libraries report their fatal errors at the level of a warning.
-_LOUD_WARNING = re.compile(r"[NR]CCL WARN|kernel:|NVRM")
-_FALLOUT = (Kind.LOST, Kind.TIMEOUT, Kind.ROUTE, Kind.TEARDOWN)
+_FATAL_WARNING = re.compile(r"[NR]CCL WARN|kernel:|NVRM")
+_SECONDARY = (Kind.LOST, Kind.TIMEOUT, Kind.ROUTE, Kind.TEARDOWN)
 _OWN_FAULTS = (Kind.DEVICE, Kind.UNUSABLE, Kind.FAULT, Kind.DETACHED)
-_MOST_ORIGINS = 20_000
-_MOST_NAMED = 64
+_MAX_STREAMS = 20_000
+_MAX_NAMED = 64
 
 
 @dataclass(slots=True)
-class _Thread:
-    """What one label has been printing."""
+class _Stream:
+    """What the process behind one label has been printing. Lines of many processes are interleaved."""
 
     traceback: Origin | None = None  # of a traceback that has not reached its exception yet
     relayed_rank: int | None = None  # DCP prints the tracebacks of other ranks
-    ignored: bool = False
-    background: bool = False
-    chained: bool = False
-    raised: Finding | None = None
-    in_summary: bool = False
+    ignored: bool = False  # the next exception does not end the process
+    background: bool = False  # the next exception ends only a thread
+    chained: bool = False  # the next exception follows from `raised`
+    raised: Finding | None = None  # the last exception
+    in_summary: bool = False  # a launcher is describing the first process that failed
     summary_host: str | None = None
-    dead_next: Finding | None = None
+    dead_next: Finding | None = None  # says that the host on a later line is down
 
 
-class Collector:
-    def __init__(self, table: Table, placement: Placement) -> None:
-        self.placement = placement
+class FindingCollector:
+    """Reads a log block by block, and keeps its findings and its last steps."""
+
+    def __init__(self, table: SignatureTable, host_map: HostMap) -> None:
+        self.host_map = host_map
         self.findings = Findings()
-        self.trail = Trail()
+        self.recent_steps = RecentSteps()
         self.transfer: Finding | None = None  # a load or a save that has not ended
         self.training = False  # there were steps, and no load since
         self._table = table
-        self._floodgate = Floodgate()
-        self._threads: dict[Origin, _Thread] = {}
+        self._sampler = FloodSampler()
+        self._streams: dict[Origin, _Stream] = {}
         self._in_worker = False
         self._loaded = False
         self._lines_to_follow = 0
@@ -72,16 +80,16 @@ class Collector:
     def read(self, block: str) -> None:
         done, whole = 0, block
         if not self._lines_to_follow:
-            block = self._floodgate.thin(whole, self._table, self.placement)
+            block = self._sampler.sample(whole, self._table, self.host_map)
         for start, end in self._table.sieve.spans(block):
-            self._floodgate.allowance -= 1
+            self._sampler.allowance -= 1
             done = self._follow_tracebacks(block, done, start)
             self._read_steps(block[done : end + 1])
             self._read_line(readable(block[start:end]))
             done = end + 1
         self._read_steps(block[self._follow_tracebacks(block, done, len(block)) :])
         if block is not whole:
-            self.findings.miss_some()
+            self.findings.mark_incomplete()
 
     def _follow_tracebacks(self, block: str, start: int, stop: int) -> int:
         """Read every line for a while, since an exception may have any name. Returns how far it got."""
@@ -90,23 +98,23 @@ class Collector:
             self._lines_to_follow -= 1
             self._read_steps(block[start:end])
             line = readable(block[start : end - 1])
-            label, body = self.placement.split(line)
-            thread = self._threads.get(label)
-            if thread and thread.traceback and _ANY_EXCEPTION.regex.match(body):
+            label, body = split_labels(line, self.host_map)
+            stream = self._streams.get(label)
+            if stream and stream.traceback and _ANY_EXCEPTION.regex.match(body):
                 finding = Finding(Kind.EXCEPTION, _ANY_EXCEPTION, quote(line), quote(body), label)
-                self._add_error(finding, thread, body, 0)
+                self._add_error(finding, stream, body, 0)
             start = end
         return start
 
     def _read_steps(self, block: str) -> None:
-        for _ in range(self.trail.read(block)):
+        for _ in range(self.recent_steps.read(block)):
             self.findings.step()
             self.transfer, self.training, self._in_worker = None, True, False
-            self._threads.clear()
+            self._streams.clear()
             self._lines_to_follow = 0
 
     def _read_line(self, line: str) -> None:
-        label, body = self.placement.split(line)
+        label, body = split_labels(line, self.host_map)
         found = self._table.match(line, body)
         if not found or found[0].kind is Kind.HARMLESS:
             return
@@ -115,32 +123,32 @@ class Collector:
             return
         start = max(0, match.start() - (len(match.string) - len(body)))
         groups = {name: text for name, text in match.groupdict().items() if text}
-        origin = self.placement.refine(label, body, start)
+        origin = refine_origin(label, body, start, self.host_map)
         if "reporter" in groups:
             origin = origin._replace(host=groups["reporter"])
-        self.placement.learn(origin)
-        self.placement.tasks_are_nodes |= "elastic" in body or rule.kind is Kind.SUMMARY
-        if len(self._threads) >= _MOST_ORIGINS:
-            self._threads.clear()
-        thread = self._threads.setdefault(label, _Thread())
+        self.host_map.learn(origin)
+        self.host_map.tasks_are_nodes |= "elastic" in body or rule.kind is Kind.SUMMARY
+        if len(self._streams) >= _MAX_STREAMS:
+            self._streams.clear()
+        stream = self._streams.setdefault(label, _Stream())
         finding = Finding(
             rule.kind, rule, quote(line, start + len(line) - len(body)), quote(body, start), origin
         )
 
         match rule.kind:
             case Kind.ADDRESS:
-                self.placement.learn_address(groups["host"], origin)
+                self.host_map.learn_address(groups["host"], origin)
             case Kind.TRACEBACK:
-                thread.traceback, self._lines_to_follow = origin, _TRACEBACK_LINES
-                thread.relayed_rank = int(relayed[1]) if (relayed := _RELAYED.search(body)) else None
+                stream.traceback, self._lines_to_follow = origin, _TRACEBACK_LINES
+                stream.relayed_rank = int(relayed[1]) if (relayed := _RELAYED.search(body)) else None
                 finding.kind, finding.tentative = Kind.CRASH, True
                 self.findings.add(finding)
             case Kind.IGNORED:
-                thread.ignored = True
+                stream.ignored = True
             case Kind.BACKGROUND:
-                thread.background = True
+                stream.background = True
             case Kind.CHAINED:
-                thread.chained = True
+                stream.chained = True
             case Kind.WORKER:
                 self._in_worker = True
             case Kind.SETTLED:
@@ -150,35 +158,35 @@ class Collector:
                 self.transfer, self._loaded = finding, False
                 self.training &= rule.kind is Kind.SAVING
             case Kind.SUMMARY:
-                thread.in_summary = True
+                stream.in_summary = True
             case Kind.DEAD_NEXT:
-                thread.dead_next = finding
-            case Kind.SUMMARY_HOST if thread.dead_next:
+                stream.dead_next = finding
+            case Kind.SUMMARY_HOST if stream.dead_next:
                 finding.kind, finding.named = Kind.DEAD, _named(groups)
-                finding.message = f"{thread.dead_next.message} {finding.message}"
+                finding.message = f"{stream.dead_next.message} {finding.message}"
                 self.findings.add(finding)
-                thread.dead_next = None
+                stream.dead_next = None
             case Kind.SUMMARY_HOST:
-                thread.summary_host = groups["host"]
+                stream.summary_host = groups["host"]
             case Kind.SUMMARY_EXIT:
-                if thread.in_summary:
-                    groups |= {"host": thread.summary_host} if thread.summary_host else {}
-                    finding.message = f"{thread.summary_host or 'torchrun'}: {finding.message}"
+                if stream.in_summary:
+                    groups |= {"host": stream.summary_host} if stream.summary_host else {}
+                    finding.message = f"{stream.summary_host or 'torchrun'}: {finding.message}"
                     self._add_exit(finding, groups)
-                thread.in_summary, thread.summary_host = False, None
+                stream.in_summary, stream.summary_host = False, None
             case Kind.EXIT:
                 self._add_exit(finding, groups)
             case _:
-                finding.named = _named(groups) or self._other_subject(finding, thread)
-                self._add_error(finding, thread, body, start)
+                finding.named = _named(groups) or self._other_subject(finding, stream)
+                self._add_error(finding, stream, body, start)
 
-    def _other_subject(self, finding: Finding, thread: _Thread) -> tuple[Origin, ...]:
+    def _other_subject(self, finding: Finding, stream: _Stream) -> tuple[Origin, ...]:
         """Whom a fault is about, when that is not simply whoever printed it."""
         if finding.kind not in _OWN_FAULTS or finding.rule.custom:
             return ()
-        if thread.traceback and thread.relayed_rank is not None:
-            return (Origin(rank=thread.relayed_rank),)
-        subject = self.placement.subject(finding.origin, finding.message)
+        if stream.traceback and stream.relayed_rank is not None:
+            return (Origin(rank=stream.relayed_rank),)
+        subject = subject_of(finding.origin, finding.message, self.host_map)
         return () if subject == finding.origin else (subject,)
 
     def _add_exit(self, finding: Finding, groups: dict[str, str]) -> None:
@@ -193,17 +201,18 @@ class Collector:
             rank = int(groups["rank"]) if "rank" in groups else None
             tasks = [int(task) for task in numbers(groups.get("tasks", ""))]
             finding.origin = Origin(groups.get("host"), rank, tasks[0] if tasks else None)
-            self.placement.learn(finding.origin)
+            self.host_map.learn(finding.origin)
             for task in tasks[1:64]:
-                self.placement.learn(finding.origin._replace(task=task))
+                self.host_map.learn(finding.origin._replace(task=task))
         finding.kind, finding.status, finding.fatal = Kind.EXIT, status, True
         self.findings.add(finding)
 
-    def _add_error(self, finding: Finding, thread: _Thread, body: str, start: int) -> None:
+    def _add_error(self, finding: Finding, stream: _Stream, body: str, start: int) -> None:
+        """Keep an error, marked by whether it ended its process or was only a warning."""
         warned = _WARNING.search(
             body, 0, start + 12 if start else _prefix_length(body)
-        ) and not _LOUD_WARNING.search(body)
-        raised = (_RAISED.match(body) and not warned) or (finding.kind is Kind.EXCEPTION and thread.traceback)
+        ) and not _FATAL_WARNING.search(body)
+        raised = (_RAISED.match(body) and not warned) or (finding.kind is Kind.EXCEPTION and stream.traceback)
         if not raised and not finding.rule.custom:
             finding.tentative = bool(warned or (finding.kind is not Kind.LINK and _HANDLED.search(body)))
         if finding.kind is Kind.CORRUPT and self._loading_checkpoint():
@@ -211,18 +220,18 @@ class Collector:
         if not raised:
             self.findings.add(finding)
             return
-        finding.tentative = thread.ignored or (thread.traceback is None and bool(_HANDLED.search(body)))
-        finding.fatal = not (finding.tentative or thread.background)
-        if finding.origin == NOWHERE and thread.traceback:
-            finding.origin = thread.traceback
-        if thread.chained and thread.raised and finding.kind is Kind.EXCEPTION:
-            if thread.raised.kind is Kind.EXCEPTION:  # the last of a chain is the one that ended the process
-                thread.raised.line, thread.raised.message = finding.line, finding.message
-            elif thread.raised.kind in _FALLOUT:
+        finding.tentative = stream.ignored or (stream.traceback is None and bool(_HANDLED.search(body)))
+        finding.fatal = not (finding.tentative or stream.background)
+        if finding.origin == NOWHERE and stream.traceback:
+            finding.origin = stream.traceback
+        if stream.chained and stream.raised and finding.kind is Kind.EXCEPTION:
+            if stream.raised.kind is Kind.EXCEPTION:  # the last of a chain is the one that ended the process
+                stream.raised.line, stream.raised.message = finding.line, finding.message
+            elif stream.raised.kind in _SECONDARY:
                 finding.kind = Kind.CRASH
-        thread.raised = self.findings.add(finding)
-        thread.traceback, thread.ignored, thread.chained = None, False, False
-        thread.background = False
+        stream.raised = self.findings.add(finding)
+        stream.traceback, stream.ignored, stream.chained = None, False, False
+        stream.background = False
 
     def _loading_checkpoint(self) -> bool:
         saving = self.transfer is not None and self.transfer.kind is Kind.SAVING
@@ -237,7 +246,7 @@ def _prefix_length(body: str) -> int:
 
 def _named(groups: dict[str, str]) -> tuple[Origin, ...]:
     if "host" in groups:
-        return tuple(Origin(host=host) for host in expand(groups["host"])[:_MOST_NAMED])
+        return tuple(Origin(host=host) for host in expand(groups["host"])[:_MAX_NAMED])
     if "rank" in groups:  # a user's group may have caught something else, and then names nobody
-        return tuple(Origin(rank=int(rank)) for rank in numbers(groups["rank"])[:_MOST_NAMED]) or (NOWHERE,)
+        return tuple(Origin(rank=int(rank)) for rank in numbers(groups["rank"])[:_MAX_NAMED]) or (NOWHERE,)
     return ()

@@ -1,26 +1,28 @@
-"""The recognised lines that training has not outlived."""
+"""Keeps the log's recognised lines until training outlives them.
 
-import math
+An error is outlived once training has gone on after it: it then cannot be what ended the run.
+"""
+
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 
-from campaign.logs.lines import Sieve
+from campaign.logs.kinds import Kind
 from campaign.logs.origin import Origin
-from campaign.logs.steps import HINTS, LOSS_HINT, parse
-from campaign.logs.table import Kind, Rule
+from campaign.logs.table import Rule
 
 # One step after an error may be another rank's, printed late. Two show that training went on.
 OUTLIVED_AFTER = 2
 
-_MOST_FINDINGS = 20_000
-_MOST_PER_RULE_WHEN_FULL = 16
-_QUOTE = 400
+_MAX_FINDINGS = 20_000
+_MAX_PER_RULE_WHEN_FULL = 16
+_QUOTE_LENGTH = 400
 
 
 @dataclass(slots=True)
 class Finding:
+    """A log line that matched a signature, with who printed it and whom it names."""
+
     kind: Kind
     rule: Rule
     line: str
@@ -30,8 +32,8 @@ class Finding:
     status: int | None = None  # of an exit; minus the number of a signal
     tentative: bool = False  # a warning, or an error that the program says it handles
     fatal: bool = False  # the end of a traceback, or a launcher's word
-    position: int = 0
-    age: int = 0  # steps since
+    position: int = 0  # its order among the findings
+    age: int = 0  # training steps logged since
     time: float = 0  # when it was last seen
 
     def __deepcopy__(self, memo: object) -> "Finding":
@@ -40,9 +42,9 @@ class Finding:
 
 def quote(text: str, focus: int = 0) -> str:
     """The text, cut to a readable length around `focus`."""
-    start = focus - _QUOTE // 4 if len(text) > _QUOTE and focus > _QUOTE // 2 else 0
-    cut = text[start : start + _QUOTE]
-    return ("..." if start else "") + " ".join(cut.split()) + ("..." if text[start + _QUOTE :] else "")
+    start = focus - _QUOTE_LENGTH // 4 if len(text) > _QUOTE_LENGTH and focus > _QUOTE_LENGTH // 2 else 0
+    cut = text[start : start + _QUOTE_LENGTH]
+    return ("..." if start else "") + " ".join(cut.split()) + ("..." if text[start + _QUOTE_LENGTH :] else "")
 
 
 class Findings:
@@ -57,7 +59,7 @@ class Findings:
         self._per_rule: Counter[Rule] = Counter()
 
     def add(self, finding: Finding) -> Finding:
-        """Returns the finding that stands for this one."""
+        """Keep the finding, or return the earlier one that it repeats."""
         self.position += 1
         finding.position, finding.time = self.position, self.now
         key = (
@@ -73,17 +75,19 @@ class Findings:
         if earlier and not earlier.age:
             earlier.time = self.now
             return earlier
-        if len(self._kept) >= _MOST_FINDINGS and self._per_rule[finding.rule] >= _MOST_PER_RULE_WHEN_FULL:
+        if len(self._kept) >= _MAX_FINDINGS and self._per_rule[finding.rule] >= _MAX_PER_RULE_WHEN_FULL:
             self.incomplete = True
         else:
             self._kept[key] = finding
             self._per_rule[finding.rule] += 1
         return finding
 
-    def miss_some(self) -> None:
+    def mark_incomplete(self) -> None:
+        """Lines were skipped, so a host that seems to have said nothing may have."""
         self.incomplete = bool(self._kept)
 
     def step(self) -> None:
+        """Count a training step, and forget the findings that enough steps have followed."""
         if not self._kept:
             return
         for finding in self._kept.values():
@@ -91,6 +95,7 @@ class Findings:
         self._forget(lambda finding: finding.age >= OUTLIVED_AFTER)
 
     def outlive(self, before: float) -> None:
+        """Forget the findings last seen before that time."""
         self._forget(lambda finding: finding.time < before)
 
     def _forget(self, is_old: Callable[[Finding], bool]) -> None:
@@ -106,50 +111,3 @@ class Findings:
 
     def in_order(self) -> list[Finding]:
         return sorted(self._kept.values(), key=lambda finding: finding.position)
-
-
-class Trail:
-    """The end of the trail of steps. Reads each block from its end, so most steps are never parsed."""
-
-    def __init__(self) -> None:
-        self.last_step: str | None = None  # the line
-        self._lost_loss: str | None = None  # the last line with a loss, if that is NaN or infinite
-        self._recent: list[tuple[object, bool]] = []  # the last few steps, and whether each norm is NaN
-
-    @property
-    def diverged(self) -> str | None:
-        """The line that shows it. One NaN gradient is routine under loss scaling."""
-        stuck = sum(nan for _, nan in self._recent) > OUTLIVED_AFTER
-        return self._lost_loss or (self.last_step if stuck else None)
-
-    def read(self, block: str) -> int:
-        """How many new steps the block holds; exact up to OUTLIVED_AFTER."""
-        steps, losses = _sieves()
-        marks: list[tuple[object, bool]] = []
-        for line in steps.lines(block, backwards=True):
-            if not (parsed := parse(line)):
-                continue
-            reading = parsed.reading
-            mark = repr(reading.loss) if reading.step is None else reading.step
-            if not marks:
-                self.last_step = quote(line)
-            if not marks or mark != marks[-1][0]:
-                marks.append((mark, math.isnan(reading.grad_norm or 0.0)))
-            if len(marks) > OUTLIVED_AFTER:
-                break
-        if not marks:
-            return 0
-        for line in losses.lines(block, backwards=True):
-            if (parsed := parse(line)) and parsed.reading.loss is not None:
-                loss, grad_norm = parsed.reading.loss, parsed.reading.grad_norm or 0.0
-                hidden = loss == 0 and math.isnan(grad_norm)  # HF's Trainer logs a NaN loss as 0
-                self._lost_loss = quote(line) if hidden or not math.isfinite(loss) else None
-                break
-        repeated = bool(self._recent) and marks[-1][0] == self._recent[0][0]
-        self._recent = (marks + self._recent[repeated:])[: OUTLIVED_AFTER + 1]
-        return min(len(marks) - repeated, OUTLIVED_AFTER)
-
-
-@cache
-def _sieves() -> tuple[Sieve, Sieve]:
-    return Sieve(HINTS), Sieve([LOSS_HINT])

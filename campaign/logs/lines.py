@@ -1,4 +1,4 @@
-"""From arbitrary chunks of bytes to the few lines that are worth a closer look."""
+"""Cuts a stream of bytes into lines, and quickly finds the few lines that match any of many patterns."""
 
 import re
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""The plain text that a regular expression cannot match without."""
+"""Finds the plain text that a regular expression cannot match without, so most lines need not be tried."""
 
 import re
 

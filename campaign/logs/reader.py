@@ -6,21 +6,23 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from campaign.base.diagnosis import Diagnosis
-from campaign.logs.collector import Collector
+from campaign.logs.causes import find_cause
+from campaign.logs.collector import FindingCollector
 from campaign.logs.findings import Finding
+from campaign.logs.kinds import Kind
 from campaign.logs.lines import Blocks
-from campaign.logs.origin import Origin, Placement
-from campaign.logs.table import Kind, table_for
-from campaign.logs.verdict import decide
+from campaign.logs.origin import HostMap, Origin
+from campaign.logs.table import table_for
 from campaign.spec.stage import Signature
 
-_MOST_ATTRIBUTED = 20_000
+_MAX_ATTRIBUTED = 20_000
 _DYING_SECONDS = 10  # from a rank's last error to its exit, while others may still log steps
 
 
 class LogReader:
-    """Rank `r` runs on `hosts[r // ranks_per_node]`; `addresses` maps IP addresses to hosts.
+    """Takes a log in chunks, and says at any time why it ends as it does and which hosts are at fault.
 
+    Rank `r` runs on `hosts[r // ranks_per_node]`; `addresses` maps IP addresses to hosts.
     Blame is spelt as in `hosts` and never leaves them. Without hosts it is the short name that the log gives.
     """
 
@@ -33,16 +35,17 @@ class LogReader:
     ) -> None:
         self._table = table_for(tuple(signatures))
         self._blocks = Blocks()
-        self._log = Collector(self._table, Placement(hosts, ranks_per_node, addresses))
+        self._log = FindingCollector(self._table, HostMap(hosts, ranks_per_node, addresses))
         self._attributed: list[Finding] = []
 
     def feed(self, chunk: bytes, now: float = 0) -> None:
+        """Read the next bytes of the log, which came at the time `now`."""
         self._log.findings.now = now
         for block in self._blocks.feed(chunk):
             self._log.read(block)
 
     def outlive(self, before: float) -> None:
-        """Training is known to have gone on after that time, whether or not the log shows steps."""
+        """Forget the errors from before that time: training is known to have gone on, even with no steps."""
         self._log.findings.outlive(before)
 
     def attribute(self, rank: int, stderr_tail: str, signalled: bool = False) -> bool:
@@ -50,9 +53,9 @@ class LogReader:
 
         Its stderr shows no steps, so it may be of any age. False if training has outlived all that it tells.
         """
-        placement = self._log.placement
-        origin = Origin(placement.host_of(Origin(rank=rank)), rank)
-        tail = Collector(self._table, Placement([origin.host] if origin.host else [], 1, {}))
+        host_map = self._log.host_map
+        origin = Origin(host_map.host_of(Origin(rank=rank)), rank)
+        tail = FindingCollector(self._table, HostMap([origin.host] if origin.host else [], 1, {}))
         for block in Blocks().feed(stderr_tail.encode("utf-8", "replace") + b"\n"):
             tail.read(block)
         told = [each for each in tail.findings.in_order() if not each.age]
@@ -67,7 +70,7 @@ class LogReader:
                 not signalled and each.position == last and log.now - log.outlived[each.rule] < _DYING_SECONDS
             )
         ]
-        if len(self._attributed) < _MOST_ATTRIBUTED:
+        if len(self._attributed) < _MAX_ATTRIBUTED:
             self._attributed += [replace(each, origin=origin) for each in current]
         return bool(current) or not told
 
@@ -77,9 +80,14 @@ class LogReader:
         if unfinished := self._blocks.unfinished:  # on a copy, since the rest of the line may still come
             log = copy.deepcopy(log, {id(self._table): self._table})
             log.read(unfinished)
-        return decide(log, self._with_attributed(log), exit_code)
+        return find_cause(log, self._with_attributed(log), exit_code)
 
-    def _with_attributed(self, log: Collector) -> list[Finding]:
+    def timed_out(self) -> bool:
+        """Whether the log ends with a process that gave up waiting for others."""
+        findings = self._log.findings.in_order()
+        return any(each.kind in (Kind.TIMEOUT, Kind.AWAITED) for each in findings)
+
+    def _with_attributed(self, log: FindingCollector) -> list[Finding]:
         """Replace anonymous findings by those of the ranks that are known to have printed them."""
         findings = log.findings.in_order()
         first_seen = {each.rule: each for each in reversed(findings)}
@@ -93,5 +101,5 @@ class LogReader:
             elif finding.fatal and finding.rule.kind is not Kind.CORRUPT:
                 # Other ranks' steps came after it, but this rank's own output ends here.
                 added.append(replace(finding, position=0))
-        kept = [each for each in findings if each.rule not in claimed or log.placement.host_of(each.origin)]
+        kept = [each for each in findings if each.rule not in claimed or log.host_map.host_of(each.origin)]
         return sorted(added + kept, key=lambda each: each.position)

@@ -1,63 +1,22 @@
-"""The table of known messages: what kind of evidence each one is."""
+"""Loads the signatures, which are regular expressions for known messages, and matches lines against them.
+
+The built-in ones are in two folders. Running jobs of the first release read `signatures/` too, and fail on a
+kind or a placeholder that they do not know, so signatures that need a newer one are in `signatures_v2/`.
+"""
 
 import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum, auto
 from functools import cache, cached_property
 from importlib.resources import files
 
+from campaign.logs.kinds import Kind
 from campaign.logs.lines import COLOUR, Sieve
 from campaign.logs.literals import required_literals
 from campaign.spec.stage import Signature
 
-
-class Kind(StrEnum):
-    """The keys of the table. A line that fits several is of the first."""
-
-    HARMLESS = auto()
-    ADDRESS = auto()  # tells the reporter's own address
-    CHECKPOINT = auto()  # the trainer itself says that its checkpoint is unreadable
-    DEAD = auto()  # the named host is down or does not answer
-    DEVICE = auto()  # the reporter's hardware is broken
-    LINK = auto()  # the reporter's network adapter or port is broken
-    WALLTIME = auto()
-    PREEMPTED = auto()
-    QUOTA = auto()
-    SOFTWARE = auto()
-    SHELL = auto()  # a shell's complaint, after which scripts often go on
-    UNUSABLE = auto()  # the reporter cannot open a device; on most hosts, the set-up is wrong
-    FAULT = auto()  # a device fault that either bad hardware or a bad kernel can cause
-    MOUNT = auto()  # the reporter cannot see a folder; on most hosts, the path is wrong
-    DIVERGED = auto()
-    AWAITED = auto()  # the named ranks did not arrive
-    ROUTE = auto()  # traffic between the reporter and a peer failed; either end may be at fault
-    TIMEOUT = auto()  # the reporter waited for others
-    LOST = auto()  # the reporter lost a peer
-    DETACHED = auto()  # the reporter's file system client lost its servers
-    STORAGE = auto()
-    CORRUPT = auto()  # a file will not parse
-    LIBRARY = auto()  # a communication library failed inside the reporter
-    EXIT = auto()  # a launcher says how a process ended
-    TEARDOWN = auto()  # the ranks are being ended, so later deaths prove nothing
-    CRASH = auto()  # something failed, but the line does not say why
-    SUMMARY = auto()  # torchrun's failure summary reaches its root cause
-    DEAD_NEXT = auto()  # the host on a line of its own, below, is down
-    SUMMARY_HOST = auto()  # a host on a line of its own
-    SUMMARY_EXIT = auto()  # how the root cause ended
-    BACKGROUND = auto()  # the next exception ends only a thread
-    IGNORED = auto()  # the next exception does not end the process
-    CHAINED = auto()  # the next exception follows from the last
-    TRACEBACK = auto()
-    EXCEPTION = auto()  # any other exception
-    WORKER = auto()  # the exception comes from a data loader
-    SETTLED = auto()  # a load or a save has ended
-    LOADING = auto()
-    SAVING = auto()
-    FINISHED = auto()  # training says that it is over
-
-
+_FOLDERS = ("signatures", "signatures_v2")
 _PLACEHOLDERS = {
     "<HOST>": r"(?P<host>[A-Za-z0-9][\w.-]{0,200}(?<![.-]))",
     "<HOSTS>": r"(?P<host>[A-Za-z0-9][\w.-]{0,200}(?:\[[\d,-]+\])?(?<![.-]))",
@@ -85,10 +44,12 @@ _SHAPES_KEPT = 2048
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """One signature, and the kind of evidence that a matching line is."""
+
     kind: Kind
     pattern: str
     literals: tuple[str, ...]  # a matching line holds one of these; empty if nothing is certain
-    custom: bool = False
+    custom: bool = False  # from the user's campaign file
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
@@ -100,8 +61,10 @@ class Rule:
 
 @cache
 def built_in_rules() -> tuple[Rule, ...]:
+    """The rules of the signature files, in the order in which they are tried."""
     rules = []
-    for file in sorted((files(__package__) / "signatures").iterdir(), key=lambda file: file.name):
+    found = (file for folder in _FOLDERS for file in (files(__package__) / folder).iterdir())
+    for file in sorted(found, key=str):
         for program in tomllib.loads(file.read_text("utf-8")).values():
             for kind, patterns in program.items():
                 for pattern in patterns:
@@ -112,7 +75,7 @@ def built_in_rules() -> tuple[Rule, ...]:
     return tuple(sorted(rules, key=lambda rule: order.index(rule.kind)))
 
 
-class Table:
+class SignatureTable:
     """The user's signatures, and then the built-in ones."""
 
     def __init__(self, signatures: Sequence[Signature]) -> None:
@@ -138,17 +101,19 @@ class Table:
 
 
 @cache
-def table_for(signatures: tuple[Signature, ...]) -> Table:
-    return Table(signatures)
+def table_for(signatures: tuple[Signature, ...]) -> SignatureTable:
+    return SignatureTable(signatures)
 
 
 def _shape(text: str) -> str:
+    """The text without digits or case, which is the same for all copies of a message."""
     return text.translate(_NO_DIGITS).lower()
 
 
 def _user_rule(signature: Signature) -> Rule:
     names_culprit = not {"host", "rank"}.isdisjoint(re.compile(signature.pattern).groupindex)
-    kind = _USER_KINDS[signature.scope][names_culprit]
+    anonymous, naming = _USER_KINDS[signature.scope]
+    kind = naming if names_culprit else anonymous
     return Rule(kind, signature.pattern, required_literals(signature.pattern), custom=True)
 
 

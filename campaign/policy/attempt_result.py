@@ -83,7 +83,7 @@ def earlier_refusals(attempts: Sequence[AttemptRecord]) -> int | None:
 
 def _refused(diagnosis: Diagnosis, refusals: int) -> AttemptResult:
     """For some seconds after its controller restarts, Slurm refuses a step as if it were too large."""
-    said = diagnosis.reason.partition(": ")[2] or diagnosis.reason
+    said = f'"{diagnosis.quote}"' if diagnosis.quote else diagnosis.reason
     reason = f"The launcher refused what it has started before: {said}"
     refused = Diagnosis("scheduler", Cause.NONE, reason, evidence=diagnosis.evidence)
     if refusals < len(REFUSAL_PAUSES):

@@ -1,26 +1,34 @@
-"""One diagnosis from the log, the ranks' exits and the heartbeats."""
+"""Decides why an attempt failed, from its log, its ranks' exits and the nodes' heartbeats.
+
+The log alone is read in `campaign.logs`. This module adds what only a live run knows.
+"""
 
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from campaign.base.diagnosis import NOT_FINISHED as NOT_FINISHED
 from campaign.base.diagnosis import Cause, Diagnosis, Scope
 from campaign.logs.reader import LogReader
 from campaign.policy.hang_attribution import RankState, holding_up
+from campaign.spec.stage import Signature
 
-NOT_FINISHED = 75
-
-# Signals 11 and 15 are mostly fallout, so they blame nobody.
-_ACCUSING = (signal.SIGKILL, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
-_VAGUE = (Cause.NONE, Cause.UNEXPLAINED, Cause.LONE_RANK)
+# The signals that point at a rank's host. SIGSEGV and SIGTERM mostly follow from a bug or a teardown.
+_HOST_SIGNALS = (signal.SIGKILL, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+# The log's causes that exits and heartbeats may overrule.
+_INCONCLUSIVE = (Cause.NONE, Cause.UNEXPLAINED, Cause.LONE_RANK)
+_KNOWN_SIGNALS = frozenset(signal.Signals)
+_MAX_READ = 200  # ranks whose stderr is read; a hundred thousand can fail at once
 
 
 @dataclass(frozen=True, slots=True)
 class RankExit:
+    """How one launched process ended."""
+
     host: str
     rank: int
     status: int  # negative for a signal
-    stderr: str = ""
+    stderr: str = ""  # its last few kilobytes
 
     @property
     def signal(self) -> int | None:
@@ -32,28 +40,29 @@ class RankExit:
         return self.status not in (0, NOT_FINISHED)
 
     def __str__(self) -> str:
-        how = f"died from {signal.Signals(self.signal).name}" if self.signal in _NAMED else ""
-        return f"rank {self.rank} on {self.host} {how or f'exited with code {self.status}'}"
-
-
-_NAMED = frozenset(signal.Signals)
+        if self.signal in _KNOWN_SIGNALS:
+            return f"rank {self.rank} on {self.host} died from {signal.Signals(self.signal).name}"
+        return f"rank {self.rank} on {self.host} exited with code {self.status}"
 
 
 @dataclass(frozen=True)
 class Observations:
+    """What the supervisor knows when an attempt has failed."""
+
     hosts: Sequence[str]
     world: int  # processes launched
-    log: Diagnosis
+    log: Diagnosis  # from the log alone
     exits: Sequence[RankExit] = ()  # before the teardown, in the order in which they came
     ranks: Sequence[RankState] = ()
-    silent: Sequence[str] = ()
+    silent: Sequence[str] = ()  # hosts whose heartbeats stopped
     isolated: bool = False  # the silence is better explained by the supervisor's own connection
     hang: str | None = None  # the watchdog's verdict
     wrapped: bool = False  # the launched processes start the real ranks themselves
+    signatures: Sequence[Signature] = ()  # the user's
 
 
 def diagnose(seen: Observations) -> Diagnosis:
-    """A recognised cause beats the order in which ranks died."""
+    """Silent hosts come first, then a cause that the log names, then the order in which ranks died."""
     log = seen.log
     if log.cause == Cause.DIVERGED:
         return log
@@ -64,7 +73,7 @@ def diagnose(seen: Observations) -> Diagnosis:
     if seen.silent:
         reason = f"{', '.join(seen.silent)} stopped sending heartbeats."
         return Diagnosis("hardware", Cause.BAD_HOST, reason, tuple(seen.silent), (reason, *log.evidence))
-    if log.cause not in _VAGUE:
+    if log.cause not in _INCONCLUSIVE:
         return log
     failures = [ending for ending in seen.exits if ending.failed]
     if dead := _died_alone(failures, seen):
@@ -72,39 +81,49 @@ def diagnose(seen: Observations) -> Diagnosis:
         return Diagnosis(
             "hardware", Cause.LONE_RANK, reason, (dead[0].host,), (*map(str, dead), *log.evidence)
         )
-    if seen.hang or (failures and all(_timed_out(ending) for ending in failures)):
+    if seen.hang or (failures and all(_read_stderr(each, seen).timed_out() for each in failures[:_MAX_READ])):
         return _hang(seen)
     if log.cause == Cause.LONE_RANK and (seen.wrapped or not failures):
         return log
     if log.cause == Cause.UNEXPLAINED and (log.scope in ("fabric", "hardware") or not failures):
         return log
-    said = "".join(f': "{line[:200]}"' for ending in failures[:1] for line in _last_words(ending))
-    reason = f"The command failed: {failures[0]}{said}." if failures else "The launcher failed."
-    return Diagnosis("software", Cause.UNEXPLAINED, reason, (), (*map(str, failures[:5]), *log.evidence))
+    return _command_failed(failures, log)
 
 
-def _last_words(ending: RankExit) -> list[str]:
-    return [line.strip() for line in ending.stderr.splitlines() if line.strip()][-1:]
+def _command_failed(failures: Sequence[RankExit], log: Diagnosis) -> Diagnosis:
+    """Nothing explains the failure, so quote the last line of the first rank that failed."""
+    evidence = (*map(str, failures[:5]), *log.evidence)
+    if not failures:
+        return Diagnosis("software", Cause.UNEXPLAINED, "The launcher failed.", (), evidence)
+    lines = failures[0].stderr.strip().splitlines()
+    quote = lines[-1].strip()[:200] if lines else ""
+    said = f': "{quote}"' if quote else ""
+    reason = f"The command failed: {failures[0]}{said}."
+    return Diagnosis("software", Cause.UNEXPLAINED, reason, (), evidence, quote)
 
 
-def _is_victim(ending: RankExit) -> bool:
-    """Its own last words complain of a peer or of the network."""
-    reader = LogReader()
-    reader.feed(ending.stderr.encode(errors="replace"))
-    return _timed_out(ending) or reader.diagnose(1).scope == "fabric"
+def _read_stderr(ending: RankExit, seen: Observations) -> LogReader:
+    reader = LogReader(signatures=seen.signatures)
+    reader.feed(ending.stderr.encode(errors="replace") + b"\n")
+    return reader
 
 
-def _timed_out(ending: RankExit) -> bool:
-    words = ("Timed out waiting", "collective operation timeout", "failed to pass monitoredBarrier")
-    return any(phrase in ending.stderr for phrase in words)
+def _is_victim(ending: RankExit, seen: Observations) -> bool:
+    """Whether the rank's own stderr complains of a peer or of the network."""
+    reader = _read_stderr(ending, seen)
+    return reader.timed_out() or reader.diagnose(1).scope == "fabric"
 
 
 def _died_alone(failures: Sequence[RankExit], seen: Observations) -> list[RankExit]:
     """The ranks of one host that were killed or aborted, while all the others only followed."""
-    killed_later = [ending for ending in failures[200:] if ending.signal == signal.SIGKILL]
-    unprovoked = [ending for ending in (*failures[:200], *killed_later[:200]) if not _is_victim(ending)]
-    dead = [ending for ending in unprovoked if ending.signal in _ACCUSING]
-    if not dead or unprovoked[0].signal not in _ACCUSING or len({ending.host for ending in dead}) > 1:
+    killed_later = [ending for ending in failures[_MAX_READ:] if ending.signal == signal.SIGKILL]
+    unprovoked = [
+        ending
+        for ending in (*failures[:_MAX_READ], *killed_later[:_MAX_READ])
+        if not _is_victim(ending, seen)
+    ]
+    dead = [ending for ending in unprovoked if ending.signal in _HOST_SIGNALS]
+    if not dead or unprovoked[0].signal not in _HOST_SIGNALS or len({ending.host for ending in dead}) > 1:
         return []
     if len(dead) == seen.world > 1 or (seen.wrapped and seen.world < len(seen.hosts)):
         return []
@@ -112,6 +131,7 @@ def _died_alone(failures: Sequence[RankExit], seen: Observations) -> list[RankEx
 
 
 def _hang(seen: Observations) -> Diagnosis:
+    """Blame the ranks that the others were waiting for, if any stand out."""
     opening = seen.hang or "A collective timed out"
     culprits = holding_up(seen.ranks)
     if not culprits:
@@ -122,6 +142,7 @@ def _hang(seen: Observations) -> Diagnosis:
             cause=Cause.UNEXPLAINED,
             blame=(),
             reason=f"{opening}, and no rank stands out.",
+            quote="",
         )
     first = culprits[0]
     how = "has stopped responding" if first.stale else "is the one that the others wait for"

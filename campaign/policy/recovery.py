@@ -79,7 +79,7 @@ def _remedy(diagnosis: Diagnosis, situation: Situation) -> Decision:
         return Decision("handover", "the successor takes over")
     if cause == Cause.QUOTA:
         again = situation.barren and any(old.cause == Cause.QUOTA for old in situation.attempts[-2:-1])
-        if "No space left" in diagnosis.reason and not again:
+        if diagnosis.disk_full and not again:
             return Decision("relaunch", "a disk that is shared may have room again")
         return Decision("stop", "retrying cannot free space")
     if cause == Cause.STORAGE:

@@ -318,6 +318,7 @@ class AttemptRunner:
             isolated=everyone or alone,
             hang=self._hang,
             wrapped=task.stage.launch != "ranks",
+            signatures=task.stage.signatures,
         )
         diagnosis = diagnose(seen)
         if self._hang:

@@ -4,9 +4,10 @@ import tracemalloc
 import pytest
 
 from campaign.base.diagnosis import Cause
+from campaign.logs.kinds import Kind
 from campaign.logs.literals import required_literals
 from campaign.logs.reader import LogReader
-from campaign.logs.table import Kind, built_in_rules
+from campaign.logs.table import built_in_rules
 from campaign.spec.stage import Signature
 
 HOSTS = ["a1.site", "a2.site", "a3.site", "a4.site"]

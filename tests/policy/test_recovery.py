@@ -51,7 +51,7 @@ def test_the_table(cause, spares, action, exclude, strike):
 
 
 def test_a_full_disk_is_tried_once_more():
-    full = Diagnosis("storage", Cause.QUOTA, "OSError: [Errno 28] No space left on device")
+    full = Diagnosis("storage", Cause.QUOTA, "OSError: [Errno 28] No space left on device", disk_full=True)
     actions = [decide(full, Situation([attempt(Cause.QUOTA)] * count)).action for count in (1, 2)]
     assert actions == ["relaunch", "stop"]
 
