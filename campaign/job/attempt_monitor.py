@@ -93,7 +93,7 @@ class AttemptMonitor:
         with contextlib.suppress(OSError):  # the disk is full or away, and the trainer will tell
             self._guard.report()
             self._advise()
-        self._agents.hub.confirm_lease()
+        self._agents.confirm_lease()
         self.write_pulse(progress)
         if self._seen != (seen := (post.state.orders.last, post.state.revision, self._keeper.committed)):
             with contextlib.suppress(OSError):
@@ -187,7 +187,7 @@ class AttemptMonitor:
             "total": progress.total,
             "loss": None if progress.loss is None else str(progress.loss),
             "rate": ((progress.step or 0) - first) / (now - since) if now - since > 1 else None,
-            "nodes_heard": len(agents.hub.nodes()) - len(quiet),
+            "nodes_heard": len(agents.connected()) - len(quiet),
         }
         with contextlib.suppress(OSError):
             write_record(post.state.run.pulse(post.declared.stage.name), pulse)

@@ -8,10 +8,10 @@ from campaign.base.diagnosis import Diagnosis
 from campaign.base.errors import CampaignError
 from campaign.chain.environment import as_argv, standing_environment, workdir
 from campaign.job.context import Post
-from campaign.node.probe import USER_PROBE_SECONDS
 from campaign.policy.hosts import is_the_probes_fault, judge_hosts, split_hosts
 from campaign.policy.recovery import Decision
 from campaign.supervisor.agent_pool import AgentPool, describe_loss
+from campaign.supervisor.probing import ProbeSpec
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class NodePool:
         return len(usable) >= self.fewest
 
     def _interrupted(self) -> bool:
-        self._agents.hub.confirm_lease()
+        self._agents.confirm_lease()
         return self._post.reason_to_leave() is not None
 
     def await_scheduler(self) -> bool:
@@ -80,7 +80,7 @@ class NodePool:
     def _muster(self) -> None:
         agents, hosts = self._agents, self._usable()
         wanted = list(dict.fromkeys([*(() if agents.machine.virtual else agents.machine.hosts[:1]), *hosts]))
-        unheard = len(agents.unheard)
+        unheard = len(agents.without_heartbeat)
         if lost := agents.lost_agents(wanted):
             log.info(describe_loss(lost))
         missing = agents.start_agents(wanted, self._interrupted)
@@ -89,53 +89,46 @@ class NodePool:
         if self._interrupted():
             return
         if len(missing) == len(wanted) or agents.is_everyone(missing, wanted):
-            agents.unheard.update(missing)
+            agents.without_heartbeat.update(missing)
         else:
             for host in missing:
                 self._reject(host, "cannot be reached", lost=True)
-        if len(agents.unheard) > unheard:
+        if len(agents.without_heartbeat) > unheard:
             log.info(
-                f"Heartbeats cannot get through from {len(agents.unheard)} of the nodes, so the watchdog "
-                f"falls back to the log, and those nodes are not probed. See {agents.folder / 'agents.log'}."
+                f"Heartbeats cannot get through from {len(agents.without_heartbeat)} of the nodes, "
+                "so the watchdog falls back to the log, and those nodes are not probed. "
+                f"See {agents.folder / 'agents.log'}."
             )
 
     def _probe(self, hosts: Sequence[str]) -> None:
         post, agents, stage = self._post, self._agents, self._post.declared.stage
-        cwd = str(workdir(post.state, post.declared))
-        connected = agents.hub.nodes()
+        cwd = workdir(post.state, post.declared)
+        connected = agents.connected()
         asked = [host for host in hosts if host in connected]
         # Drivers differ in how they count tiles, so no node needs more devices than the best one shows.
-        devices = agents.ask(asked, {"do": "devices"}).values() if stage.site.devices_per_node else ()
-        request = {
-            "do": "probe",
-            "paths": [cwd, str(post.state.checkpoint_folder(post.declared))],
-            "devices": min(stage.site.devices_per_node, max(devices, default=0)),
-            "argv": stage.probe and as_argv(stage.probe),
-            "cwd": cwd,
-            "env": standing_environment(post.state, post.declared),
-        }
-        answers = agents.ask(asked, request, timeout=USER_PROBE_SECONDS + 10 if stage.probe else 60)
+        devices = agents.device_counts(asked).values() if stage.site.devices_per_node else ()
+        spec = ProbeSpec(
+            paths=[cwd, post.state.checkpoint_folder(post.declared)],
+            cwd=cwd,
+            devices=min(stage.site.devices_per_node, max(devices, default=0)),
+            argv=as_argv(stage.probe) if stage.probe else None,
+            env=standing_environment(post.state, post.declared),
+        )
+        results = agents.probe(asked, spec)
         self._probed = True
         silent = agents.silent(asked)
-        faults = {
-            host: answers.get(host, {"why": "it did not answer"})
-            for host in asked
-            if host in answers or host in agents.hub.nodes()
-        }
-        passed = None in faults.values()
-        faults = {host: fault for host, fault in faults.items() if fault}
-        ran = {host: fault for host, fault in faults.items() if "status" in fault}
-        statuses = [fault["status"] for fault in ran.values()]
+        passed = None in results.values()
+        faults = {host: fault for host, fault in results.items() if fault}
+        ran = {host: fault for host, fault in faults.items() if fault.status is not None}
+        statuses = [fault.status for fault in ran.values() if fault.status is not None]
         if ran and not passed and is_the_probes_fault(statuses, self._probe_has_passed()):
             host, fault = next(iter(ran.items()))
             raise ProbeUnusable(
-                f"The `probe` passes on no node, so no host is blamed. On {host}, {fault['why']}."
+                f"The `probe` passes on no node, so no host is blamed. On {host}, {fault.why}."
             )
         systemic = len(faults) == len(asked) > 1 or (bool(silent) and agents.is_everyone(silent, asked))
         for host, fault in faults.items():
-            self._reject(
-                host, f"failed its probe, as {fault['why']}", lost=host in silent, exclude=not systemic
-            )
+            self._reject(host, f"failed its probe, as {fault.why}", lost=host in silent, exclude=not systemic)
 
     def _probe_has_passed(self) -> bool:
         """An attempt starts only on nodes that passed, unless none of them could be asked."""

@@ -83,7 +83,7 @@ class RetryLoop:
             self._preparer.close()
 
     def _must_leave(self) -> bool:
-        self._agents.hub.confirm_lease()
+        self._agents.confirm_lease()
         return self._post.reason_to_leave() is not None
 
     def _fail(self, reason: str) -> JobExit:
@@ -157,7 +157,7 @@ class RetryLoop:
             revision=post.declared.revision,
             hosts=hosts,
             spares=self.pool.spares,
-            unheard=len(self._agents.unheard),
+            unheard=len(self._agents.without_heartbeat),
             resumed_from=resume and resume.step,
         )
 

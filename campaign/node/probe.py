@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import glob
 import math
 import os
@@ -14,6 +15,16 @@ import tempfile
 from campaign.node.wire import Message
 
 USER_PROBE_SECONDS = 120
+
+
+class ProbeFaultKind(enum.Enum):
+    """Which part of a node's probe failed."""
+
+    STORAGE = "storage"  # a path could not be reached, or the file system did not answer in time
+    DEVICES = "devices"  # the node shows too few
+    ARITHMETIC = "arithmetic"  # a known sum came out wrong
+    USER_PROBE = "user-probe"  # the stage's own probe failed, timed out or could not be run
+    NO_ANSWER = "no-answer"  # the node's agent is connected, but gave no result
 
 
 def _wrong_sum() -> bool:
@@ -41,16 +52,24 @@ def _run_users_probe(argv: list[str], cwd: str, env: dict[str, str]) -> Message 
                 start_new_session=True,
             )
         except OSError as error:
-            return {"why": f"the stage's probe cannot be run: {argv[0]}: {error.strerror}", "status": 127}
+            return _user_fault(f"cannot be run: {argv[0]}: {error.strerror}", 127)
         try:
             status = probe.wait(USER_PROBE_SECONDS)
         except subprocess.TimeoutExpired:
             os.killpg(probe.pid, signal.SIGKILL)
-            return {"why": f"the stage's probe did not finish in {USER_PROBE_SECONDS} s", "status": 124}
+            return _user_fault(f"did not finish in {USER_PROBE_SECONDS} s", 124)
         output.seek(max(0, output.tell() - 300))
         lines = output.read().decode(errors="replace").strip().splitlines()
     said = "".join(f": {line}" for line in lines[-1:])
-    return {"why": f"the stage's probe exited with {status}{said}", "status": status} if status else None
+    return _user_fault(f"exited with {status}{said}", status) if status else None
+
+
+def _user_fault(what: str, status: int) -> Message:
+    return {"kind": ProbeFaultKind.USER_PROBE.value, "why": f"the stage's probe {what}", "status": status}
+
+
+def _fault(kind: ProbeFaultKind, why: str) -> Message:
+    return {"kind": kind.value, "why": why}
 
 
 def find_fault(host: str, request: Message) -> Message | None:
@@ -59,14 +78,16 @@ def find_fault(host: str, request: Message) -> Message | None:
         for path in request["paths"]:
             os.stat(path)
         if device_count() < request["devices"]:
-            return {"why": f"it shows {device_count()} of its {request['devices']} devices"}
+            return _fault(
+                ProbeFaultKind.DEVICES, f"it shows {device_count()} of its {request['devices']} devices"
+            )
         if _wrong_sum():
-            return {"why": "it got a known sum wrong"}
+            return _fault(ProbeFaultKind.ARITHMETIC, "it got a known sum wrong")
         if request["argv"]:
             env = {**os.environ, **request["env"], "CAMPAIGN_HOST": host}
             return _run_users_probe(request["argv"], request["cwd"], env)
     except OSError as error:
-        return {"why": f"it cannot reach {error.filename}: {error.strerror}"}
+        return _fault(ProbeFaultKind.STORAGE, f"it cannot reach {error.filename}: {error.strerror}")
     return None
 
 

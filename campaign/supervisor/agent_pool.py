@@ -15,6 +15,7 @@ from campaign.node import probe, sentry
 from campaign.node.wire import Message
 from campaign.supervisor.heartbeat_server import AwakeClock, Digest, HeartbeatServer
 from campaign.supervisor.launching import Machine, Processes, node_command
+from campaign.supervisor.probing import ProbeFault, ProbeSpec
 
 MOST_LAUNCHES = (
     64  # up to this many hosts each get their own, so that one dead node takes no other agent along
@@ -42,7 +43,7 @@ class AgentPool:
         self.token = secrets.token_hex(6)
         self.rank_key = secrets.token_hex(16)
         self.agent_prefix = f"{'@' if sys.platform == 'linux' else '/tmp/'}campaign-{self.token}"
-        self.unheard: set[str] = set()  # hosts that are used without heartbeats
+        self.without_heartbeat: set[str] = set()  # hosts that are used although no agent gets through
         self._launches: list[tuple[Sequence[str], Processes]] = []
         self._launched = 0
         self._revivals: dict[str, tuple[int, float]] = {}  # how many, and when the next may be
@@ -83,6 +84,46 @@ class AgentPool:
     ) -> dict[str, Any]:
         return self.hub.ask(hosts, request, timeout, self.silence_limit, digest)
 
+    def confirm_lease(self) -> None:
+        """Tell the nodes that the job's main thread runs, and that the lease was ours when last read.
+
+        Call it at least once a second, also between attempts. Without it the nodes read the lease for
+        themselves, and after half an hour they take the supervisor for stuck and end the job.
+        """
+        self.hub.confirm_lease()
+
+    def connected(self) -> set[str]:
+        """The hosts whose agent has a connection now, even if it has fallen silent."""
+        return set(self.hub.nodes())
+
+    def device_counts(self, hosts: Sequence[str]) -> dict[str, int]:
+        """How many accelerators each host shows. Hosts that do not answer are left out."""
+        return self.ask(hosts, {"do": "devices"})
+
+    def probe(self, hosts: Sequence[str], spec: ProbeSpec) -> dict[str, ProbeFault | None]:
+        """Check the hosts' health: None for each that passes. Those with no agent connected are left out."""
+        request = {
+            "do": "probe",
+            "paths": [str(path) for path in spec.paths],
+            "devices": spec.devices,
+            "argv": spec.argv,
+            "cwd": str(spec.cwd),
+            "env": dict(spec.env),
+        }
+        answers = self.ask(hosts, request, timeout=probe.USER_PROBE_SECONDS + 10 if spec.argv else 60)
+        connected = self.connected()
+        results: dict[str, ProbeFault | None] = {}
+        for host in hosts:
+            if fault := answers.get(host):
+                results[host] = ProbeFault(
+                    probe.ProbeFaultKind(fault["kind"]), fault["why"], fault.get("status")
+                )
+            elif host in answers:
+                results[host] = None
+            elif host in connected:
+                results[host] = ProbeFault(probe.ProbeFaultKind.NO_ANSWER, "it did not answer")
+        return results
+
     def silent(self, hosts: Sequence[str], longer_than: float | None = None) -> list[str]:
         silent = self.hub.silent(longer_than or self.silence_limit)
         return [host for host in hosts if host in silent] if silent else []
@@ -114,7 +155,7 @@ class AgentPool:
     def start_agents(self, hosts: Sequence[str], interrupted: Callable[[], bool]) -> list[str]:
         """Start agents where there are none, and return the hosts on which none would start."""
         connected = self.hub.nodes()
-        missing = [host for host in hosts if host not in connected and host not in self.unheard]
+        missing = [host for host in hosts if host not in connected and host not in self.without_heartbeat]
         while missing and not interrupted():
             self._launch_in_groups(missing)
             before, missing = len(missing), self._await(missing, interrupted)
@@ -147,8 +188,10 @@ class AgentPool:
         while clock.tick() < deadline and not interrupted():
             self.hub.news.clear()
             connected = self.hub.nodes()
-            self.unheard = self.unheard.union(os.listdir(self.folder / "unheard")).difference(connected)
-            waiting = [host for host in hosts if host not in connected and host not in self.unheard]
+            self.without_heartbeat = self.without_heartbeat.union(
+                os.listdir(self.folder / "unheard")
+            ).difference(connected)
+            waiting = [host for host in hosts if host not in connected and host not in self.without_heartbeat]
             if len(waiting) < len(hosts):
                 hosts, deadline = waiting, max(clock.now + patience, 3 * clock.now)
             launching = {host for group, processes in self._launches if not processes.ended for host in group}
