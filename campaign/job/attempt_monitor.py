@@ -18,7 +18,7 @@ from campaign.policy.watchdog import MAX_TIMEOUT_SECONDS
 from campaign.spec.changes import alters_result
 from campaign.supervisor.agent_pool import AgentPool
 from campaign.supervisor.attempt import Interruption
-from campaign.supervisor.watch import Progress
+from campaign.supervisor.watch import TrainingProgress
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class AttemptMonitor:
         )
         log.info(f"{host} is a straggler. {reason}")
 
-    def interruption(self, progress: Progress) -> Interruption | None:
+    def interruption(self, progress: TrainingProgress) -> Interruption | None:
         post = self._post
         found = post.reason_to_leave() or self._update()
         if found and found.kind == "superseded":
@@ -135,7 +135,7 @@ class AttemptMonitor:
             return Interruption("updated", "The source was updated.")
         return None
 
-    def _has_had_its_time(self, interruption: Interruption, progress: Progress) -> bool:
+    def _has_had_its_time(self, interruption: Interruption, progress: TrainingProgress) -> bool:
         assert self._asked
         _, asked_at, committed = self._asked
         now, stage = time.monotonic(), self._post.declared.stage
@@ -157,7 +157,7 @@ class AttemptMonitor:
         overdue = now - asked_at > (usual if stage.grace is None else stage.grace)
         return overdue and not self._is_finishing_a_save(now, progress)
 
-    def _is_finishing_a_save(self, now: float, progress: Progress) -> bool:
+    def _is_finishing_a_save(self, now: float, progress: TrainingProgress) -> bool:
         """No deadline presses, so one save that still grows may end. A command that trains on may not."""
         self._overdue = self._overdue or (now, progress.step, self._keeper.committed)
         since, step, committed = self._overdue
@@ -168,7 +168,7 @@ class AttemptMonitor:
             grew_at is not None and now - grew_at < STALLED_SAVE_SECONDS and now - since < MAX_TIMEOUT_SECONDS
         )
 
-    def write_pulse(self, progress: Progress, force: bool = False) -> None:
+    def write_pulse(self, progress: TrainingProgress, force: bool = False) -> None:
         """What `status` shows of a running attempt, and what tells other nodes that this one lives."""
         post, agents, now = self._post, self._agents, time.monotonic()
         if progress.step is not None and self._first_step is None:

@@ -24,7 +24,8 @@ from campaign.plan.inputs import InputUnusable, check_inputs, input_paths
 from campaign.plan.source_snapshot import link_newcomers
 from campaign.policy.recovery import Decision
 from campaign.supervisor.agent_pool import AgentPool
-from campaign.supervisor.attempt import AttemptRunner, AttemptSpec, Outcome
+from campaign.supervisor.attempt import AttemptSpec, Outcome
+from campaign.supervisor.attempt_runner import AttemptRunner
 from campaign.supervisor.launching import LauncherMissing
 from campaign.supervisor.node_preparer import NodePreparer
 
@@ -127,7 +128,7 @@ class RetryLoop:
         self.clean, self.has_launched = False, True
         try:
             outcome = AttemptRunner(
-                assignment, self._agents, post.log, oversight, self._preparer.take_remark
+                assignment, self._agents, post.log, oversight, self._preparer.take_cold_start
             ).run()
             self.clean, self._last_code = outcome.clean, outcome.exit_code
         finally:

@@ -78,7 +78,7 @@ class NodePreparer:
             if answer["not_unpacked"]:
                 self._say(f"The shared disk's copy is used{self._on(host)}", answer["not_unpacked"])
             if answer["refusal"]:
-                self.take_remark(host, {"cold": answer["refusal"], "lasting": True})
+                self.take_cold_start(host, {"cold": answer["refusal"], "lasting": True})
         if unanswered := [host for host in hosts if host not in answers and not interrupted()]:
             self._say(f"Nothing is kept ready{self._on(unanswered[0])}", "the node's agent does not answer")
         without = [host for host in hosts if host not in answers or answers[host]["not_unpacked"]]
@@ -126,7 +126,7 @@ class NodePreparer:
                 break
         return answers
 
-    def take_remark(self, host: str, remark: Message) -> None:
+    def take_cold_start(self, host: str, remark: Message) -> None:
         """A rank could not be forked. One that never can makes every restart a cold one."""
         if remark["lasting"]:
             self._given_up = self._key

@@ -17,7 +17,7 @@ FIRST_MEASURE_SECONDS = 30  # longer, so that work that comes in bursts is seen
 
 
 @dataclass
-class Progress:
+class TrainingProgress:
     step: int | None = None
     total: int | None = None
     loss: float | None = None
@@ -26,7 +26,7 @@ class Progress:
 
 class Watch:
     def __init__(self, agents: AgentPool, hosts: Sequence[str], mark: str, watchdog: Watchdog) -> None:
-        self.progress = Progress()
+        self.progress = TrainingProgress()
         self.watchdog = watchdog
         self._agents, self._hosts, self._mark = agents, hosts, mark
         self._readings: collections.deque[Reading] = collections.deque(maxlen=64)
