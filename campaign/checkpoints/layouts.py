@@ -1,34 +1,44 @@
-"""Recognising the checkpoints of common trainers, and telling whole ones from torn ones."""
+"""Finds the checkpoints in a folder, and tells whole ones from torn ones.
 
-import json
-import os
+There are two steps: `list_candidates` goes by names, and `judge` looks inside one candidate. `scan` does
+both. What a framework's checkpoints look like is in `campaign.frameworks`. An `OSError` other than
+"not found" propagates from every function here, since it says nothing about any checkpoint.
+"""
+
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from campaign.artifacts.checksums import COMPLETE
 from campaign.base.disk import write_text
-from campaign.checkpoints.series import main_series, series_of
+from campaign.checkpoints.series import TEMPORARY_NAME, main_series, series_of
+from campaign.frameworks import registry
+from campaign.frameworks.common import last_number
+from campaign.frameworks.files import entries_in, exists, is_folder, names_in, read_if_there
 
+log = logging.getLogger(__name__)
+
+AUTO = "auto"
+MARKER = "marker"
 _DEPTH = 4  # Lightning's default is lightning_logs/version_0/checkpoints/
-_NAMES = {
-    "marker": re.compile(r"step[-_]?(\d+)"),
-    "hf": re.compile(r"checkpoint-(\d+)"),
-    "megatron": re.compile(r"iter_(\d+)"),
-    "deepspeed": re.compile(r"global_step(\d+)"),
-    "lightning": re.compile(r"(?:.*[-_])?step=(\d+).*\.ckpt"),
-}
-_LAST_NUMBER = re.compile(r"(\d+)\D*$")
-_UNFINISHED = re.compile(r"^[._]|tmp|temp|partial|staging", re.IGNORECASE)
 _ALIAS = re.compile(r"(checkpoint[-_])?(last|latest)(-v\d+)?(\.ckpt|\.pth?)?")
-_POINTERS = {"megatron": "latest_checkpointed_iteration.txt", "deepspeed": "latest"}
-_HF_WEIGHTS = ("*.safetensors", "*model*.bin", "pytorch_model_fsdp*", "global_step*")
-_HF_STATE = ("optimizer*", "scheduler.pt", "rng_state*.pth")
+
+
+@dataclass(frozen=True, order=True)
+class CheckpointCandidate:
+    """Something that is named like a checkpoint, and has not been judged."""
+
+    step: int
+    path: Path
+    layouts: tuple[str, ...]  # those that it may have
 
 
 @dataclass(frozen=True)
 class FoundCheckpoint:
+    """A candidate that has been judged."""
+
     step: int
     path: Path
     layout: str
@@ -37,127 +47,149 @@ class FoundCheckpoint:
 
     @property
     def type(self) -> str:
-        return "hf-checkpoint" if self.layout == "hf" else "dcp-checkpoint"
+        return registry.find_layout(self.layout).artifact_type
 
 
-def scan(folder: Path, layout: str = "auto") -> list[FoundCheckpoint]:
-    """The main series of checkpoints under `folder`, oldest first. Reads names and small text files only."""
-    named = sorted(_walk(folder, _DEPTH))
-    relative = {path: path.relative_to(folder).as_posix() for _, path, _ in named}
-    marked = {series_of(relative[path]) for path in relative if (path / COMPLETE).exists()}
+def scan(folder: Path, layout: str = AUTO, known: Iterable[FoundCheckpoint] = ()) -> list[FoundCheckpoint]:
+    """The main series of checkpoints under `folder`, oldest first. Reads names and small text files only.
+
+    Those in `known` that are still there are returned as they are, and cost no call to the file system.
+    """
+    judged = {checkpoint.path: checkpoint for checkpoint in known}
+    candidates = list_candidates(folder, judged.values())
+    relative = {each.path: each.path.relative_to(folder).as_posix() for each in candidates}
+    marked = {
+        series_of(name)
+        for path, name in relative.items()
+        if (judged[path].layout == MARKER if path in judged else exists(path / COMPLETE))
+    }
     found: dict[str, FoundCheckpoint] = {}
     last_whole: dict[str, Path] = {}
-    for step, path, guess in named:
-        series = series_of(relative[path])
-        if layout != "auto":
-            kind = layout
-        elif series in marked and path.is_dir() and (guess == "marker" or (path / COMPLETE).exists()):
-            kind = "marker"
-        elif guess == "marker" and (path / ".metadata").exists() and not (path / "meta.json").exists():
-            kind = "torchtitan"  # ezpz writes meta.json, and vouches only by its marker
-        else:
-            kind = guess
-        try:
-            seal, flaw = _judge(kind, step, path, last_whole.get(series))
-        except FileNotFoundError:
-            continue  # the trainer's own clean-up
-        found[relative[path]] = FoundCheckpoint(step, path, kind, seal, flaw)
-        if not flaw:
-            last_whole[series] = path
+    for candidate in candidates:
+        series = series_of(relative[candidate.path])
+        checkpoint = judged.get(candidate.path) or judge(
+            candidate, layout, previous=last_whole.get(series), series_has_markers=series in marked
+        )
+        if checkpoint:
+            found[relative[candidate.path]] = checkpoint
+            if not checkpoint.flaw:
+                last_whole[series] = checkpoint.path
     chosen = main_series([(name, not checkpoint.flaw) for name, checkpoint in found.items()])
     return sorted((found[name] for name in chosen), key=lambda checkpoint: checkpoint.step)
 
 
-def _walk(folder: Path, depth: int) -> Iterator[tuple[int, Path, str]]:
+def list_candidates(folder: Path, known: Iterable[FoundCheckpoint] = ()) -> list[CheckpointCandidate]:
+    """All that is named like a checkpoint under `folder`, of any series, oldest first.
+
+    It lists no folder that is in `known`, or whose name says that it is a checkpoint.
+    """
+    return sorted(_walk(folder, _DEPTH, {checkpoint.path: checkpoint for checkpoint in known}))
+
+
+def _walk(folder: Path, depth: int, known: Mapping[Path, FoundCheckpoint]) -> Iterator[CheckpointCandidate]:
+    for entry in entries_in(folder):
+        path = Path(entry.path)
+        if path in known:
+            yield CheckpointCandidate(known[path].step, path, (known[path].layout,))
+        elif entry.name.startswith("."):
+            continue
+        elif candidate := _by_name(path):
+            fitting = tuple(name for name in candidate.layouts if registry.layouts()[name].single_file)
+            if is_folder(entry):
+                yield candidate
+            elif fitting:
+                yield CheckpointCandidate(candidate.step, path, fitting)
+        elif entry.is_dir(follow_symlinks=False) and not _is_save_in_progress(path):
+            yield from _look_inside(path, depth, known)
+
+
+def _by_name(path: Path) -> CheckpointCandidate | None:
+    steps = {
+        name: int(match[1])
+        for name, layout in registry.layouts().items()
+        if (match := re.fullmatch(layout.name_pattern, path.name)) and (match[1] or "").isdecimal()
+    }
+    return CheckpointCandidate(next(iter(steps.values())), path, tuple(steps)) if steps else None
+
+
+def _is_save_in_progress(path: Path) -> bool:
+    """Whether it has a checkpoint's name with a temporary part added, such as `tmp-checkpoint-500`."""
+    pieces = (piece.strip("-_.") for piece in TEMPORARY_NAME.split(path.name))
+    return any(_by_name(Path(piece)) for piece in pieces)
+
+
+def _look_inside(
+    folder: Path, depth: int, known: Mapping[Path, FoundCheckpoint]
+) -> Iterator[CheckpointCandidate]:
+    """A folder of any other name is a checkpoint with a name of the user's choice, or may hold some."""
     try:
-        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        names = names_in(folder)
+    except PermissionError as error:  # such as lost+found
+        log.debug(f"Not looking for checkpoints in {folder}: {error}")
         return
-    for entry in entries:
-        path, is_folder = Path(entry.path), entry.is_dir()
-        named = ((kind, pattern.fullmatch(entry.name)) for kind, pattern in _NAMES.items())
-        kind, match = next(((kind, match) for kind, match in named if match), ("marker", None))
-        if not match and is_folder and not _UNFINISHED.search(entry.name) and not entry.is_symlink():
-            if any(path.glob("*_model_states.pt")):  # DeepSpeed's tags are free-form
-                kind, match = "deepspeed", _LAST_NUMBER.search(entry.name)
-            elif (path / COMPLETE).exists():
-                match = _LAST_NUMBER.search(entry.name)
-            elif depth > 1:
-                yield from _walk(path, depth - 1)
-        if match and (is_folder or kind == "lightning"):
-            yield int(match[1]), path, kind
+    free = (name for name, layout in registry.layouts().items() if layout.free_names)
+    if fitting := tuple(name for name in free if registry.layouts()[name].recognises(names)):
+        step = last_number(folder.name)
+        if step is not None and not folder.name.startswith("_") and not TEMPORARY_NAME.search(folder.name):
+            yield CheckpointCandidate(step, folder, fitting)
+    elif depth > 1:
+        yield from _walk(folder, depth - 1, known)
 
 
-def _judge(layout: str, step: int, path: Path, before: Path | None) -> tuple[Path, str | None]:
-    if layout == "hf":
-        return path / "trainer_state.json", _hf_flaw(step, path, before)
-    if layout in _POINTERS:
-        return path, _pointed_flaw(layout, step, path, before)
-    if path.is_file():
-        return path, None
-    needed = {"marker": [COMPLETE], "torchtitan": [".metadata"], "lightning": [".metadata", "meta.pt"]}[
-        layout
-    ]
-    missing = next((name for name in needed if not (path / name).exists()), None)
-    return path / needed[-1], f"it has no {missing}" if missing else None
+def judge(
+    candidate: CheckpointCandidate,
+    layout: str = AUTO,
+    previous: Path | None = None,
+    series_has_markers: bool = False,
+) -> FoundCheckpoint | None:
+    """Whether one candidate is whole. None if it has gone, as trainers delete their old checkpoints.
 
-
-def _hf_flaw(step: int, path: Path, before: Path | None) -> str | None:
+    `previous` is the last whole checkpoint of its series.
+    """
+    step, path = candidate.step, candidate.path
     try:
-        if json.loads((path / "trainer_state.json").read_bytes())["global_step"] != step:
-            return "its trainer_state.json names another step"
-    except (OSError, ValueError, KeyError, TypeError):
-        return "its trainer_state.json is missing or cut short"
-    if not any(any(path.glob(pattern)) for pattern in _HF_WEIGHTS):
-        return "it has no weights"
-    # Trainer resumes without these and says nothing. `save_only_model` always leaves them out.
-    expected = [pattern for pattern in _HF_STATE if before and any(before.glob(pattern))]
-    if (path / "scheduler.pt").exists() and not any(path.glob("global_step*")):
-        expected.append("optimizer*")
-    missing = next((pattern for pattern in expected if not any(path.glob(pattern))), None)
-    return f"it has no {missing}" if missing else None
+        name = _guess_layout(candidate, series_has_markers) if layout == AUTO else layout
+        completeness = registry.find_layout(name).judge(path, step, previous)
+    except FileNotFoundError as error:
+        log.debug(f"{path} went while it was judged: {error}")
+        return None
+    if completeness.flaw and not exists(path):
+        return None
+    return FoundCheckpoint(step, path, name, completeness.seal, completeness.flaw)
 
 
-def _pointed_flaw(layout: str, step: int, path: Path, before: Path | None) -> str | None:
-    """The pointer is rewritten in place, so an empty one says nothing, and the files have to tell."""
-    pointer = path.with_name(_POINTERS[layout])
-    named = _LAST_NUMBER.search(pointer.read_text(errors="replace")) if pointer.is_file() else None
-    files = [file for file in path.rglob("*") if file.is_file()]
-    if named and int(named[1]) < step:
-        return f"{pointer.name} does not name it yet"
-    if not files:
-        return "it is empty"
-    if layout == "megatron" and any(file.suffix == ".distcp" for file in files):
-        return None if (path / "metadata.json").exists() else "it has no metadata.json"
-    if layout == "deepspeed":
-        if not any(file.name.endswith("model_states.pt") for file in files):
-            return "it has no model states"
-        ranks = {int(m[1]) for file in files if (m := re.search(r"zero_pp_rank_(\d+)_.*optim", file.name))}
-        if len(ranks) != max(ranks, default=-1) + 1:
-            return "a rank's optimizer states are missing"
-    if not named and before and len(files) < sum(file.is_file() for file in before.rglob("*")):
-        return f"it has fewer files than {before.name}"
-    return None
+def _guess_layout(candidate: CheckpointCandidate, series_has_markers: bool) -> str:
+    # A trainer that writes markers has not finished a checkpoint without one, whatever else is in it.
+    if (series_has_markers and MARKER in candidate.layouts) or exists(candidate.path / COMPLETE):
+        return MARKER
+    if len(candidate.layouts) > 1:
+        names = names_in(candidate.path)
+        for name in candidate.layouts:
+            if registry.layouts()[name].recognises(names):
+                return name
+    return candidate.layouts[0]
 
 
 def point_at(checkpoint: FoundCheckpoint) -> None:
     """Make a trainer that follows its own pointer resume from this checkpoint."""
-    if checkpoint.layout in _POINTERS:
-        text = str(checkpoint.step) if checkpoint.layout == "megatron" else checkpoint.path.name
-        pointer = checkpoint.path.with_name(_POINTERS[checkpoint.layout])
-        if not pointer.exists() or pointer.read_text(errors="replace").strip() != text:
+    layout = registry.find_layout(checkpoint.layout)
+    if layout.pointer_name:
+        pointer = checkpoint.path.with_name(layout.pointer_name)
+        text = layout.pointer_text(checkpoint.path, checkpoint.step)
+        if (read_if_there(pointer) or "").strip() != text:
             write_text(pointer, text)
+
+
+def point_at_nothing(removed: FoundCheckpoint) -> None:
+    """Delete the pointer beside a checkpoint that was the last one there."""
+    if name := registry.find_layout(removed.layout).pointer_name:
+        removed.path.with_name(name).unlink(missing_ok=True)
 
 
 def aliases(checkpoint: FoundCheckpoint) -> list[Path]:
     """Such as Lightning's `last.ckpt`: what lies beside it under a name that says "the newest"."""
     return sorted(
-        path
-        for path in checkpoint.path.parent.iterdir()
-        if _ALIAS.fullmatch(path.name) and (path.suffix or path.is_symlink() or path.is_dir())
+        Path(entry.path)
+        for entry in entries_in(checkpoint.path.parent)
+        if _ALIAS.fullmatch(entry.name) and ("." in entry.name or entry.is_symlink() or is_folder(entry))
     )
-
-
-def point_at_nothing(removed: FoundCheckpoint) -> None:
-    if removed.layout in _POINTERS:
-        removed.path.with_name(_POINTERS[removed.layout]).unlink(missing_ok=True)

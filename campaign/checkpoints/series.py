@@ -8,8 +8,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import PurePath
 
+# A name under which a trainer writes what it will rename. `temp0.7` is a sampling temperature.
+TEMPORARY_NAME = re.compile(
+    r"(?<![a-z])(?:tmp|temp(?![-_=]?\d[.p]\d)|temporary|partial|incomplete|staging)(?![a-z])|^tmp",
+    re.IGNORECASE,
+)
 _NUMBER = re.compile(r"\d+(\.\d+)?")
-_SIDELINE = re.compile(
+_COPY_WORD = re.compile(
     r"(?<![a-z])(best|export|sample|ema|eval|final|backup|archive|merged|converted|milestone)(s|ed)?(?![a-z])",
     re.IGNORECASE,
 )
@@ -26,7 +31,14 @@ def main_series(checkpoints: Sequence[tuple[str, bool]]) -> list[str]:
     for relative, _ in checkpoints:
         members[series_of(relative)].append(relative)
     proven = {series_of(relative) for relative, whole in checkpoints if whole} or set(members)
-    ranks = {name: (bool(_SIDELINE.search(name)), len(PurePath(name).parts)) for name in proven}
+    ranks = {name: _rank(name) for name in proven}
     best = min(ranks.values(), default=None)
     chosen = sorted((name for name in ranks if ranks[name] == best), key=lambda n: (-len(members[n]), n))
     return [relative for name in chosen for relative in members[name]]
+
+
+def _rank(series: str) -> tuple[int, int, int]:
+    """The lowest wins. Words are counted, so that one in a folder above every series changes nothing."""
+    parts = PurePath(series).parts
+    temporary = [part for part in parts[:-1] if TEMPORARY_NAME.fullmatch(part.strip("_"))]
+    return len(_COPY_WORD.findall(series)), len(temporary), len(parts)

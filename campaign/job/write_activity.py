@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
+from campaign.checkpoints.series import TEMPORARY_NAME
+
 LOOK_SECONDS = 1
 MOST_ENTRIES = 2000  # in one look, so that a huge folder does not load the file system
 
 _LOGS = re.compile(r"\.(log|out|err|txt|csv|jsonl)$|tfevents|^(logs?|wandb|tensorboard|tb)$")
-_UNFINISHED = re.compile(r"(?<![a-z])(te?mp|partial|incomplete|staging)(?![a-z])|^tmp", re.IGNORECASE)
 
 
 class WriteActivity:
@@ -41,7 +42,7 @@ class WriteActivity:
         if not self._known.items() <= before.items():
             self._grew_at = now
         new = self._known.keys() - self._inherited
-        self.unfinished = any(_UNFINISHED.search(os.path.basename(path)) for path in new)
+        self.unfinished = any(TEMPORARY_NAME.search(os.path.basename(path)) for path in new)
         return self._grew_at
 
     def _survey(self) -> dict[str, tuple[int, int]]:

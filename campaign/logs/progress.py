@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from campaign.logs.lines import Blocks, Sieve, readable
-from campaign.logs.steps import HINTS, NOT_FINITE_HINT, Parsed, Reading, parse
+from campaign.logs.steps import NOT_FINITE_HINT, Parsed, Reading, hints, parse
 
 __all__ = ["ProgressReader", "Reading"]
 
@@ -61,7 +61,7 @@ class ProgressReader:
     def __init__(self) -> None:
         self.announced: str | None = None
         self._blocks = Blocks()
-        self._steps = Sieve(HINTS)
+        self._steps = Sieve(hints())
         self._phases = Sieve(_PHASE_HINTS)
         self._not_finite = Sieve([NOT_FINITE_HINT])
         self._allowance = (0.0, float(LINES_AT_ONCE))  # when it was last topped up, and the lines left

@@ -5,7 +5,7 @@ from functools import cache
 
 from campaign.logs.findings import OUTLIVED_AFTER, quote
 from campaign.logs.lines import Sieve
-from campaign.logs.steps import HINTS, LOSS_HINT, parse
+from campaign.logs.steps import LOSS_HINT, hints, parse
 
 
 class RecentSteps:
@@ -52,4 +52,4 @@ class RecentSteps:
 
 @cache
 def _sieves() -> tuple[Sieve, Sieve]:
-    return Sieve(HINTS), Sieve([LOSS_HINT])
+    return Sieve(hints()), Sieve([LOSS_HINT])

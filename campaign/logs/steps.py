@@ -1,18 +1,21 @@
 """The step and the loss in one line of a trainer's output."""
 
+import functools
+import logging
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from campaign.frameworks import StepLine, registry
 from campaign.logs.lines import COLOUR
 
-# For a Sieve: every line that `parse` accepts matches one of these.
+log = logging.getLogger(__name__)
+
 _GAP = rf"""(?:[ \t"':=#\[]|{COLOUR})*"""
 LOSS_HINT = rf"(?:loss|Loss|LOSS){_GAP}(?:[-+.0-9]|nan|NaN|Nan|NAN|inf|Inf|INF|tensor)"
 NOT_FINITE_HINT = rf"(?:loss|Loss|LOSS){_GAP}(?:tensor\()?[-+]?(?:nan|NaN|Nan|NAN|inf|Inf|INF)"
 STEP_HINT = rf"(?:step|Step|STEP|iter|Iter|ITER|update)(?:s|ation|ATION)?{_GAP}[0-9]"
 BAR_HINT = r"%\|"
-HINTS = (LOSS_HINT, STEP_HINT, BAR_HINT)
 
 _COUNT = r"\d{1,3}(?:,\d{3}){1,3}(?!\d)|\d{1,12}"
 _NUMBER = r"([-+]?(?:(?:\d++\.?\d*+|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b))"
@@ -65,8 +68,41 @@ class Parsed(NamedTuple):
     untitled_bar: bool = False  # HF's training and evaluation bars look alike
 
 
+def hints() -> list[str]:
+    """Patterns for a Sieve: every line that `parse` accepts matches one of them."""
+    own = ("".join(rf"\x{ord(letter):02x}" for letter in line.hint) for line in _step_lines())
+    return [LOSS_HINT, STEP_HINT, BAR_HINT, *own]
+
+
+@functools.cache
+def _step_lines() -> tuple[StepLine, ...]:
+    return tuple(line for framework in registry.installed().values() for line in framework.step_lines)
+
+
+def _is_summary(line: str) -> bool:
+    return any(hint in line for each in registry.installed().values() for hint in each.summary_hints)
+
+
+def _in_framework_format(line: str) -> Reading | None:
+    for known in _step_lines():
+        if known.hint in line and (match := re.search(known.pattern, line)):
+            groups = {name: text for name, text in match.groupdict().items() if text}
+            try:
+                return Reading(
+                    _count(groups["step"]),
+                    float(groups["loss"]) if "loss" in groups else None,
+                    float(groups["grad_norm"]) if "grad_norm" in groups else None,
+                    _count(groups["total"]) if "total" in groups else None,
+                )
+            except (KeyError, ValueError) as error:
+                log.debug(f"The pattern {known.pattern!r} matched what is no number: {error!r}")
+    return None
+
+
 def parse(line: str) -> Parsed | None:
-    """What a line says about training, if anything."""
+    """What a line says about training, if anything. The frameworks' own formats are tried first."""
+    if reading := _in_framework_format(line):
+        return Parsed(reading)
     loss, other_loss = _loss(line)
     norm = _GRAD_NORM.search(line)
     grad_norm = float(norm[1]) if norm else None
@@ -77,7 +113,7 @@ def parse(line: str) -> Parsed | None:
         return Parsed(Reading(_count(counter["step"]), loss, grad_norm, total))
     if "%|" in line and (bar := _BAR.search(line)):
         return _from_bar(line, bar, loss, grad_norm)
-    if loss is None or "train_runtime" in line or _VALIDATION.search(line) or _NOT_TRAINING.search(line):
+    if loss is None or _is_summary(line) or _VALIDATION.search(line) or _NOT_TRAINING.search(line):
         return None
     return Parsed(Reading(None, loss, grad_norm))
 
@@ -134,7 +170,7 @@ def _from_bar(line: str, bar: re.Match[str], loss: float | None, grad_norm: floa
     labels = _LABELS.match(line)
     title = line[labels.end() if labels else 0 : bar.start()].strip()
     step, total = int(bar[1]), int(bar[2])
-    if not step or "train_runtime" in line or _VALIDATION.search(title) or _NOT_TRAINING.search(title):
+    if not step or _is_summary(line) or _VALIDATION.search(title) or _NOT_TRAINING.search(title):
         return None
     if loss is None and not any(unit in bar[3] for unit in ("it/s", "s/it", "step", "batch")):
         return None

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
 
+from campaign.frameworks import registry as frameworks
 from campaign.spec import values
 from campaign.spec.model import Model
 from campaign.spec.tree import Bare, is_blank, is_null
@@ -78,8 +79,16 @@ class OutputKeys(Written):
     name: Line | None = key("The name under which it is stored; by default the output's own")
 
 
-_LAYOUTS = ("auto", "marker", "hf", "torchtitan", "megatron", "deepspeed", "lightning")
 _LAYOUT_SYNONYMS = {"huggingface": "hf", "hf-trainer": "hf", "trl": "hf", "ezpz": "marker"}
+_LAYOUT_SCHEMA = {"type": "string", "examples": ["auto", *frameworks.BUILT_IN]}
+
+
+def _layout(value: Any) -> str:
+    """`auto`, or the name of an installed framework that has a checkpoint layout."""
+    name: str = values.one_of(("auto", *frameworks.names()), _LAYOUT_SYNONYMS)(value)
+    if name != "auto":
+        frameworks.find_layout(name)
+    return name
 
 
 def _keep(value: Any) -> int | None:
@@ -88,7 +97,7 @@ def _keep(value: Any) -> int | None:
 
 class CheckpointKeys(Written):
     path: Text | None = key("Where the trainer saves; by default inside the run directory")
-    layout: Annotated[str, choice(*_LAYOUTS, synonyms=_LAYOUT_SYNONYMS)] = key("Whose layout it is", "auto")
+    layout: Annotated[str, reading(_layout, _LAYOUT_SCHEMA)] = key("Whose layout it is", "auto")
     every: Interval = key("The advised time between saves, or auto", "auto")
     keep: Annotated[int | None, reading(_keep, {"type": ["integer", "string"], "minimum": 1})] = key(
         "How many of the newest to keep, or all"

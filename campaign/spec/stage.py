@@ -30,7 +30,7 @@ class Output(Model):
 
 class Checkpoints(Model):
     path: str | None = None  # absolute; by default inside the run directory
-    layout: Literal["auto", "marker", "hf", "torchtitan", "megatron", "deepspeed", "lightning"] = "auto"
+    layout: str = "auto"  # or a name in the entry point group campaign.frameworks
     every: float | Literal["auto"] = "auto"
     keep: int | None = None
     keep_every: int | None = None

@@ -1,10 +1,14 @@
 """Other trainers' folders, and the damage that shows without a checksum."""
 
+import errno
 import io
+import itertools
 import json
 import math
+import os
 import struct
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -120,3 +124,81 @@ def test_nan_is_found_and_a_masks_infinity_is_not(tmp_path, kind, code, cut, odd
     data = b"".join(struct.pack(f"<{code}", value)[cut:] for value in (1.5, -1.99, odd, 0.0))
     build(tmp_path, {"model.safetensors": safetensors(kind, data)})
     assert bool(find_nan(tmp_path)) == math.isnan(odd)
+
+
+PARENTS = ["attempt-1", "chat-template", "lr3e-4-temp0.7", "temp", "staging", "_runs", "partial", "final"]
+
+
+@pytest.mark.parametrize("parent", PARENTS)
+@pytest.mark.parametrize("files", SECOND_IS_TORN.values(), ids=SECOND_IS_TORN)
+def test_no_folder_is_overlooked_for_a_word_in_its_name(tmp_path, files, parent):
+    build(tmp_path / parent, {name.removeprefix("logs/version_"): text for name, text in files.items()})
+    assert [(found.step, found.flaw is None) for found in layouts.scan(tmp_path)] == [(9, True), (10, False)]
+
+
+@pytest.mark.parametrize("name", ["tmp-checkpoint-500", "step-5.tmp", "_step-5", "ckpt_5.partial"])
+def test_a_save_under_a_temporary_name_is_no_checkpoint(tmp_path, name):
+    build(tmp_path, named(f"{name}/.complete") | deepspeed("tmp-checkpoint-7/global_step7", 0))
+    assert layouts.scan(tmp_path) == []
+
+
+@pytest.mark.parametrize("other", ["best", "staging"])
+def test_a_word_above_every_series_does_not_make_a_copy_the_main_series(tmp_path, other):
+    build(tmp_path / "final-run", named("saves/step-9/.complete", f"{other}/step-11/.complete"))
+    assert [found.step for found in layouts.scan(tmp_path)] == [9]
+
+
+def intercept_calls(patch, before_call):
+    for module, name in ((os, "stat"), (os, "scandir"), (os, "listdir"), (io, "open")):
+        real = getattr(module, name)
+
+        def call(path, *args, real=real, **options):
+            before_call(path)
+            return real(path, *args, **options)
+
+        patch.setattr(module, name, call)
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.EBADF])
+@pytest.mark.parametrize("files", SECOND_IS_TORN.values(), ids=SECOND_IS_TORN)
+def test_an_error_in_any_call_propagates(tmp_path, files, code):
+    build(tmp_path, files)
+    expected = layouts.scan(tmp_path)
+    for failing in itertools.count():
+        calls = []
+
+        def fail_once(path, calls=calls, failing=failing):
+            calls.append(path)
+            if len(calls) == failing + 1:
+                raise OSError(code, os.strerror(code))
+
+        with pytest.MonkeyPatch.context() as patch:
+            intercept_calls(patch, fail_once)
+            try:
+                found = layouts.scan(tmp_path)
+                break
+            except OSError:
+                continue
+    assert found == expected
+    assert len(calls) == failing > 2  # the first scan to return is the one in which no call failed
+
+
+def test_a_folder_that_may_not_be_read_is_passed_over_unless_it_is_the_top_one(tmp_path, monkeypatch):
+    def refuse(path):
+        if str(path).endswith("lost+found"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+
+    build(tmp_path, named("step-9/.complete", "lost+found/a"))
+    intercept_calls(monkeypatch, refuse)
+    assert [found.step for found in layouts.scan(tmp_path)] == [9]
+    with pytest.raises(PermissionError):
+        layouts.scan(tmp_path / "lost+found")
+
+
+@pytest.mark.parametrize("files", SECOND_IS_TORN.values(), ids=SECOND_IS_TORN)
+def test_a_known_checkpoint_is_not_looked_at_again(tmp_path, monkeypatch, files):
+    build(tmp_path, files)
+    found, calls = layouts.scan(tmp_path), []
+    intercept_calls(monkeypatch, calls.append)
+    assert layouts.scan(tmp_path, known=found) == found
+    assert not [call for call in calls for each in found if Path(call).is_relative_to(each.path)]

@@ -1,0 +1,31 @@
+"""DeepSpeed."""
+
+import re
+from pathlib import Path
+
+from campaign.frameworks.common import PointerLayout
+from campaign.frameworks.protocol import Framework
+
+_OPTIMIZER_SHARD = re.compile(r"zero_pp_rank_(\d+)_.*optim")
+
+
+class DeepSpeedLayout(PointerLayout):
+    """`global_stepN/`, or any other tag, is whole once `latest` has reached it with every rank's file."""
+
+    name_pattern = r"global_step(\d+)"
+    free_names = True
+    pointer_name = "latest"
+
+    def recognises(self, names: frozenset[str]) -> bool:
+        return any(name.endswith("_model_states.pt") for name in names)
+
+    def missing(self, path: Path, files: list[Path]) -> str | None:
+        if not any(file.name.endswith("model_states.pt") for file in files):
+            return "it has no model states"
+        ranks = {int(match[1]) for file in files if (match := _OPTIMIZER_SHARD.search(file.name))}
+        if len(ranks) != max(ranks, default=-1) + 1:
+            return "a rank's optimizer states are missing"
+        return None
+
+
+FRAMEWORK = Framework(DeepSpeedLayout())

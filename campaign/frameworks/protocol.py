@@ -1,0 +1,63 @@
+"""The types with which a framework describes itself."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Completeness:
+    """Whether the trainer has finished writing a checkpoint."""
+
+    seal: Path  # what the trainer writes last; it changes when the checkpoint is written again
+    flaw: str | None = None  # why it is not whole, such as "it has no weights"
+
+
+class CheckpointLayout(ABC):
+    """How a framework names its checkpoints, and how to tell a whole one from a torn one.
+
+    A torn checkpoint is moved aside, so a method must let every `OSError` but "not found" propagate.
+    `Path.exists`, `is_file` and `glob` hide some: use `exists`, `names_in` and `files_under` instead.
+    """
+
+    name_pattern: str  # a regular expression for the whole name; its first group is the step
+    single_file = False  # a checkpoint may be a file, and not only a folder
+    free_names = False  # a folder that `recognises` accepts may have any name with the step as last number
+    artifact_type = "dcp-checkpoint"
+    pointer_name: str | None = None  # the file, beside the checkpoints, that tells the trainer which to load
+
+    def recognises(self, names: frozenset[str]) -> bool:
+        """Whether a folder with these entries is this framework's. Asked where its name does not tell."""
+        return False
+
+    @abstractmethod
+    def judge(self, path: Path, step: int, previous: Path | None) -> Completeness:
+        """Look at names and small text files only. `previous` is the last whole one of the same series."""
+
+    def pointer_text(self, path: Path, step: int) -> str:
+        """What the pointer file must hold for the trainer to load this checkpoint."""
+        return path.name
+
+
+@dataclass(frozen=True)
+class StepLine:
+    """A line that the framework prints for a training step."""
+
+    hint: str  # plain ASCII text in every such line; only lines that hold it are searched
+    pattern: str  # a regular expression with the group `step`, and any of `loss`, `grad_norm` and `total`
+
+    def __post_init__(self) -> None:
+        if not self.hint or not self.hint.isascii() or not self.hint.isprintable():
+            raise ValueError(f"a step line's hint must be printable ASCII text, not {self.hint!r}")
+        if "step" not in re.compile(self.pattern).groupindex:
+            raise ValueError(f"the pattern {self.pattern!r} has no group named step")
+
+
+@dataclass(frozen=True)
+class Framework:
+    """What an entry point of `campaign.frameworks` names. The entry point's name is the layout's name."""
+
+    layout: CheckpointLayout | None = None
+    step_lines: tuple[StepLine, ...] = ()  # tried before the general reader
+    summary_hints: tuple[str, ...] = ()  # text that marks a loss as the whole run's, and not one step's
