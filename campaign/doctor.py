@@ -1,7 +1,6 @@
 """Tries a site with a real chain of two jobs, and says which of its parts worked."""
 
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -19,9 +18,9 @@ from campaign.plan.apply import declare, propose_plan, require_startable
 from campaign.spec.load import load_plan
 from campaign.spec.requests import may_chain
 from campaign.spec.stage import Plan
+from campaign_providers.clients import scheduler_of_this_machine
 
 STAGE = "doctor"
-_SLURM_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf")
 
 # The first job saves and asks for more, until it is handed over. The second finishes.
 _PATIENT = """
@@ -38,14 +37,6 @@ pathlib.Path(os.environ["CAMPAIGN_OUTPUT_PROOF"]).touch()
 """
 
 
-def _site_here() -> str:
-    """A distribution's own Slurm clients are often installed where there is no Slurm."""
-    set_up = "SLURM_CONF" in os.environ or any(Path(f, "slurm.conf").exists() for f in _SLURM_FOLDERS)
-    if (sbatch := shutil.which("sbatch")) and (set_up or Path(sbatch).resolve().parent != Path("/usr/bin")):
-        return "slurm"
-    return "pbs" if shutil.which("qsub") else "local"
-
-
 def _plan(
     folder: Path,
     file: Path | None,
@@ -60,7 +51,9 @@ def _plan(
         "nodes": nodes,
         "walltime": "10m",
     }
-    chosen = str(Path(site).resolve()) if site and Path(site).is_file() else site or _site_here()
+    chosen = (
+        str(Path(site).resolve()) if site and Path(site).is_file() else site or scheduler_of_this_machine()
+    )
     own = folder / "doctor.yaml"
     own.write_text(
         json.dumps(

@@ -31,6 +31,7 @@ from campaign.cli import (
     status,
     stop,
 )
+from campaign_providers.registry import PluginError
 
 app = typer.Typer(
     help="Run a training campaign as chains of jobs that recover by themselves.",
@@ -88,6 +89,8 @@ def _run(arguments: list[str]) -> tuple[int, str | None]:
         return int(leaving.code or 0), None
     except CampaignError as error:
         return error.exit_code, str(error)
+    except PluginError as error:
+        return 1, str(error)
     except KeyboardInterrupt:
         return 130, None
     except BrokenPipeError:

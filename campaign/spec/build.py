@@ -80,8 +80,8 @@ def draft_stage(name: str, keys: Keys, site: Site, folder: Path, problems: Probl
         fields["checkpoints"].setdefault("keep", recipe.keep)
         if recipe.preload and fields.setdefault("restart", "warm") == "warm":
             fields["preload"] = tuple(dict.fromkeys((*recipe.preload, *written.preload)))
-        if fields["recipe"] == "grpo" and fields["guard"].get("kind", "auto") == "auto":
-            fields["guard"]["kind"] = "policy"
+        if recipe.guard_kind != "auto" and fields["guard"].get("kind", "auto") == "auto":
+            fields["guard"]["kind"] = recipe.guard_kind
         outputs = _recipe_outputs(recipe, validated, written, keys, problems)
     if written.preload:
         fields.setdefault("restart", "warm")
@@ -257,5 +257,8 @@ def _check_recipe_inputs(draft: Draft, recipe: Recipe, given: frozenset[str], pr
     for name in missing:
         kinds = " or ".join(recipe.inputs[name].types)
         problems.add(draft.keys.place, f"the recipe {draft.stage.recipe} needs the input {name} ({kinds})")
-    if not missing and (objection := recipe.objection(draft.arguments, given)):
-        problems.add(draft.keys.place, objection)
+    if missing:
+        return
+    for check in (recipe.check_inputs, recipe.objection):
+        if problem := check(draft.arguments, given):
+            problems.add(draft.keys.place, problem)

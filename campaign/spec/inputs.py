@@ -75,7 +75,9 @@ class Sources:
         makers = [pair for pair in self._artifacts.get(text.strip().lower(), ()) if pair[0] != reader.name]
         if name and not (mark and (on_disk or makers) and not _output_name(self.stages[name], tail)):
             return self._output(self.stages[name], tail if mark else None)
-        choices = [f"{stage}.{output}" for stage, output in makers] + [f"./{text}"] * on_disk
+        choices = [f"{stage}.{output}" for stage, output in makers]
+        if on_disk:
+            choices.append(f"./{text}")
         if len(choices) > 1:
             raise ValueError(f"{text} is ambiguous; write one of {listing(choices)}")
         if makers:
@@ -92,7 +94,7 @@ class Sources:
         like_reference = re.match(r"checkpoint-\d", text) or tail in self._outputs.values()
         if close == text:  # only the reader's own output has this name
             close = None
-        if close or like_reference or reader.site.scheduler == "local":
+        if close or like_reference or reader.site.is_local:
             others = [name for name in self._outputs if not name.startswith(f"{reader.name}.")]
             choices = f"; the outputs are {listing(others)}" if others else ""
             raise ValueError(
@@ -131,7 +133,7 @@ class Sources:
 
     def _path(self, text: str, reader: Stage) -> Input:
         path = os.path.abspath(self.folder / os.path.expanduser(text))
-        if reader.site.scheduler == "local" and not os.path.exists(path):
+        if reader.site.is_local and not os.path.exists(path):
             hint = "; variables are not expanded in paths" if "$" in text else ""
             if re.fullmatch(r"[\w-]+/[\w.-]+", text) and not (self.folder / text).parent.exists():
                 hint = f"; for a model on the hub, write hf://{text}"

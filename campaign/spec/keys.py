@@ -29,8 +29,11 @@ from campaign.spec.values import (
     Text,
     Whole,
     choice,
+    plugin_name,
     reading,
 )
+from campaign_providers.clients import SCHEDULERS
+from campaign_providers.launchers import LAUNCHERS
 
 BODIES = ("command", "function", "recipe")
 
@@ -290,7 +293,7 @@ class QueueKeys(Written):
     qos: Flag = key("Slurm: it is a QOS and not a partition", False)
 
 
-_LAUNCHERS = ("local", "srun", "mpiexec", "pals", "mpich", "openmpi")
+_SCHEDULER_SYNONYMS = {"pbspro": "pbs", "openpbs": "pbs"}
 
 
 class SiteKeys(Written):
@@ -299,10 +302,8 @@ class SiteKeys(Written):
 
     name: Line | None = key("A built-in site or a site file; in a site file, its own name")
     extends: Line | None = key("The built-in site or site file to start from")
-    scheduler: Annotated[
-        str, choice("local", "slurm", "pbs", synonyms={"pbspro": "pbs", "openpbs": "pbs"})
-    ] = key("The batch system", "local")
-    launcher: Annotated[str, choice(*_LAUNCHERS)] | None = key("What starts ranks")
+    scheduler: Annotated[str, plugin_name(SCHEDULERS, _SCHEDULER_SYNONYMS)] = key("The batch system", "local")
+    launcher: Annotated[str, plugin_name(LAUNCHERS)] | None = key("What starts ranks")
     launcher_args: list[Text] = key("Added when ranks are launched", [])
     cpu_bind: Line | None = key("The launcher's --cpu-bind")
     account: Line | None = key("The project to charge")

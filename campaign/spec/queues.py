@@ -8,8 +8,6 @@ from campaign.spec.problems import nearest, spelled
 from campaign.spec.site import Queue, Site
 from campaign.spec.stage import Stage
 
-_PBS_RESERVATION = re.compile(r"[RSM]\d+")
-
 
 def directive_value(site: Site, *options: str) -> str | None:
     """What the site's directives last give to one of `options`."""
@@ -71,11 +69,16 @@ def fitting_queues(stage: Stage) -> list[str]:
     return [name for name, queue in stage.site.queues.items() if takes(queue, nodes, stage.walltime)]
 
 
+def _is_reservation(site: Site, queue: str | None) -> bool:
+    pattern = site.scheduler_plugin.reservation_pattern
+    return bool(pattern and queue and re.fullmatch(pattern, queue))
+
+
 def choose_queue(stage: Stage) -> tuple[str | None, Queue]:
     """The queue that the stage names, or else the first that takes it, with its limits."""
     site = stage.site
     named = stage.queue or site.queue or directed_queue(site)
-    if not site.queues or (site.scheduler == "pbs" and _PBS_RESERVATION.fullmatch(named or "")):
+    if not site.queues or _is_reservation(site, named):
         return named, Queue()
     fitting = fitting_queues(stage)
     if named is None:
@@ -90,7 +93,7 @@ def choose_queue(stage: Stage) -> tuple[str | None, Queue]:
 def _refusal(stage: Stage, named: str | None, known: str | None, fitting: list[str]) -> str:
     site = stage.site
     total = stage.nodes + stage.spares
-    request = f"{total} node{'s' * (total != 1)}"
+    request = "1 node" if total == 1 else f"{total} nodes"
     request += f" ({stage.nodes} + {stage.spares} spare)" if stage.spares else ""
     request += f" for {format_duration(stage.walltime)}"
     if named and not known:

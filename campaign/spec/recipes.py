@@ -1,10 +1,9 @@
 """Finds recipes, and checks a stage's arguments against a recipe's schema."""
 
 import contextlib
-import functools
+import logging
 import types
 import typing
-from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -17,28 +16,22 @@ from campaign.spec.recipe import Recipe
 from campaign.spec.spelling import shapes
 from campaign.spec.stage import Stage
 from campaign.spec.tree import Bare, Keys, is_blank, is_null, to_python
+from campaign_providers.registry import PluginError, Registry
 
-GROUP = "campaign.recipes"
+log = logging.getLogger(__name__)
 
-
-@functools.cache
-def installed() -> dict[str, EntryPoint]:
-    return {point.name: point for point in entry_points(group=GROUP)}
+RECIPES = Registry("recipe", "campaign.recipes", Recipe)
 
 
 def find_recipe(typed: str) -> tuple[str, Recipe]:
     """A recipe, with its name as it is registered."""
-    name = spelled(typed, installed())
+    name = spelled(typed, RECIPES.names())
     if name is None:
-        raise BadInput(f"unknown recipe {typed}{advice(typed, sorted(installed()))}")
-    point = installed()[name]
+        raise BadInput(f"unknown recipe {typed}{advice(typed, RECIPES.names())}")
     try:
-        recipe = point.load()
-    except Exception as error:  # another package's code
-        raise BadInput(f"the recipe {name} does not load from {point.value}: {error}") from None
-    if not isinstance(recipe, Recipe):
-        raise BadInput(f"the entry point {point.value} is not a Recipe")
-    return name, recipe
+        return name, RECIPES.choose(name)
+    except PluginError as error:
+        raise BadInput(str(error)) from None
 
 
 def respell_arguments(given: Keys, schema: type[BaseModel], problems: Problems) -> Keys:
@@ -95,9 +88,9 @@ def last_step(stage: Stage) -> int | None:
     if stage.recipe is None:
         return None
     try:
-        steps: Any = getattr(
-            find_recipe(stage.recipe)[1].arguments.model_validate(stage.arguments), "steps", None
-        )
-    except (BadInput, ValidationError):  # a stored stage of another release
+        arguments = find_recipe(stage.recipe)[1].arguments.model_validate(stage.arguments)
+    except (BadInput, ValidationError) as error:  # a stored stage of another release
+        log.debug("Cannot tell the last step of %s: %s", stage.name, error)
         return None
+    steps = getattr(arguments, "steps", None)
     return steps if isinstance(steps, int) else None

@@ -28,9 +28,7 @@ def job_request(
     site = stage.site
     nodes = stage.nodes + stage.spares
     queue_name, queue = choose_queue(stage)
-    directives = list(site.directives)
-    if site.scheduler == "pbs" and site.filesystems and not any("filesystems=" in d for d in directives):
-        directives.insert(0, f"-l filesystems={':'.join(site.filesystems)}")
+    directives = list(site.scheduler_plugin.directives(site.directives, site.filesystems))
     if queue.qos and queue_name != directed_queue(site):
         directives.append(f"--qos={queue_name}")
     return JobRequest(
@@ -116,7 +114,7 @@ def _queue_warnings(stage: Stage) -> Iterator[str]:
         )
     if queue.max_jobs and stage.ahead >= queue.max_jobs:
         yield f"`ahead` is {stage.ahead}, but {name} allows a user only {queue.max_jobs} in all"
-    if site.scheduler != "local" and stage.walltime < 60:
+    if not site.is_local and stage.walltime < 60:
         yield f"the walltime is only {format_duration(stage.walltime)}; a bare number counts seconds"
     if stage.spares and not site.survive_node_loss:
         yield "survive_node_loss is off, so a node that dies ends the job in spite of its spares"

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from campaign.spec import recipes
 from campaign.spec.keys import CampaignKeys
-from campaign.spec.sites import builtin_sites
+from campaign.spec.recipe import Recipe
+from campaign.spec.recipes import RECIPES
+from campaign.spec.sites import site_names
 from campaign.spec.values import NAME_PATTERN
+from campaign_providers.clients import SCHEDULERS
+from campaign_providers.launchers import LAUNCHERS
 
 # What may stand in place of each mapping.
 _SHORTHANDS: dict[str, dict[str, Any]] = {
@@ -21,14 +24,19 @@ def json_schema() -> dict[str, Any]:
     definitions = schema["$defs"]
     shorthands = _SHORTHANDS | {
         "OutputKeys": {"enum": definitions["OutputKeys"]["properties"]["type"]["enum"]},
-        "SiteKeys": {"type": "string", "examples": list(builtin_sites())},
+        "SiteKeys": {"type": "string", "examples": site_names()},
     }
+    site = definitions["SiteKeys"]["properties"]
+    for key, registry in (("scheduler", SCHEDULERS), ("launcher", LAUNCHERS)):
+        notes = {note: site[key][note] for note in ("description", "default")}
+        site[key] = {**notes, "enum": registry.names()}
     for definition in (schema, *definitions.values()):
         definition.pop("required", None)
         definition["properties"] = {key: _loosen(rule) for key, rule in definition["properties"].items()}
     stage = definitions["StageKeys"]
-    stage["properties"]["recipe"]["examples"] = sorted(recipes.installed())
-    stage["allOf"] = [_recipe_rule(name, definitions) for name in sorted(recipes.installed())]
+    working = dict(sorted(RECIPES.working()))
+    stage["properties"]["recipe"]["examples"] = list(working)
+    stage["allOf"] = [_recipe_rule(name, recipe, definitions) for name, recipe in working.items()]
     for name, shorthand in shorthands.items():
         definitions[name] = {"anyOf": [definitions[name], shorthand]}
     schema["properties"]["stages"]["propertyNames"] = {"pattern": f"^{NAME_PATTERN}$"}
@@ -53,10 +61,8 @@ def _loosen(rule: dict[str, Any]) -> dict[str, Any]:
     return {**notes, "anyOf": [*options, {"type": "null"}]}
 
 
-def _recipe_rule(name: str, definitions: dict[str, Any]) -> dict[str, Any]:
-    arguments = recipes.find_recipe(name)[1].arguments.model_json_schema(
-        ref_template=f"#/$defs/{name}.{{model}}"
-    )
+def _recipe_rule(name: str, recipe: Recipe, definitions: dict[str, Any]) -> dict[str, Any]:
+    arguments = recipe.arguments.model_json_schema(ref_template=f"#/$defs/{name}.{{model}}")
     definitions.update({f"{name}.{model}": rule for model, rule in arguments.pop("$defs", {}).items()})
     arguments.pop("required", None)
     return {

@@ -2,9 +2,12 @@
 
 # ruff: noqa: RUF012  (pydantic copies mutable defaults)
 
-from typing import Any, Literal
+from typing import Any
 
 from campaign.spec.model import Model
+from campaign_providers.clients import SCHEDULERS
+from campaign_providers.launchers import LAUNCHERS, Launcher
+from campaign_providers.plugin import SchedulerPlugin
 
 
 class Tier(Model):
@@ -15,6 +18,8 @@ class Tier(Model):
 
 
 class Queue(Model):
+    """The jobs that a queue takes, and what they may do. None is no limit."""
+
     min_nodes: int = 1
     max_nodes: int | None = None
     min_walltime: float = 0
@@ -27,9 +32,11 @@ class Queue(Model):
 
 
 class Site(Model):
+    """This is a stored format, which running jobs of earlier releases read too."""
+
     name: str = "local"
-    scheduler: Literal["local", "slurm", "pbs"] = "local"
-    launcher: Literal["local", "srun", "mpiexec", "pals", "mpich", "openmpi"] = "local"
+    scheduler: str = "local"  # a plugin's name
+    launcher: str = "local"  # a plugin's name
     launcher_args: tuple[str, ...] = ()  # added when ranks are launched
     cpu_bind: str | None = None
     account: str | None = None
@@ -51,3 +58,16 @@ class Site(Model):
     node_mtbf: float | None = None  # a prior, in seconds
     survive_node_loss: bool = True  # whether a job that could go on without a node asks to
     defaults: dict[str, Any] = {}  # stage keys as a user writes them, under the campaign's own
+
+    @property
+    def scheduler_plugin(self) -> SchedulerPlugin:
+        return SCHEDULERS.load(self.scheduler)
+
+    @property
+    def launcher_plugin(self) -> Launcher:
+        return LAUNCHERS.load(self.launcher)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its jobs run on this machine."""
+        return self.scheduler_plugin.on_this_machine

@@ -15,6 +15,7 @@ from campaign.artifacts.types import TYPES, Artifact
 from campaign.base.durations import parse_duration
 from campaign.spec.problems import listing, nearest, spelled
 from campaign.spec.tree import Bare, is_blank, is_null
+from campaign_providers.registry import Registry
 
 NAME_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,99}"
 _LARGEST = 10**12
@@ -213,10 +214,12 @@ def reading(read: Callable[[Any], Any], schema: dict[str, Any]) -> Any:
             raise ValueError("has no value; give one, or write null for the default")
         return read(value)
 
-    return _Reader(read_written, schema)
+    return _ValidatorWithSchema(read_written, schema)
 
 
-class _Reader(PlainValidator):
+class _ValidatorWithSchema(PlainValidator):
+    """Converts a value with `read`, and appears in the JSON Schema as `schema`."""
+
     def __init__(self, read: Callable[[Any], Any], schema: dict[str, Any]) -> None:
         super().__init__(read)
         object.__setattr__(self, "schema", schema)
@@ -227,6 +230,22 @@ class _Reader(PlainValidator):
 
 def choice(*names: str, synonyms: Mapping[str, str] = {}) -> Any:
     return reading(one_of(names, synonyms), {"enum": list(names)})
+
+
+def plugin_name(registry: Registry[Any], synonyms: Mapping[str, str] = {}) -> Any:
+    """The annotation of a key that names an installed plugin, which has to load."""
+
+    def read(value: Any) -> str:
+        names = registry.names()
+        unclaimed = {synonym: name for synonym, name in synonyms.items() if synonym not in names}
+        try:
+            found = one_of(names, unclaimed)(value)
+        except ValueError as error:
+            raise ValueError(f"{error} (any other {registry.noun} needs its plugin installed)") from None
+        registry.choose(found)
+        return found
+
+    return reading(read, {"type": "string"})  # `json_schema` lists the names
 
 
 def _without_nulls(value: Any) -> Any:

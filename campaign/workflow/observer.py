@@ -104,9 +104,7 @@ class Observer:
     def _watch_queue(self) -> None:
         last = time.monotonic()
         while not self._leaving.wait(1):
-            is_local = all(
-                declared.stage.site.scheduler == "local" for declared in self.state.declared.values()
-            )
+            is_local = all(declared.stage.site.is_local for declared in self.state.declared.values())
             if self._pending and time.monotonic() - last > (
                 LOCAL_QUEUE_SECONDS if is_local else QUEUE_SECONDS
             ):

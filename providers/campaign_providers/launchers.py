@@ -1,6 +1,7 @@
 """Command lines that start ranks on chosen hosts, in blocks and in host order."""
 
 import functools
+import logging
 import os
 import re
 import shlex
@@ -9,15 +10,20 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+
+from campaign_providers.registry import Registry
 
 __all__ = ["Launch", "Launcher", "LauncherName", "Placement", "launcher"]
 
-LauncherName = Literal["local", "srun", "mpiexec", "pals", "mpich", "openmpi"]
+log = logging.getLogger(__name__)
+
+LauncherName = str  # a name in LAUNCHERS
 
 
 @dataclass(frozen=True)
 class Placement:
+    """Where ranks go: `per_node` of them on each host, numbered in blocks in the order of `hosts`."""
+
     hosts: tuple[str, ...]  # the scheduler's spelling, in allocation order
     per_node: int
     hostfile: Path  # the same hosts, one a line
@@ -32,27 +38,40 @@ class Placement:
 
 @dataclass(frozen=True)
 class Launch:
+    """One process to start on the job's first node."""
+
     argv: tuple[str, ...]
     env: dict[str, str]  # the complete environment
 
 
 @dataclass(frozen=True)
 class Launcher:
+    """How ranks are started. An entry point in `campaign.launchers` names one of these."""
+
     rank_variables: tuple[str, ...]  # the first that is set holds the global rank
-    _build: Callable[[Placement, tuple[str, ...], dict[str, str]], list[Launch]]
+    build: Callable[[Placement, tuple[str, ...], dict[str, str]], list[Launch]]  # from argv and environment
+    virtual_nodes: bool = False  # every rank runs on this machine, whatever its host is called
+    may_use_mpi: bool = True  # its ranks may be MPI's, so they are forked only with `mpi: false`
+    scheduler: str | None = None  # the only one that it works under
 
     def launches(self, placement: Placement, argv: Sequence[str], env: Mapping[str, str]) -> list[Launch]:
         """The processes to start, with stdin on /dev/null: one, or one for each rank of `local`."""
         if placement.ranks < 1:
             raise ValueError("a launch needs at least one host and one rank on it")
         fresh = {name: value for name, value in env.items() if name not in self.rank_variables}
-        return self._build(placement, tuple(argv), {"PYTHONUNBUFFERED": "1"} | fresh)
+        return self.build(placement, tuple(argv), {"PYTHONUNBUFFERED": "1"} | fresh)
+
+
+LAUNCHERS = Registry(
+    "launcher",
+    "campaign.launchers",
+    Launcher,
+    {name: f"{__name__}:{name.upper()}" for name in ("local", "srun", "mpiexec", "pals", "mpich", "openmpi")},
+)
 
 
 def launcher(name: LauncherName) -> Launcher:
-    if name not in _LAUNCHERS:
-        raise ValueError(f"unknown launcher {name!r}; choose one of {', '.join(_LAUNCHERS)}")
-    return _LAUNCHERS[name]
+    return LAUNCHERS.load(name)
 
 
 _LOCAL_RANK = "CAMPAIGN_LAUNCH_RANK"
@@ -133,7 +152,7 @@ def _openmpi(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -
 def _mpiexec(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
     program, flavour = _find_mpiexec(env.get("PATH"))
     if flavour:
-        return _LAUNCHERS[flavour]._build(placement, argv, env)
+        return launcher(flavour).build(placement, argv, env)
     command = [program, *_layout(placement, "-ppn")]
     if placement.cpu_bind and not placement.helper:
         command += ["--cpu-bind", placement.cpu_bind]
@@ -192,7 +211,8 @@ def _version(program: str) -> str:
         reply = subprocess.run(
             [program, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=30
         )
-    except (OSError, subprocess.TimeoutExpired):
+    except (OSError, subprocess.TimeoutExpired) as error:
+        log.debug("Cannot ask %s for its version: %s", program, error)
         return ""
     return (reply.stdout + reply.stderr).decode(errors="replace")
 
@@ -205,11 +225,9 @@ def _flavour(*clues: str) -> LauncherName | None:
     return None
 
 
-_LAUNCHERS: dict[LauncherName, Launcher] = {
-    "local": Launcher((_LOCAL_RANK,), _local),
-    "srun": Launcher(("SLURM_PROCID",), _srun),
-    "mpiexec": Launcher(("PALS_RANKID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK"), _mpiexec),
-    "pals": Launcher(("PALS_RANKID", "PMIX_RANK", "PMI_RANK"), _pals),
-    "mpich": Launcher(("PMI_RANK", "PMI_ID"), _mpich),
-    "openmpi": Launcher(("OMPI_COMM_WORLD_RANK", "PMIX_RANK"), _openmpi),
-}
+LOCAL = Launcher((_LOCAL_RANK,), _local, virtual_nodes=True, may_use_mpi=False)
+SRUN = Launcher(("SLURM_PROCID",), _srun, may_use_mpi=False, scheduler="slurm")
+MPIEXEC = Launcher(("PALS_RANKID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK"), _mpiexec)
+PALS = Launcher(("PALS_RANKID", "PMIX_RANK", "PMI_RANK"), _pals)
+MPICH = Launcher(("PMI_RANK", "PMI_ID"), _mpich)
+OPENMPI = Launcher(("OMPI_COMM_WORLD_RANK", "PMIX_RANK"), _openmpi)

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from campaign.plugins import Recipe, RecipeInput
 from campaign.spec.model import Model
-from campaign.spec.recipe import Recipe, RecipeInput
 
 _FUNCTION = r"^[^\W\d][\w.]*:[^\W\d][\w.]*$"
 _PROBE_LOSS = "Refuse a checkpoint whose loss on the first batch has risen by half since the previous one."
@@ -138,7 +138,7 @@ PRETRAIN = Recipe(
     _TRAINING_INPUTS,
     _HF,
     _export_name,
-    objection=_one_source_of_model,
+    check_inputs=_one_source_of_model,
     keep=_KEEP,
     preload=_PRELOAD,
 )
@@ -146,7 +146,14 @@ SFT = Recipe(
     "campaign_recipes.sft:run", FineTune, _TRAINING_INPUTS, _HF, _export_name, keep=_KEEP, preload=_PRELOAD
 )
 GRPO = Recipe(
-    "campaign_recipes.grpo:run", Reinforce, _TRAINING_INPUTS, _HF, _export_name, keep=_KEEP, preload=_PRELOAD
+    "campaign_recipes.grpo:run",
+    Reinforce,
+    _TRAINING_INPUTS,
+    _HF,
+    _export_name,
+    keep=_KEEP,
+    preload=_PRELOAD,
+    guard_kind="policy",
 )
 EVALUATE = Recipe(
     "campaign_recipes.evaluate:run",

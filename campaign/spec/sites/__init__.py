@@ -14,9 +14,11 @@ from campaign.spec.problems import Problems, listing, nearest, spelled
 from campaign.spec.site import Site
 from campaign.spec.spelling import respell
 from campaign.spec.tree import Items, Keys, from_python, is_null, locate, merge, to_python
+from campaign_providers.clients import SCHEDULERS
+from campaign_providers.launchers import LAUNCHERS
+from campaign_providers.registry import PluginError
 
 _HERE = Path(__file__).parent
-_LAUNCHERS = {"local": "local", "slurm": "srun", "pbs": "mpiexec"}
 _MOST_EXTENDS = 10
 _EXPECTED = "a site file needs `scheduler:` or `extends:`"
 
@@ -24,6 +26,11 @@ _EXPECTED = "a site file needs `scheduler:` or `extends:`"
 @functools.cache
 def builtin_sites() -> tuple[str, ...]:
     return tuple(sorted(file.stem for file in _HERE.glob("*.yaml")))
+
+
+def site_names() -> list[str]:
+    """What `site:` takes besides a file. A scheduler's name stands for any cluster that runs it."""
+    return sorted({*builtin_sites(), *SCHEDULERS.names()})
 
 
 def resolve_site(value: str | os.PathLike[str] | Mapping[str, Any], folder: Path) -> Site:
@@ -47,9 +54,10 @@ def build_site(keys: Keys, folder: Path, problems: Problems) -> Site | None:
     written = problems.validate(SiteKeys, keys)
     if written is None or problems.count > before:
         return None
-    launcher = written.launcher or _LAUNCHERS[written.scheduler]
-    if launcher == "srun" and written.scheduler != "slurm":
-        problems.add(locate(keys, ["launcher"]), "srun needs `scheduler: slurm`")
+    scheduler = SCHEDULERS.load(written.scheduler)
+    launcher = written.launcher or scheduler.launcher
+    _check_launcher(launcher, written.scheduler, locate(keys, ["launcher"]), problems)
+    markers = "|".join(map(re.escape, filter(None, ("#SBATCH", "#PBS", scheduler.directive_marker))))
     for unwanted in (*BODIES, "with", "inputs", "outputs", "after"):
         if unwanted in keys.section("defaults"):
             problems.add(locate(keys, ["defaults", unwanted]), "belongs in the campaign file, not in a site")
@@ -57,7 +65,7 @@ def build_site(keys: Keys, folder: Path, problems: Problems) -> Site | None:
     fields.update(
         name=written.name or written.scheduler,
         launcher=launcher,
-        directives=[re.sub(r"^#(SBATCH|PBS)\s+", "", directive) for directive in written.directives],
+        directives=[re.sub(rf"^({markers})\s+", "", directive) for directive in written.directives],
         queues={name: _queue(dict(queue)) for name, queue in written.queues.items()},
         defaults=to_python(keys.section("defaults"), as_text=True),
     )
@@ -66,6 +74,16 @@ def build_site(keys: Keys, folder: Path, problems: Problems) -> Site | None:
         if not directive.startswith("-"):
             problems.add(locate(keys, ["directives", index]), "expected an option, such as `-C gpu`")
     return site if problems.count == before else None
+
+
+def _check_launcher(name: str, scheduler: str, place: str, problems: Problems) -> None:
+    try:
+        needed = LAUNCHERS.choose(name).scheduler
+    except PluginError as error:
+        problems.add(place, str(error))
+        return
+    if needed not in (None, scheduler):
+        problems.add(place, f"{name} needs `scheduler: {needed}`")
 
 
 def _queue(limits: dict[str, Any]) -> dict[str, Any]:
@@ -89,6 +107,11 @@ def _flatten(keys: Keys, folder: Path, problems: Problems, depth: int) -> Keys:
         return keys  # it describes a machine of its own
     file = _HERE / f"{builtin}.yaml" if builtin else folder / os.path.expanduser(target)
     if not os.path.isfile(file):
+        if scheduler := spelled(target, SCHEDULERS.names()):
+            base = Keys(place)
+            base.put("name", scheduler, place)
+            base.put("scheduler", scheduler, place)
+            return _extend(base, keys.without(pointer))
         problems.add(place, _no_such_site(target, file, in_file=pointer == "name" and depth > 0))
     elif depth >= _MOST_EXTENDS:
         problems.add(place, "site files extend one another in a cycle")
@@ -132,9 +155,9 @@ def _no_such_site(target: str, file: Path, *, in_file: bool) -> str:
         return _EXPECTED
     if _is_file_name(target):
         return f"the site file {file} does not exist"
-    close = nearest(target, builtin_sites())
+    close = nearest(target, site_names())
     return (
         f"unknown site {target}; "
         + (f"did you mean {close}? Otherwise " if close else "")
-        + f"choose from {listing(builtin_sites())}, or give a site file's path"
+        + f"choose from {listing(site_names())}, or give a site file's path"
     )
