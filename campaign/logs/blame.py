@@ -7,12 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
+from campaign.base.diagnosis import IDLE_WATCHDOG
 from campaign.logs.findings import Finding
-from campaign.logs.kinds import PEER_ERRORS, Kind
+from campaign.logs.kinds import ABORT_MESSAGES, PEER_ERRORS, Kind
 from campaign.logs.origin import HostMap, Origin
 
 SIGABRT, SIGKILL, SIGSEGV, SIGTERM = -6, -9, -11, -15
-_SENT_BY_LAUNCHER = (SIGTERM, -1, -2, -13)
+# Exit codes, as Python and as a shell report them.
+ABORTED = (SIGABRT, 128 - SIGABRT)
+KILLED = (SIGKILL, SIGTERM, 128 - SIGKILL, 128 - SIGTERM, IDLE_WATCHDOG)
+_SENT_BY_LAUNCHER = (SIGTERM, -1, -2, -13)  # and SIGHUP, SIGINT, SIGPIPE
 
 
 class FailureEvidence:
@@ -104,6 +108,22 @@ class FailureEvidence:
         if earlier - reacting - {self.reporter(death)}:
             return None
         return death
+
+    def abort_messages(self, hosts: set[str]) -> list[Finding]:
+        """What a program on these hosts, or on an unknown one, said of an abort of its own.
+
+        A process that had already lost a peer is left out, since it aborts because of that.
+        """
+        reacting = set()
+        messages = []
+        for each in self.of(*ABORT_MESSAGES, *PEER_ERRORS, Kind.LIBRARY):
+            host = self.reporter(each)
+            process = (host, self.host_map.rank_of(each.origin))
+            if each.kind not in ABORT_MESSAGES:
+                reacting.add(process)
+            elif process not in reacting and (host is None or host in hosts or not hosts):
+                messages.append(each)
+        return sorted(messages, key=lambda each: each.kind is not Kind.ABORT)
 
     def common_endpoint(self) -> set[str]:
         """The one host that is an end of every failed route, when there are several routes."""

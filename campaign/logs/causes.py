@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from campaign.base.diagnosis import IDLE_WATCHDOG, NOT_FINISHED, Cause, Diagnosis, Scope
+from campaign.logs.aborts import own_abort
 from campaign.logs.blame import SIGKILL, SIGTERM, FailureEvidence
 from campaign.logs.collector import FindingCollector
 from campaign.logs.findings import Finding
 from campaign.logs.host_faults import detached_host, host_fault, lone_signal_exit, network_failure
-from campaign.logs.kinds import OUT_OF_SPACE, PEER_ERRORS, SCHEDULER_NOTICES, Kind
+from campaign.logs.kinds import CRASHES, OUT_OF_SPACE, PEER_ERRORS, SCHEDULER_NOTICES, Kind
+from campaign.logs.samples import without_sample_text
 from campaign.logs.summaries import BLAMELESS_CAUSES, make_diagnosis, without_blame
 
 _WARNINGS: dict[Scope, tuple[Kind, ...]] = {
@@ -19,6 +21,8 @@ _WARNINGS: dict[Scope, tuple[Kind, ...]] = {
 
 def find_cause(log: FindingCollector, findings: Sequence[Finding], exit_code: int | None) -> Diagnosis:
     """Why the log ends as it does, given the command's exit code if that is known."""
+
+    findings = without_sample_text(findings, exit_code)
 
     def evidence_of(chosen: Iterable[Finding]) -> FailureEvidence:
         return FailureEvidence(_before_the_scheduler(list(chosen)), log.host_map, log.findings.incomplete)
@@ -58,11 +62,11 @@ def _failed(evidence: FailureEvidence, exit_code: int | None) -> bool:
     errors = [
         each
         for each in evidence.findings
-        if each.position > finish and not each.tentative and each.kind is not Kind.TEARDOWN
+        if each.position > finish and not each.tentative and each.kind not in (Kind.TEARDOWN, Kind.ABORT_HINT)
     ]
     if finish:  # ranks that leave one by one lose each other
         return any(each.fatal and each.kind not in (*PEER_ERRORS, Kind.EXIT) for each in errors)
-    certain = (Kind.DEVICE, Kind.SOFTWARE, Kind.CRASH, Kind.TIMEOUT, Kind.FAULT, Kind.DIVERGED, *OUT_OF_SPACE)
+    certain = (Kind.DEVICE, Kind.SOFTWARE, *CRASHES, Kind.TIMEOUT, Kind.FAULT, Kind.DIVERGED, *OUT_OF_SPACE)
     return any(
         each.fatal or each.kind in certain or each.rule.custom or exit_code is None
         for each in errors
@@ -78,6 +82,7 @@ def _explain(evidence: FailureEvidence, log: FindingCollector, exit_code: int | 
         or without_blame(evidence.of(Kind.DIVERGED) or evidence.of(*OUT_OF_SPACE))
         or detached_host(evidence)
         or _own_error(evidence, log)
+        or own_abort(evidence, exit_code)
         or lone_signal_exit(evidence, exit_code)
         or _shell_error(evidence, exit_code)
         or _scheduler(evidence)
@@ -191,6 +196,6 @@ def _unexplained(evidence: FailureEvidence, log: FindingCollector, exit_code: in
     signalled = not crashes and (exit_code in (SIGTERM, 128 - SIGTERM) or bool(evidence.of(Kind.TEARDOWN)))
     scope_of_ending: Scope = "scheduler" if signalled else "software"
     summary = "The run was ended from outside" if signalled else "The run failed with no known error"
-    if cited := crashes or evidence.of(Kind.EXIT, Kind.TEARDOWN, Kind.CRASH, tentative=True):
+    if cited := crashes or evidence.of(Kind.EXIT, Kind.TEARDOWN, *CRASHES, tentative=True):
         return make_diagnosis(scope_of_ending, Cause.UNEXPLAINED, summary, cited)
     return Diagnosis(scope_of_ending, Cause.UNEXPLAINED, f"{summary} (exit code {exit_code}).")

@@ -4,15 +4,18 @@ The context is what the same process printed before: a traceback, a launcher's s
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from campaign.logs.exits import REPORT_LINES, LauncherReport
 from campaign.logs.findings import Finding, Findings, quote
 from campaign.logs.floods import FloodSampler
-from campaign.logs.kinds import Kind
+from campaign.logs.kinds import ABORT_MESSAGES, ACTIVITY, Kind
 from campaign.logs.labels import refine_origin, split_labels, subject_of
 from campaign.logs.lines import readable
 from campaign.logs.origin import NOWHERE, HostMap, Origin, expand, numbers
+from campaign.logs.quotes import is_quoted
 from campaign.logs.recent_steps import RecentSteps
+from campaign.logs.samples import SampleTracker
 from campaign.logs.table import Rule, SignatureTable
 
 _WARNING = re.compile(r"\b(?:WARN(?:ING)?|[wW]arning|INFO|DEBUG)\b|Warning\b|^\[?W\d{0,4}[ \]]|\]\[[WID]\]")
@@ -26,21 +29,20 @@ _RAISED = re.compile(
 _ANY_EXCEPTION = Rule(
     Kind.EXCEPTION, r"(?:\w+\.)+[A-Z]\w+(?:: |$)|(?:[A-Z][a-z]+){2,}(?:: |$)|Exception\b", ()
 )
-_RELAYED = re.compile(r"\(RANK (\d{1,7})\)")
+_NESTED = re.compile(
+    r"[\s|]*(?:[\w.]{1,120}(?:Error|Exception): |Traceback )"
+)  # indented, but not source code
+_WHAT = re.compile(r"\s*what\(\): ")
+_BARE = re.compile(r"[\w.]{1,120}Error: ")
 _TRACEBACK_LINES = 500
 _SOURCE_CODE = re.compile(r"\s+(?:raise|except|assert|if|return|print|logger|warnings)\b[ (.]|\s*\++ \w")
-_SIGNALS = {
-    "Killed": 9,
-    "Aborted": 6,
-    "Terminated": 15,
-    "Segmentation fault": 11,
-    "Bus error": 7,
-    "Illegal instruction": 4,
-}
-_SIGNALS |= {"SIGKILL": 9, "SIGABRT": 6, "SIGTERM": 15, "SIGSEGV": 11, "SIGBUS": 7, "SIGILL": 4}
 # These libraries report their fatal errors at the level of a warning.
-_FATAL_WARNING = re.compile(r"[NR]CCL WARN|kernel:|NVRM")
+_FATAL_WARNING = re.compile(r"[NR]CCL WARN|kernel:|NVRM|\sWARNING worker\.py:\d+ -- ")
+# A warning about a device that comes from its driver or runtime. Any other may be advice or history.
+_RUNTIME_WARNING = re.compile(r"\.(?:cc|cpp|cu|h|hpp):\d+\]|(?:CUDA|HIP) (?:warning|initialization):")
 _SECONDARY = (Kind.LOST, Kind.TIMEOUT, Kind.ROUTE, Kind.TEARDOWN)
+# A victim's messages blame no host that a sample could know, and come in floods.
+_NEVER_DOUBTED = (*ACTIVITY, *_SECONDARY)
 _OWN_FAULTS = (Kind.DEVICE, Kind.UNUSABLE, Kind.FAULT, Kind.DETACHED)
 _MAX_STREAMS = 20_000
 _MAX_NAMED = 64
@@ -51,14 +53,13 @@ class _Stream:
     """What the process behind one label has been printing. Lines of many processes are interleaved."""
 
     traceback: Origin | None = None  # of a traceback that has not reached its exception yet
-    relayed_rank: int | None = None  # DCP prints the tracebacks of other ranks
+    relayed: tuple[Origin, ...] = ()  # whose traceback it is; DCP and Ray print those of other processes
     ignored: bool = False  # the next exception does not end the process
     background: bool = False  # the next exception ends only a thread
     chained: bool = False  # the next exception follows from `raised`
     raised: Finding | None = None  # the last exception
-    in_summary: bool = False  # a launcher is describing the first process that failed
-    summary_host: str | None = None
-    dead_next: Finding | None = None  # says that the host on a later line is down
+    abort: Finding | None = None  # an abort message that C++'s `what():` may still explain
+    report: LauncherReport = field(default_factory=LauncherReport)
 
 
 class FindingCollector:
@@ -67,7 +68,8 @@ class FindingCollector:
     def __init__(self, table: SignatureTable, host_map: HostMap) -> None:
         self.host_map = host_map
         self.findings = Findings()
-        self.recent_steps = RecentSteps()
+        self._samples = SampleTracker(host_map)
+        self.recent_steps = RecentSteps(self._samples, host_map)
         self.transfer: Finding | None = None  # a load or a save that has not ended
         self.training = False  # there were steps, and no load since
         self._table = table
@@ -81,13 +83,14 @@ class FindingCollector:
         done, whole = 0, block
         if not self._lines_to_follow:
             block = self._sampler.sample(whole, self._table, self.host_map)
+        self._samples.begin(block, self.findings.now)
         for start, end in self._table.sieve.spans(block):
             self._sampler.allowance -= 1
             done = self._follow_tracebacks(block, done, start)
-            self._read_steps(block[done : end + 1])
-            self._read_line(readable(block[start:end]))
+            self._read_steps(block, done, end + 1)
+            self._read_line(readable(block[start:end]), start)
             done = end + 1
-        self._read_steps(block[self._follow_tracebacks(block, done, len(block)) :])
+        self._read_steps(block, self._follow_tracebacks(block, done, len(block)), len(block))
         if block is not whole:
             self.findings.mark_incomplete()
 
@@ -96,32 +99,52 @@ class FindingCollector:
         while self._lines_to_follow and start < stop:
             end = block.index("\n", start) + 1
             self._lines_to_follow -= 1
-            self._read_steps(block[start:end])
+            self._read_steps(block, start, end)
             line = readable(block[start : end - 1])
             label, body = split_labels(line, self.host_map)
             stream = self._streams.get(label)
             if stream and stream.traceback and _ANY_EXCEPTION.regex.match(body):
                 finding = Finding(Kind.EXCEPTION, _ANY_EXCEPTION, quote(line), quote(body), label)
+                finding.in_sample = self._samples.covers(start, label, body)
                 self._add_error(finding, stream, body, 0)
             start = end
         return start
 
-    def _read_steps(self, block: str) -> None:
-        for _ in range(self.recent_steps.read(block)):
+    def _read_steps(self, block: str, start: int, end: int) -> None:
+        for _ in range(self.recent_steps.read(block[start:end], start)):
             self.findings.step()
             self.transfer, self.training, self._in_worker = None, True, False
             self._streams.clear()
             self._lines_to_follow = 0
 
-    def _read_line(self, line: str) -> None:
+    def _match(self, line: str, body: str, stream: _Stream) -> tuple[Rule, re.Match[str], int] | None:
+        """The signature that a line's own words match, and where in the body. Quoted text does not count."""
+        words = body
+        while (found := self._table.match(line, words)) and found[0].kind is not Kind.HARMLESS:
+            rule, match = found
+            start = max(0, match.start() - (len(match.string) - len(words)))
+            if rule.custom:
+                return rule, match, start
+            if _SOURCE_CODE.match(body):
+                return None
+            if rule.kind in ACTIVITY:
+                return rule, match, start
+            if stream.traceback and body.startswith("    ") and not _NESTED.match(body):
+                return None  # a line of source code
+            position = rule.message_start(words, start)
+            if not is_quoted(words, position):
+                return rule, match, start
+            line = words = words[:position]  # an exception may quote a data row
+        return None
+
+    def _read_line(self, line: str, place: int) -> None:
+        """Read a line that may match a signature. `place` is where it starts in the block."""
         label, body = split_labels(line, self.host_map)
-        found = self._table.match(line, body)
-        if not found or found[0].kind is Kind.HARMLESS:
+        stream = self._streams.get(label) or _Stream()
+        found = self._match(line, body, stream)
+        if not found:
             return
-        rule, match = found
-        if not rule.custom and _SOURCE_CODE.match(body):
-            return
-        start = max(0, match.start() - (len(match.string) - len(body)))
+        rule, match, start = found
         groups = {name: text for name, text in match.groupdict().items() if text}
         origin = refine_origin(label, body, start, self.host_map)
         if "reporter" in groups:
@@ -130,17 +153,21 @@ class FindingCollector:
         self.host_map.tasks_are_nodes |= "elastic" in body or rule.kind is Kind.SUMMARY
         if len(self._streams) >= _MAX_STREAMS:
             self._streams.clear()
-        stream = self._streams.setdefault(label, _Stream())
+        self._streams[label] = stream
+        if "address" in groups:
+            self.host_map.learn_address(groups["address"], origin)
         finding = Finding(
             rule.kind, rule, quote(line, start + len(line) - len(body)), quote(body, start), origin
         )
+        if not rule.custom and rule.kind not in _NEVER_DOUBTED:
+            finding.in_sample = self._samples.covers(place, label, body)
 
         match rule.kind:
             case Kind.ADDRESS:
                 self.host_map.learn_address(groups["host"], origin)
             case Kind.TRACEBACK:
                 stream.traceback, self._lines_to_follow = origin, _TRACEBACK_LINES
-                stream.relayed_rank = int(relayed[1]) if (relayed := _RELAYED.search(body)) else None
+                stream.relayed = _named(groups)
                 finding.kind, finding.tentative = Kind.CRASH, True
                 self.findings.add(finding)
             case Kind.IGNORED:
@@ -157,25 +184,9 @@ class FindingCollector:
             case Kind.LOADING | Kind.SAVING:
                 self.transfer, self._loaded = finding, False
                 self.training &= rule.kind is Kind.SAVING
-            case Kind.SUMMARY:
-                stream.in_summary = True
-            case Kind.DEAD_NEXT:
-                stream.dead_next = finding
-            case Kind.SUMMARY_HOST if stream.dead_next:
-                finding.kind, finding.named = Kind.DEAD, _named(groups)
-                finding.message = f"{stream.dead_next.message} {finding.message}"
-                self.findings.add(finding)
-                stream.dead_next = None
-            case Kind.SUMMARY_HOST:
-                stream.summary_host = groups["host"]
-            case Kind.SUMMARY_EXIT:
-                if stream.in_summary:
-                    groups |= {"host": stream.summary_host} if stream.summary_host else {}
-                    finding.message = f"{stream.summary_host or 'torchrun'}: {finding.message}"
-                    self._add_exit(finding, groups)
-                stream.in_summary, stream.summary_host = False, None
-            case Kind.EXIT:
-                self._add_exit(finding, groups)
+            case kind if kind in REPORT_LINES:
+                if reported := stream.report.read(finding, groups, self.host_map):
+                    self.findings.add(reported)
             case _:
                 finding.named = _named(groups) or self._other_subject(finding, stream)
                 self._add_error(finding, stream, body, start)
@@ -184,31 +195,17 @@ class FindingCollector:
         """Whom a fault is about, when that is not simply whoever printed it."""
         if finding.kind not in _OWN_FAULTS or finding.rule.custom:
             return ()
-        if stream.traceback and stream.relayed_rank is not None:
-            return (Origin(rank=stream.relayed_rank),)
+        if stream.traceback and stream.relayed:
+            return stream.relayed
         subject = subject_of(finding.origin, finding.message, self.host_map)
         return () if subject == finding.origin else (subject,)
 
-    def _add_exit(self, finding: Finding, groups: dict[str, str]) -> None:
-        if signal := groups.get("signal"):
-            status = -(int(signal) if signal.isdigit() else _SIGNALS.get(signal, 1))
-        else:
-            status = int(groups.get("code", 1))
-            status = 128 - status if 128 < status < 160 else status
-        if not status:
-            return
-        if "host" in groups or "rank" in groups:
-            rank = int(groups["rank"]) if "rank" in groups else None
-            tasks = [int(task) for task in numbers(groups.get("tasks", ""))]
-            finding.origin = Origin(groups.get("host"), rank, tasks[0] if tasks else None)
-            self.host_map.learn(finding.origin)
-            for task in tasks[1:64]:
-                self.host_map.learn(finding.origin._replace(task=task))
-        finding.kind, finding.status, finding.fatal = Kind.EXIT, status, True
-        self.findings.add(finding)
-
     def _add_error(self, finding: Finding, stream: _Stream, body: str, start: int) -> None:
         """Keep an error, marked by whether it ended its process or was only a warning."""
+        if finding.kind in ABORT_MESSAGES and (
+            _RAISED.match(body) or (stream.traceback and _ANY_EXCEPTION.regex.match(body))
+        ):
+            finding.kind = Kind.EXCEPTION
         warned = _WARNING.search(
             body, 0, start + 12 if start else _prefix_length(body)
         ) and not _FATAL_WARNING.search(body)
@@ -217,9 +214,21 @@ class FindingCollector:
             finding.tentative = bool(warned or (finding.kind is not Kind.LINK and _HANDLED.search(body)))
         if finding.kind is Kind.CORRUPT and self._loading_checkpoint():
             finding.kind = Kind.CHECKPOINT
+        if (
+            warned
+            and finding.kind is Kind.DEVICE
+            and not (finding.rule.custom or _RUNTIME_WARNING.search(body))
+        ):
+            finding.named = (NOWHERE,)
         if not raised:
-            self.findings.add(finding)
+            kept = self.findings.add(finding)
+            stream.abort = kept if finding.kind is Kind.ABORT else stream.abort
             return
+        what = bool(_WHAT.match(body))
+        if what and stream.abort:  # the exception's own message says more than "terminate called"
+            stream.abort.kind, stream.abort = Kind.CRASH, None
+        finding.traced = what or stream.traceback is not None
+        finding.bare = not finding.traced and not finding.rule.custom and bool(_BARE.match(body))
         finding.tentative = stream.ignored or (stream.traceback is None and bool(_HANDLED.search(body)))
         finding.fatal = not (finding.tentative or stream.background)
         if finding.origin == NOWHERE and stream.traceback:
@@ -246,7 +255,10 @@ def _prefix_length(body: str) -> int:
 
 def _named(groups: dict[str, str]) -> tuple[Origin, ...]:
     if "host" in groups:
-        return tuple(Origin(host=host) for host in expand(groups["host"])[:_MAX_NAMED])
+        hosts = expand(groups["host"])
+        if "alias" in groups:  # another name of the same host
+            hosts.append(groups["alias"])
+        return tuple(Origin(host=host) for host in hosts[:_MAX_NAMED])
     if "rank" in groups:  # a user's group may have caught something else, and then names nobody
         return tuple(Origin(rank=int(rank)) for rank in numbers(groups["rank"])[:_MAX_NAMED]) or (NOWHERE,)
     return ()

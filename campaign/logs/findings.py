@@ -32,6 +32,9 @@ class Finding:
     status: int | None = None  # of an exit; minus the number of a signal
     tentative: bool = False  # a warning, or an error that the program says it handles
     fatal: bool = False  # the end of a traceback, or a launcher's word
+    traced: bool = False  # an exception under its traceback, or under C++'s "terminate called"
+    bare: bool = False  # an exception's name and message with nothing before or above them
+    in_sample: bool = False  # below the title of a generated sample or a prompt, and perhaps part of it
     position: int = 0  # its order among the findings
     age: int = 0  # training steps logged since
     time: float = 0  # when it was last seen
@@ -57,11 +60,13 @@ class Findings:
         self.outlived: dict[Rule, float] = {}  # when the last of each was seen
         self._kept: dict[object, Finding] = {}
         self._per_rule: Counter[Rule] = Counter()
+        self._in_samples: dict[Rule, bool] = {}
 
     def add(self, finding: Finding) -> Finding:
         """Keep the finding, or return the earlier one that it repeats."""
         self.position += 1
         finding.position, finding.time = self.position, self.now
+        self._in_samples[finding.rule] = finding.in_sample
         key = (
             finding.rule,
             finding.kind,
@@ -70,6 +75,8 @@ class Findings:
             finding.status,
             finding.tentative,
             finding.fatal,
+            finding.traced,
+            finding.in_sample,
         )
         earlier = self._kept.get(key)
         if earlier and not earlier.age:
@@ -108,6 +115,10 @@ class Findings:
 
     def holds(self, rule: Rule) -> bool:
         return rule in self._per_rule
+
+    def last_in_sample(self, rule: Rule) -> bool:
+        """Whether the message was below the title of a sample when it was last seen."""
+        return self._in_samples.get(rule, False)
 
     def in_order(self) -> list[Finding]:
         return sorted(self._kept.values(), key=lambda finding: finding.position)

@@ -32,24 +32,31 @@ class Kind(StrEnum):
     LIBRARY = auto()  # a communication library failed inside the reporter
     EXIT = auto()  # a launcher says how a process ended
     TEARDOWN = auto()  # the ranks are being ended, so later deaths prove nothing
+    ABORT = auto()  # the program says that it aborts: an assertion, a fatal check, an uncaught C++ exception
     CRASH = auto()  # something failed, but the line does not say why
     SUMMARY = auto()  # torchrun's failure summary reaches its root cause
     DEAD_NEXT = auto()  # the host on a line of its own, below, is down
     SUMMARY_HOST = auto()  # a host on a line of its own
+    SUMMARY_RANK = auto()  # the root cause's rank
     SUMMARY_EXIT = auto()  # how the root cause ended
     BACKGROUND = auto()  # the next exception ends only a thread
     IGNORED = auto()  # the next exception does not end the process
     CHAINED = auto()  # the next exception follows from the last
-    TRACEBACK = auto()
+    TRACEBACK = auto()  # a traceback begins; of another process, if the line names one
     EXCEPTION = auto()  # any other exception
     WORKER = auto()  # the exception comes from a data loader
     SETTLED = auto()  # a load or a save has ended
     LOADING = auto()
     SAVING = auto()
     FINISHED = auto()  # training says that it is over
+    ABORT_HINT = auto()  # words such as "fatal", which explain an abort if one follows and else mean nothing
 
 
 # What a healthy rank prints when another rank, or the network, has failed.
 PEER_ERRORS = (Kind.ROUTE, Kind.TIMEOUT, Kind.LOST, Kind.AWAITED)
 SCHEDULER_NOTICES = (Kind.WALLTIME, Kind.PREEMPTED)
+CRASHES = (Kind.ABORT, Kind.CRASH)
+ABORT_MESSAGES = (Kind.ABORT, Kind.ABORT_HINT)
+# What a program says of its own progress. These lines are no errors, but give context to errors.
+ACTIVITY = (Kind.ADDRESS, Kind.WORKER, Kind.SETTLED, Kind.LOADING, Kind.SAVING, Kind.FINISHED)
 OUT_OF_SPACE = (Kind.DISK_FULL, Kind.QUOTA)

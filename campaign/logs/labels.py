@@ -2,7 +2,7 @@
 
 import re
 
-from campaign.logs.origin import NOWHERE, HostMap, Origin, is_address
+from campaign.logs.origin import NOWHERE, HostMap, Origin, is_address, is_index, is_loopback
 
 _NAME = r"[A-Za-z0-9][\w.-]{0,200}"
 _LABEL = re.compile(
@@ -14,7 +14,7 @@ _LABEL = re.compile(
       | \[(?P<role_host>{_NAME}):\d{{1,2}}\]:?            # torchrun --role "$(hostname):"
       | (?P<task>\d{{1,7}}):(?=\s|\[|$)                  # srun
       | (?P<host>{_NAME})(?:\ (?P<pals_rank>\d{{1,7}}))?:(?=\s|$)  # PALS, pdsh
-      | \(\w[\w.]*\ pid=\d+(?:,\ ip=(?P<address>[\d.]+))?\)        # Ray
+      | \((?:raylet|\w[\w.]*\ pid=\d+)(?:,\ ip=(?P<address>[\d.]+))?\)  # Ray
     )\ ?""",
     re.VERBOSE,
 )
@@ -41,10 +41,18 @@ def split_labels(line: str, host_map: HostMap) -> tuple[Origin, str]:
     position = 0
     while label := _LABEL.match(line, position):
         if name := label["host"]:
-            if not host_map.is_host(name):
+            # `gpu3:` may be a launcher's label only at the start of the line, and for a host of the job.
+            if is_index(name) and (position or not host_map.among([name])):
+                position = label.end()
+                continue
+            if not host_map.is_host(name) and not is_loopback(name):
                 break
             host = name
-        if (name := label["role_host"]) and host_map.is_host(name):
+        if (
+            (name := label["role_host"])
+            and host_map.is_host(name)
+            and (host_map.among([name]) or not is_index(name))
+        ):
             host = name
         host = host or label["address"]
         host_map.tasks_are_nodes |= bool(label["role"])
@@ -61,7 +69,10 @@ def refine_origin(origin: Origin, body: str, message_start: int, host_map: HostM
     host, rank, task = origin
     if (host is None or is_address(host)) and (named := _SELF_NAMED.search(body, 0, 400)):
         name = named[named.lastgroup or 0]
-        host = name if host_map.is_host(name) else host
+        if host_map.is_host(name):
+            if host:  # Ray's label gave the address of the host that now names itself
+                host_map.learn_address(host, Origin(name))
+            host = name
     prefix = body[: min(message_start, 300)]
     if host is None and rank is None and task is None:
         mentioned = _mentioned(prefix, host_map)
@@ -81,5 +92,5 @@ def subject_of(origin: Origin, message: str, host_map: HostMap) -> Origin:
 
 
 def _mentioned(text: str, host_map: HostMap) -> set[str]:
-    """The job's hosts in a text, except those that it calls peers."""
-    return host_map.among(name for peer, name in _TOKEN.findall(text) if not peer)
+    """The job's hosts in a text, except those that it calls peers and those that read as a device."""
+    return host_map.among(name for peer, name in _TOKEN.findall(text) if not peer and not is_index(name))

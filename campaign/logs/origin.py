@@ -9,6 +9,13 @@ from campaign.node.names import short_host
 _HOST_LIKE = re.compile(
     r"(?!(?i:rank|step|epoch|python|cuda|iter|mlx|hsn|cxi|ib)[\d_.]*$)[a-z][\w.-]*\d[a-z]?"
 )
+# Hosts of such names are mostly numbered with more digits than a device is, or with leading zeros.
+_INDEX = re.compile(
+    r"(?i)(?:gpu|xpu|hpu|npu|tpu|cpu|cuda|hip|gcd|card|tile|dev|device|nic|numa)[_-]?(?:\d|1[0-5])"
+    r"|(?:task|rank|local_?rank|worker|proc|process|thread|actor|replica|shard|stage|[dtp]p)[_-]?(?:0|[1-9]\d*)"
+    r"|\d+"
+)
+_LOOPBACK = re.compile(r"(?i)(?:ip6-)?localhost\d?(?:\..*)?|127(?:\.\d+){3}|0\.0\.0\.0")
 _RANGE = re.compile(r"(.*)\[([\d,-]+)\]")
 _ADDRESS = re.compile(r"\d+(\.\d+){3}")
 _MAX_LEARNT = 50_000
@@ -27,6 +34,15 @@ NOWHERE = Origin()
 
 def is_address(name: str) -> bool:
     return bool(_ADDRESS.fullmatch(name))
+
+
+def is_index(name: str) -> bool:
+    """Whether the word numbers a device or a task, as `gpu3` and `task12` do."""
+    return bool(_INDEX.fullmatch(name))
+
+
+def is_loopback(name: str) -> bool:
+    return bool(_LOOPBACK.fullmatch(name))
 
 
 def expand(names: str) -> list[str]:
@@ -69,7 +85,11 @@ class HostMap:
         if task is not None:
             self._highest_task = max(self._highest_task, task)
             self.tasks_are_nodes |= rank is not None and rank != task
-        if host is not None and len(self._ranks) + len(self._tasks) < _MAX_LEARNT:
+        if (
+            host is not None
+            and not self._is_anonymous(host)
+            and len(self._ranks) + len(self._tasks) < _MAX_LEARNT
+        ):
             if rank is not None:
                 self._ranks[rank] = host
             if task is not None:
@@ -77,7 +97,7 @@ class HostMap:
 
     def learn_address(self, address: str, origin: Origin) -> None:
         """Remember an address that the origin gives as its own."""
-        host = self.host_of(origin)
+        host = None if self._is_anonymous(address) else self.host_of(origin)
         if host and len(self._addresses) < _MAX_LEARNT and self._addresses.setdefault(address, host) != host:
             self._addresses[address] = ""  # a bridge's address, the same on every host
 
@@ -85,7 +105,7 @@ class HostMap:
         """The host as the job spells it; None when it is unknown or not one of the job's."""
         if origin.host is not None and (host := self.named(origin.host)):
             return host
-        if origin.host is not None and not is_address(origin.host):
+        if origin.host is not None and not is_address(origin.host) and not self._is_anonymous(origin.host):
             return None  # another machine's name: ranks cannot be trusted to be this job's
         if origin.task in self._tasks:
             return self.named(self._tasks[origin.task])
@@ -107,7 +127,7 @@ class HostMap:
         name = self._addresses.get(name, name)
         if self.hosts:
             return self._spelling.get(short_host(name))
-        return None if is_address(name) or name in ("", "localhost") else short_host(name)
+        return None if not name or is_address(name) or self._is_anonymous(name) else short_host(name)
 
     def _one_task_per_node(self) -> bool:
         if self._highest_task >= len(self.hosts):
@@ -117,6 +137,10 @@ class HostMap:
             for task in range(min(len(self.hosts), 8))
         )
 
+    def _is_anonymous(self, name: str) -> bool:
+        """Every machine calls itself `localhost`. That is a host's name only in a job that lists it."""
+        return is_loopback(name) and short_host(name) not in self._spelling
+
     def _at(self, index: int) -> str | None:
         return self.hosts[index] if index < len(self.hosts) else None
 
@@ -124,6 +148,8 @@ class HostMap:
         """Whether a word that labels a line is the name of a machine, of this job or not."""
         if short_host(name) in self._spelling or name in self._addresses:
             return True
+        if self._is_anonymous(name):
+            return False
         return bool(_HOST_LIKE.fullmatch(name.partition(".")[0])) and not name.endswith(
             ("Error", ".py", ".sh")
         )

@@ -48,13 +48,17 @@ class LogReader:
         """Forget the errors from before that time: training is known to have gone on, even with no steps."""
         self._log.findings.outlive(before)
 
-    def attribute(self, rank: int, stderr_tail: str, signalled: bool = False) -> bool:
+    def attribute(
+        self, rank: int, stderr_tail: str, signalled: bool = False, host: str | None = None
+    ) -> bool:
         """Say that text which was already fed is the last output of a rank that failed by itself.
 
         Its stderr shows no steps, so it may be of any age. False if training has outlived all that it tells.
+        Give the host if it is known: a launched process that starts the ranks itself has no rank of theirs.
         """
         host_map = self._log.host_map
-        origin = Origin(host_map.host_of(Origin(rank=rank)), rank)
+        usual_host = host_map.host_of(Origin(rank=rank))
+        origin = Origin(usual_host, rank) if host in (None, usual_host) else Origin(host)
         tail = FindingCollector(self._table, HostMap([origin.host] if origin.host else [], 1, {}))
         for block in Blocks().feed(stderr_tail.encode("utf-8", "replace") + b"\n"):
             tail.read(block)
@@ -70,6 +74,10 @@ class LogReader:
                 not signalled and each.position == last and log.now - log.outlived[each.rule] < _DYING_SECONDS
             )
         ]
+        # The tail may have lost a sample's title, which the whole log has. Only its very end is beyond doubt.
+        for each in current:
+            if signalled or each is not told[-1]:
+                each.in_sample |= log.last_in_sample(each.rule)
         if len(self._attributed) < _MAX_ATTRIBUTED:
             self._attributed += [replace(each, origin=origin) for each in current]
         return bool(current) or not told

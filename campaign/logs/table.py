@@ -55,6 +55,12 @@ class Rule:
     def regex(self) -> re.Pattern[str]:
         return re.compile(self.pattern)
 
+    def message_start(self, text: str, match_start: int) -> int:
+        """Where the message itself begins, since a pattern with `^` may also match the words before it."""
+        if match_start or not self.pattern.startswith("^"):
+            return match_start
+        return min((text.find(literal) for literal in self.literals if literal in text), default=0)
+
     def __deepcopy__(self, memo: object) -> "Rule":
         return self  # rules are compared by identity
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from campaign.base.diagnosis import NOT_FINISHED as NOT_FINISHED
 from campaign.base.diagnosis import Cause, Diagnosis, Scope
+from campaign.logs.aborts import closing_complaint
 from campaign.logs.reader import LogReader
 from campaign.policy.hang_attribution import RankState, holding_up
 from campaign.spec.stage import Signature
@@ -77,6 +78,9 @@ def diagnose(seen: Observations) -> Diagnosis:
         return log
     failures = [ending for ending in seen.exits if ending.failed]
     if dead := _died_alone(failures, seen):
+        if message := _abort_message(dead[0], seen):
+            reason = f'The program aborted: {dead[0]}: "{message}"'
+            return Diagnosis("software", Cause.SOFTWARE, reason, (), (message, *map(str, dead)), message)
         reason = f"Only {dead[0]}."
         return Diagnosis(
             "hardware", Cause.LONE_RANK, reason, (dead[0].host,), (*map(str, dead), *log.evidence)
@@ -106,6 +110,14 @@ def _read_stderr(ending: RankExit, seen: Observations) -> LogReader:
     reader = LogReader(signatures=seen.signatures)
     reader.feed(ending.stderr.encode(errors="replace") + b"\n")
     return reader
+
+
+def _abort_message(ending: RankExit, seen: Observations) -> str | None:
+    """What a rank that aborted said of it. An abort with a message is the program's own doing."""
+    if ending.signal != signal.SIGABRT:
+        return None
+    found = _read_stderr(ending, seen).diagnose(-signal.SIGABRT)
+    return found.quote if found.cause is Cause.SOFTWARE else closing_complaint(ending.stderr)
 
 
 def _is_victim(ending: RankExit, seen: Observations) -> bool:

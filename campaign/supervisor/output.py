@@ -103,7 +103,9 @@ class Output:
                 replace(ending, stderr="")
                 if ending.failed
                 and ending.stderr
-                and not self._reader.attribute(ending.rank, ending.stderr, ending.signal is not None)
+                and not self._reader.attribute(
+                    ending.rank, ending.stderr, ending.signal is not None, ending.host
+                )
                 else ending
                 for ending in exits
             ]

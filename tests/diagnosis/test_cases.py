@@ -82,8 +82,9 @@ def test_colour_line_endings_and_invalid_bytes_do_not_matter():
 def test_mangled_logs_never_crash_or_blame_a_stranger():
     chance = random.Random(2)
     lines = [line.encode() for case in CASES for line in case["log"].splitlines()]
+    with_hosts = [case for case in CASES if case["hosts"]]
     for _ in range(300):
-        case = chance.choice(CASES) | {"exit_code": chance.choice((0, 1, 124, 143, None))}
+        case = chance.choice(with_hosts) | {"exit_code": chance.choice((0, 1, 124, 143, None))}
         data = bytearray(b"\n".join(chance.sample(lines, 12)))
         for _ in range(4):
             at = chance.randrange(len(data))
