@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -16,6 +17,8 @@ RUN = Path("runs", "demo")
 # How the release starts the process that stands for a local job.
 KEEPER = "import sys; sys.path.append(sys.argv[2]); from campaign_providers.local.keeper import main; main()"
 
+_NEEDS_NO_QUOTES = re.compile(r"[\w./+@-]+")
+
 
 def recorded(name):
     return json.loads((RECORDED / f"{name}.json").read_text())
@@ -25,7 +28,7 @@ def placeholders(folder, python=sys.executable):
     """What each one stands for in the project at `folder`. One that holds another comes before it."""
     identity = json.loads((folder / RUN / "campaign/record.json").read_text())["id"]
     return {
-        "<PATH>": os.environ["PATH"],
+        "<PATH>": ":".join(filter(_NEEDS_NO_QUOTES.fullmatch, os.environ["PATH"].split(":"))),
         "<PYTHON>": str(python),
         "<PROJECT>": str(folder),
         # The end of each job's name, as the release works it out.

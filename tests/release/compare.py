@@ -55,8 +55,20 @@ def fields(value, where=""):
     else:
         inner = ()
     own = {where} if value is None else {where, f"{where}: {_type_name(value)}"}
-    return own.union(*inner) - {""}
+    return own.union(*inner) if where else set().union(*inner)
 
 
 def _type_name(value):
     return "number" if _is_number(value) else type(value).__name__
+
+
+def newly_required(released, today, where=""):
+    """Arguments that were added to a function of the release's, and have no default."""
+    lines = []
+    for key, old in released.items():
+        if isinstance(old, dict) and isinstance(new := today.get(key), dict):
+            if key == "arguments":
+                added = (name for name in new if name not in old and "optional" not in new[name])
+                lines += [f"{where} now needs the argument {name}" for name in added]
+            lines += newly_required(old, new, f"{where}/{key}")
+    return lines

@@ -10,6 +10,11 @@ import pytest
 from tests.release.archive import RECORDED
 
 
+def stored_stages(project):
+    """The one place where these tests use an internal reader."""
+    return {name: each.model_dump(mode="json") for name, each in project.state().declared.items()}
+
+
 def fold(steps, value=0):
     """What `project/trainer.py` ends with."""
     for step in range(1, steps + 1):
@@ -41,6 +46,8 @@ def check_trainers(project):
     assert json.loads(Path(pinned[0]["path"], "state.json").read_text())["value"] == fold(25)
     set_aside = {path.parent.name for path in project.dir.glob("stages/train/set-aside/*/state.json")}
     assert set_aside >= {"checkpoint-25", "checkpoint-30", "checkpoint-40"}
+    journal = "".join(path.read_text() for path in project.dir.glob("journal/train-[23]-*.jsonl"))
+    assert '"it was pruned"' in journal  # by which the release's jobs tell that from damage
     assert project.json("artifacts", "verify")["ok"]
 
 

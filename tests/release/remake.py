@@ -28,6 +28,18 @@ def released_python(checkout):
     return python
 
 
+def as_text(value, indent=""):
+    """JSON in which whatever is short stays on one line, so that it can be read and compared."""
+    line = json.dumps(value)
+    if len(line) <= 100 or not isinstance(value, dict | list):
+        return line
+    inner = indent + " "
+    if isinstance(value, list):
+        return "[\n" + ",\n".join(inner + as_text(item, inner) for item in value) + f"\n{indent}]"
+    lines = (f"{inner}{json.dumps(key)}: {as_text(item, inner)}" for key, item in value.items())
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
@@ -39,7 +51,7 @@ def main():
         with tempfile.TemporaryDirectory() as work:
             maker = importlib.import_module(f"tests.release.make_{part}")
             for name, value in maker.make(python, Path(work).resolve()).items():
-                (RECORDED / f"{name}.json").write_text(json.dumps(value, indent=1) + "\n")
+                (RECORDED / f"{name}.json").write_text(as_text(value) + "\n")
 
 
 if __name__ == "__main__":

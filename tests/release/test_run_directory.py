@@ -6,15 +6,10 @@ import pytest
 
 from tests.release.archive import blank, recorded
 from tests.release.compare import differences
-from tests.release.outcome import check_recipe, check_trainers, fold
+from tests.release.outcome import check_recipe, check_trainers, fold, stored_stages
 from tests.release.views import read_views
 from tests.support.cluster import slurm_cluster
 from tests.support.pbs import stand_in
-
-
-def stored_stages(project):
-    """The one place where these tests use an internal reader."""
-    return {name: each.model_dump(mode="json") for name, each in project.state().declared.items()}
 
 
 def test_it_shows_what_the_release_showed(project, released):
