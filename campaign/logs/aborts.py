@@ -5,20 +5,22 @@ first. Only an abort with no message counts against the host.
 """
 
 import re
+from collections.abc import Sequence
 
 from campaign.base.diagnosis import Cause, Diagnosis
 from campaign.logs.blame import ABORTED, KILLED, SIGABRT, SIGKILL, FailureEvidence
-from campaign.logs.findings import quote
 from campaign.logs.kinds import PEER_ERRORS, Kind
 from campaign.logs.summaries import make_diagnosis
 
 _COMPLAINT = re.compile(
     r"(?i)\b(?:error|fail(?:ed|ure)?|invalid|illegal|unexpected|unsupported|inconsistent|corrupt\w*|cannot|"
-    r"can't|could not|unable|mismatch\w*|overflow\w*|out of (?:range|bounds)|bad|bug|giving up)\b"
+    r"can't|could not|unable|mismatch\w*|overflow\w*|out of (?:range|bounds)|bad|bug|giving up|abort)\b"
 )
-# Routine lines, and what shells and signal handlers print of any abort.
-_NO_MESSAGE = re.compile(
-    r"(?i)warn|\binfo\b|\bdebug\b|retry|\bloss\b|^\s|^\[?[WI]\d|\}$|\baborted\b|sigabrt|end of error message"
+_ROUTINE = re.compile(r"(?i)warn|\binfo\b|\bdebug\b|retry|\bloss\b|^\[?[WI]\d|\}$")
+# What signal handlers, shells and launchers print after any abort: stack dumps and notices of the signal.
+_SIGNAL_DUMP = re.compile(
+    r"(?i)^(?:\s|$|frame #|exception raised from|(?:current )?thread 0x|extension modules|srun: |-{9})"
+    r"|\baborted\b|sigabrt|closing signal|^\[[\w.-]+:\d+\] "
 )
 
 
@@ -43,7 +45,7 @@ def own_abort(evidence: FailureEvidence, exit_code: int | None) -> Diagnosis | N
     return make_diagnosis("software", Cause.SOFTWARE, "The program aborted", [*messages, *aborts])
 
 
-def closing_complaint(stderr: str) -> str | None:
-    """The last line of a rank's stderr, if it reads as an error although no signature knows it."""
-    line = stderr.rstrip().rpartition("\n")[2]
-    return quote(line) if _COMPLAINT.search(line) and not _NO_MESSAGE.search(line) else None
+def closing_complaint(lines: Sequence[str]) -> str | None:
+    """The last line that a process printed itself before it aborted, if that reads as an error."""
+    line = next((line for line in reversed(lines) if not _SIGNAL_DUMP.search(line)), "")
+    return line if _COMPLAINT.search(line) and not _ROUTINE.search(line) else None

@@ -16,6 +16,7 @@ SIGABRT, SIGKILL, SIGSEGV, SIGTERM = -6, -9, -11, -15
 # Exit codes, as Python and as a shell report them.
 ABORTED = (SIGABRT, 128 - SIGABRT)
 KILLED = (SIGKILL, SIGTERM, 128 - SIGKILL, 128 - SIGTERM, IDLE_WATCHDOG)
+_USUAL_DEVICES = 8  # on a host, where the launched process starts a worker for each
 _SENT_BY_LAUNCHER = (SIGTERM, -1, -2, -13)  # and SIGHUP, SIGINT, SIGPIPE
 
 
@@ -56,6 +57,10 @@ class FailureEvidence:
             return len(hosts) >= 2 and 2 * len(hosts) > len(self.host_map.hosts)
         # The log may not mention every host, so two are too few to tell.
         return len(hosts) >= 3 and 2 * len(hosts) > len(self.reporters(self.findings) | hosts)
+
+    def hides_hosts(self, findings: Iterable[Finding]) -> bool:
+        """Whether a line stands for more processes than a host runs, so that its label is one of many."""
+        return any(each.copies >= max(self.host_map.ranks_per_node, _USUAL_DEVICES) for each in findings)
 
     def before_teardown(self, kind: Kind) -> list[Finding]:
         ending = (Kind.TEARDOWN, Kind.WALLTIME, Kind.PREEMPTED)

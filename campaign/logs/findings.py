@@ -35,6 +35,7 @@ class Finding:
     traced: bool = False  # an exception under its traceback, or under C++'s "terminate called"
     bare: bool = False  # an exception's name and message with nothing before or above them
     in_sample: bool = False  # below the title of a generated sample or a prompt, and perhaps part of it
+    copies: int = 0  # how many processes the line stands for, where a launcher folds their output
     position: int = 0  # its order among the findings
     age: int = 0  # training steps logged since
     time: float = 0  # when it was last seen
@@ -77,6 +78,7 @@ class Findings:
             finding.fatal,
             finding.traced,
             finding.in_sample,
+            finding.copies,
         )
         earlier = self._kept.get(key)
         if earlier and not earlier.age:

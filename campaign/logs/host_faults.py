@@ -29,7 +29,7 @@ def host_fault(evidence: FailureEvidence, findings: Sequence[Finding]) -> Diagno
     widespread = False
     for group in evidence.by_message(findings):
         accused = {host: each for each in reversed(group) for host in evidence.accused(each)}
-        if evidence.is_shared_fault(set(accused)):
+        if evidence.is_shared_fault(set(accused)) or evidence.hides_hosts(group):
             widespread = True
         else:
             culprits = accused | culprits

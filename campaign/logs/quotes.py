@@ -19,7 +19,9 @@ TITLE = (
     r"(?:[ _#/-]+(?:\d+|outputs?|inputs?|at|step|of|from|for|the|training|data|set|model|str))*"
     r"(?: ?[(\[][^()\[\]]{0,40}[)\]])?"
 )
-_TITLED = re.compile(rf"""(?i){TITLE}["']? ?(?:[:=>\]]|->)|(?<![\w-])(?-i:[QA]): """)
+# After such a name, a number is a metric: "samples: 4096 |", "'rewards/chosen': nan,".
+_MEASURE = r""" *["']?-?(?:\d[\d.e+-]*|nan|inf)["']?(?: *[|,;]|\s+[\w/]+ ?[:=])"""
+_TITLED = re.compile(rf"""(?i){TITLE}["']? ?(?:[:=>\]]|->)(?!{_MEASURE})|<\|\w+\|>|(?<![\w-])(?-i:[QA]): """)
 # The exceptions left out are about data, and their messages quote it.
 _FAILURE = re.compile(
     r"(?i)\b(?:fail(?:ed|ure)?|fatal|critical|abort(?:ed|ing)?|assert(?:ion)?|panicked|what(?=\(\))|"
@@ -28,12 +30,14 @@ _FAILURE = re.compile(
 _ADVICE = re.compile(
     r"(?i)\b(?:(?:if|when|should) (?:you|we|i|it|the job|a run)|in case|how (?:do|to|can)|why (?:do|does|is)|"
     r"i (?:get|got|see|keep)|such as|for example|(?:previous|last|earlier) (?:attempt|run|job)|"
-    r"will (?:\w+ ){1,3}(?:on|if|when)|(?:watching|checking|looking|scanning) for)\b|\be\.g\.|\b(?:hint|tip):"
+    r"will (?:\w+ ){1,3}(?:on|if|when)|(?:watching|checking|looking|scanning) for|"
+    r"(?:said|says|saw|mention(?:s|ed)|explain|about|known as)(?= ))\b|\be\.g\.|\b(?:hint|tip):"
 )
 _SETTING = re.compile(
     r"""(?:^\s*[-*]\ (?:\w+:\ )?              # an item of a list
       | ^\s+[a-z]+_\w+:\s                     # a key of a nested mapping
       | \b\w+_(?i:on|if|when|patterns?|regex|errors|signatures?)(?:_\w+)?\ ?[:=]
+      | ^(?:export\ )?[A-Z][A-Z0-9_]+=        # a variable of the environment
       | \w\ \.{4,}\                           # Megatron's table of arguments
       | ^\s*(?:\#\ |[│┃║])                    # a comment, a cell of a table
     )""",

@@ -6,11 +6,12 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from campaign.base.diagnosis import Diagnosis
+from campaign.logs.aborts import closing_complaint
 from campaign.logs.causes import find_cause
 from campaign.logs.collector import FindingCollector
-from campaign.logs.findings import Finding
+from campaign.logs.findings import OUTLIVED_AFTER, Finding
 from campaign.logs.kinds import Kind
-from campaign.logs.lines import Blocks
+from campaign.logs.lines import Blocks, readable
 from campaign.logs.origin import HostMap, Origin
 from campaign.logs.table import table_for
 from campaign.spec.stage import Signature
@@ -80,7 +81,10 @@ class LogReader:
                 each.in_sample |= log.last_in_sample(each.rule)
         if len(self._attributed) < _MAX_ATTRIBUTED:
             self._attributed += [replace(each, origin=origin) for each in current]
-        return bool(current) or not told
+        if told or not signalled:
+            return bool(current) or not told
+        complaint = closing_complaint(stderr_tail.splitlines())
+        return not (complaint and self._log.preceding.is_outlived(readable(complaint), OUTLIVED_AFTER))
 
     def diagnose(self, exit_code: int | None) -> Diagnosis:
         """Why the log ends as it does. None is an unknown exit code, and 124 an idle watchdog's."""

@@ -8,8 +8,9 @@ from campaign.logs.findings import OUTLIVED_AFTER, quote
 from campaign.logs.labels import split_labels
 from campaign.logs.lines import Sieve, readable
 from campaign.logs.origin import HostMap
+from campaign.logs.preceding import PrecedingText
 from campaign.logs.quotes import is_quoted
-from campaign.logs.samples import SampleTracker
+from campaign.logs.samples import is_below_title
 from campaign.logs.steps import LOSS_HINT, hints, parse
 
 _KEY = re.compile(r"""["'][\w/.]* ?$""")  # the start of a dictionary's key, which is no quotation
@@ -18,8 +19,8 @@ _KEY = re.compile(r"""["'][\w/.]* ?$""")  # the start of a dictionary's key, whi
 class RecentSteps:
     """The last few steps. Reads each block from its end, so most steps are never parsed."""
 
-    def __init__(self, samples: SampleTracker, host_map: HostMap) -> None:
-        self._samples, self._host_map = samples, host_map
+    def __init__(self, preceding: PrecedingText, host_map: HostMap) -> None:
+        self._preceding, self._host_map = preceding, host_map
         self.last_step: str | None = None  # the line
         self._nan_loss: str | None = None  # the last line with a loss, if that is NaN or infinite
         self._recent: list[tuple[object, bool]] = []  # the last few steps, and whether each norm is NaN
@@ -33,7 +34,7 @@ class RecentSteps:
     def read(self, block: str, offset: int) -> int:
         """How many new steps these lines hold; exact up to OUTLIVED_AFTER.
 
-        They start at `offset` in the block that the sample tracker has.
+        They start at `offset` in the block that `preceding` has.
         """
         steps, losses = _sieves()
         marks: list[tuple[object, bool]] = []
@@ -69,7 +70,7 @@ class RecentSteps:
         position = max(0, body.lower().rfind("loss"))
         is_key = _KEY.search(body, 0, position)
         quoted = is_quoted(body, is_key.start() if is_key else position)
-        return quoted or self._samples.covers(start, label, body)
+        return quoted or is_below_title(self._preceding.since_pause(start), label, body, self._host_map)
 
 
 @cache

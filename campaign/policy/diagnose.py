@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from campaign.base.diagnosis import NOT_FINISHED as NOT_FINISHED
 from campaign.base.diagnosis import Cause, Diagnosis, Scope
 from campaign.logs.aborts import closing_complaint
+from campaign.logs.findings import quote
 from campaign.logs.reader import LogReader
 from campaign.policy.hang_attribution import RankState, holding_up
 from campaign.spec.stage import Signature
@@ -100,10 +101,10 @@ def _command_failed(failures: Sequence[RankExit], log: Diagnosis) -> Diagnosis:
     if not failures:
         return Diagnosis("software", Cause.UNEXPLAINED, "The launcher failed.", (), evidence)
     lines = failures[0].stderr.strip().splitlines()
-    quote = lines[-1].strip()[:200] if lines else ""
-    said = f': "{quote}"' if quote else ""
+    last_line = lines[-1].strip()[:200] if lines else ""
+    said = f': "{last_line}"' if last_line else ""
     reason = f"The command failed: {failures[0]}{said}."
-    return Diagnosis("software", Cause.UNEXPLAINED, reason, (), evidence, quote)
+    return Diagnosis("software", Cause.UNEXPLAINED, reason, (), evidence, last_line)
 
 
 def _read_stderr(ending: RankExit, seen: Observations) -> LogReader:
@@ -112,12 +113,16 @@ def _read_stderr(ending: RankExit, seen: Observations) -> LogReader:
     return reader
 
 
-def _abort_message(ending: RankExit, seen: Observations) -> str | None:
-    """What a rank that aborted said of it. An abort with a message is the program's own doing."""
+def _abort_message(ending: RankExit, seen: Observations) -> str:
+    """What a rank that aborted said of it, if anything. With a message, the abort is the program's own."""
     if ending.signal != signal.SIGABRT:
-        return None
+        return ""
     found = _read_stderr(ending, seen).diagnose(-signal.SIGABRT)
-    return found.quote if found.cause is Cause.SOFTWARE else closing_complaint(ending.stderr)
+    if found.scope != "software":  # it names a device or the fabric
+        return ""
+    if found.cause is Cause.SOFTWARE:
+        return found.quote
+    return quote(closing_complaint(ending.stderr.splitlines()) or "")
 
 
 def _is_victim(ending: RankExit, seen: Observations) -> bool:
