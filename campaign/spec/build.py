@@ -227,13 +227,9 @@ def link_stage(draft: Draft, sources: Sources, problems: Problems) -> Stage:
 
 def _check_parent(typed: str, sources: Sources) -> str:
     parent = sources.stage(typed)
-    if repeats(parent):
+    if parent.is_template:
         raise ValueError(every_refusal(parent.name))
     return parent.name
-
-
-def repeats(stage: Stage) -> bool:
-    return any(source.kind == "every" for source in stage.inputs.values())
 
 
 def every_refusal(parent: str) -> str:

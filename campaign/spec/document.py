@@ -129,6 +129,8 @@ def _retype(character: str) -> str:
 
 
 class _Anchored(NamedTuple):
+    """The value of a YAML anchor, with what each alias of it adds to the size and depth limits."""
+
     value: Any
     size: int
     height: int

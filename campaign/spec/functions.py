@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib.machinery
 import importlib.util
+import logging
 import os
 import re
 import sys
@@ -16,6 +17,8 @@ from campaign.spec import values
 from campaign.spec.problems import Problems, advice, spelled
 from campaign.spec.site import Site
 from campaign.spec.tree import Bare, Keys, locate, to_python
+
+log = logging.getLogger(__name__)
 
 _KINDS: dict[str, tuple[type, ...]] = {
     "int": (int,),
@@ -49,7 +52,8 @@ def find_source(module: str, folder: Path, env: Mapping[str, str]) -> str | None
     if not origin:
         try:
             spec = importlib.util.find_spec(top)  # built in, or installed in editable mode
-        except (ImportError, ValueError):
+        except (ImportError, ValueError) as error:
+            log.debug("Cannot find the module %s: %r", top, error)
             spec = None
         if spec:
             origin, locations = spec.origin or "", [*locations, *(spec.submodule_search_locations or ())]
@@ -112,8 +116,10 @@ def find_definition(
     except SyntaxError as error:
         if same_python:
             raise ValueError(f"{file}:{error.lineno} does not parse: {error.msg}") from None
-        return None  # the site's Python may be newer than this one
-    except (OSError, RecursionError):
+        log.debug("%s does not parse here, but the site's Python may be newer: %s", file, error)
+        return None
+    except (OSError, RecursionError) as error:
+        log.debug("Cannot read %s, so its arguments are not checked: %r", file, error)
         return None
     head = name.partition(".")[0]
     found = [node for bound, node in bindings if bound == head]

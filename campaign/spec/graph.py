@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import networkx
 
-from campaign.spec.build import every_refusal, repeats
+from campaign.spec.build import every_refusal
 from campaign.spec.problems import Problems
 from campaign.spec.stage import Stage
 from campaign.spec.tree import Keys, locate
@@ -17,7 +17,7 @@ def parents_first(stages: Mapping[str, Stage], keys: Mapping[str, Keys], problem
     for stage in stages.values():
         for parent in sorted(stage.parents & stages.keys()):
             graph.add_edge(parent, stage.name)
-            if repeats(stages[parent]):
+            if stages[parent].is_template:
                 problems.add(_edge_place(stage, parent, keys[stage.name]), every_refusal(parent))
     position = {name: index for index, name in enumerate(stages)}
     try:

@@ -62,7 +62,9 @@ def read_hosts(path: Path) -> list[str]:
                 raise BadInput(f"more than {_MOST_SLOTS} slots are named")
         except BadInput as error:
             raise BadInput(f"{path}:{number}: {error}") from None
-    hosts = expand_hosts(hosts[len(hosts) > 1 and hosts[0].lower() in _HEADERS :])
+    if len(hosts) > 1 and hosts[0].lower() in _HEADERS:  # a table's heading
+        del hosts[0]
+    hosts = expand_hosts(hosts)
     if not hosts:
         raise BadInput(f"{path} names no host")
     return hosts

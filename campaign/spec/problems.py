@@ -20,6 +20,8 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Problems:
+    """Collects faults in the user's input, each with its place, and raises them as one `BadInput`."""
+
     def __init__(self) -> None:
         self._found: dict[str, None] = {}  # a fault in `defaults` is met once per stage, and told once
         self.count = 0

@@ -32,7 +32,7 @@ class Queue(Model):
 
 
 class Site(Model):
-    """This is a stored format, which running jobs of earlier releases read too."""
+    """Everything that a job needs to know of its machine. Earlier releases refuse new fields here."""
 
     name: str = "local"
     scheduler: str = "local"  # a plugin's name

@@ -17,31 +17,31 @@ from campaign.spec.tree import Items, Keys, is_blank, is_null
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
-class Shape(NamedTuple):
-    """A `model`, a `map` or `list` of `inner`, or a `leaf`."""
+class KeyShape(NamedTuple):
+    """What a key holds: a `model`, a `map` or `list` of `inner`, or a `leaf`."""
 
     kind: str
     inner: Any = None
 
 
-def shape_of(annotation: Any) -> Shape:
+def shape_of(annotation: Any) -> KeyShape:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         return shape_of(arguments[0])
     if origin in (typing.Union, types.UnionType):
         options = [option for option in arguments if option is not type(None)]
-        return shape_of(options[0]) if len(options) == 1 else Shape("leaf")
+        return shape_of(options[0]) if len(options) == 1 else KeyShape("leaf")
     if origin is dict:
-        return Shape("map", shape_of(arguments[1]))
+        return KeyShape("map", shape_of(arguments[1]))
     if origin is list:
-        return Shape("list", shape_of(arguments[0]))
+        return KeyShape("list", shape_of(arguments[0]))
     if origin is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return Shape("model", annotation)
-    return Shape("leaf")
+        return KeyShape("model", annotation)
+    return KeyShape("leaf")
 
 
 @functools.cache
-def shapes(model: type[BaseModel]) -> dict[str, Shape]:
+def shapes(model: type[BaseModel]) -> dict[str, KeyShape]:
     return {field.alias or name: shape_of(field.annotation) for name, field in model.model_fields.items()}
 
 
@@ -128,7 +128,7 @@ def _spread(item: Keys) -> list[Keys]:
     return faults if leads else [item]
 
 
-def _reshape(value: Any, shape: Shape, place: str, problems: Problems) -> Any:
+def _reshape(value: Any, shape: KeyShape, place: str, problems: Problems) -> Any:
     if shape.kind == "leaf":
         return value
     if is_null(value):
@@ -171,7 +171,7 @@ def _written_out(expanded: Mapping[str, Any], place: str) -> Keys:
     return keys
 
 
-def _example(shape: Shape) -> str:
+def _example(shape: KeyShape) -> str:
     if shape.kind == "map":
         return " of names, as in `name: ...`"
     return f" with keys such as {', '.join(list(shapes(shape.inner))[:3])}"

@@ -24,11 +24,15 @@ class Input(Model):
 
 
 class Output(Model):
+    """One artifact that a stage commits."""
+
     type: str
     name: str  # of the committed file or folder
 
 
 class Checkpoints(Model):
+    """Where the trainer saves, in whose layout, and which checkpoints are kept."""
+
     path: str | None = None  # absolute; by default inside the run directory
     layout: str = "auto"  # or a name in the entry point group campaign.frameworks
     every: float | Literal["auto"] = "auto"
@@ -70,6 +74,8 @@ class GuardSettings(Model):
 
 
 class Notify(Model):
+    """Who is told of which events."""
+
     command: str | tuple[str, ...] | None = None
     webhook: str | None = None
     on: tuple[str, ...] = ("finished", "failed", "rollback", "excluded")
@@ -91,6 +97,8 @@ class Signature(Model):
 
 
 class Stage(Model):
+    """One node of the DAG: what it runs, on how many nodes, and how it recovers."""
+
     name: str
     site: Site = Site()
 

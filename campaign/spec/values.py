@@ -27,7 +27,9 @@ _SCALAR = {"type": ["string", "number", "boolean"]}
 def shown(value: Any) -> str:
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
-    return value.text or "nothing" if isinstance(value, Bare) else f"{value!r:.60}"
+    if isinstance(value, Bare):
+        return value.text or "nothing"
+    return f"{value!r:.60}"
 
 
 def text(value: Any) -> str:
@@ -136,7 +138,9 @@ def is_off(value: Any) -> bool:
 
 
 def _limit(value: Any) -> float | None:
-    return None if word(value) == "auto" else 0.0 if is_off(value) else duration(value)
+    if word(value) == "auto":
+        return None
+    return 0.0 if is_off(value) else duration(value)
 
 
 def _interval(value: Any) -> float | str:

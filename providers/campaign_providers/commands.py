@@ -1,6 +1,7 @@
 """Run a scheduler's command-line client, within a time limit."""
 
 import contextlib
+import logging
 import os
 import re
 import subprocess
@@ -11,6 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from campaign_providers.jobs import Deferred, JobRequest, Refused, SchedulerError, Unanswered
+from campaign_providers.tolerance import tolerating
+
+log = logging.getLogger(__name__)
 
 TIMEOUT_VARIABLE = "CAMPAIGN_SCHEDULER_TIMEOUT"
 _DEFAULT_TIMEOUT = 30.0
@@ -19,6 +23,8 @@ _POLL_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Reply:
+    """A client's exit code and output."""
+
     program: str
     code: int
     out: str
@@ -41,14 +47,19 @@ class Reply:
 
 
 def time_limit() -> float:
-    with contextlib.suppress(KeyError, ValueError):
-        if (seconds := float(os.environ[TIMEOUT_VARIABLE])) > 0:
-            return seconds
+    """Seconds that a client has to answer."""
+    if typed := os.environ.get(TIMEOUT_VARIABLE):
+        with tolerating(log, f"read {TIMEOUT_VARIABLE}", ValueError):
+            if (seconds := float(typed)) > 0:
+                return seconds
     return _DEFAULT_TIMEOUT
 
 
 def run(argv: Sequence[str], env: Mapping[str, str], *, cwd: Path | str = "/", patience: int = 1) -> Reply:
-    """Raises Deferred if the client cannot run here, and Unanswered after killing one that hangs."""
+    """Raises Deferred if the client cannot run here, and Unanswered after killing one that hangs.
+
+    `patience` multiplies the time limit.
+    """
     limit = time_limit() * patience
     pipe = subprocess.PIPE
     try:
@@ -85,10 +96,10 @@ def _kill_tree(client: "subprocess.Popen[bytes]") -> None:
     """Sites wrap their clients in scripts, and the real one must not go on to submit."""
     import psutil
 
-    with contextlib.suppress(psutil.Error):
+    with tolerating(log, "list a hung client's children", psutil.Error):
         parent = psutil.Process(client.pid)
         for process in [parent, *parent.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error):
+            with tolerating(log, f"kill the process {process.pid}", psutil.Error):
                 process.kill()
     client.kill()
 

@@ -31,11 +31,13 @@ class JobRequest:
     env: Mapping[str, str] = field(default_factory=dict)  # exported after `setup`
     survive_node_loss: bool = False  # keep the job when one of its nodes dies
     fewest_nodes: int | None = None  # Slurm: what will do where exclusions leave fewer than `nodes`
-    max_nodes: int | None = None  # PBS: the most that the queue takes, with stand-ins for excluded hosts
+    max_nodes: int | None = None  # PBS: the most that the queue takes, with extra nodes for excluded hosts
 
 
 @dataclass(frozen=True)
 class JobInfo:
+    """What the scheduler says of one job."""
+
     id: str
     state: JobState  # a job that is only completing has ended; one that the scheduler forgot has too
     name: str | None = None

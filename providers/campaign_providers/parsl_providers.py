@@ -1,6 +1,7 @@
 """Parsl providers over the scheduler clients, for use in any Parsl `Config`."""
 
 import inspect
+import logging
 import re
 import uuid
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from campaign_providers.clients import SchedulerKind, scheduler_client
 from campaign_providers.jobs import Ending, JobInfo, JobRequest, Scheduler, SchedulerError, Unanswered
 from campaign_providers.stock import directive_lines, walltime_seconds
 
+log = logging.getLogger(__name__)
+
 __all__ = ["LocalJobProvider", "PBSJobProvider", "SlurmJobProvider"]
 
 _ENDINGS: dict[Ending, JobState] = {
@@ -32,7 +35,10 @@ _ENDINGS: dict[Ending, JobState] = {
 
 
 class JobProvider(ExecutionProvider, RepresentationMixin):
-    """Arguments are named as in Parsl's own providers. `exclude` lists hosts to avoid, worst first."""
+    """Runs each Parsl block as one job of the scheduler `kind`.
+
+    Arguments are named as in Parsl's own providers. `exclude` lists hosts to avoid, worst first.
+    """
 
     kind: ClassVar[SchedulerKind]
     _polling_interval: ClassVar[int]
@@ -159,23 +165,30 @@ class JobProvider(ExecutionProvider, RepresentationMixin):
             return info.state == "ended"
         try:
             self._client.cancel(info.id, info.name)
-        except SchedulerError:
+        except SchedulerError as error:
+            log.warning("Cannot cancel job %s: %s", info.id, error)
             return False
         self.resources[job] = JobStatus(JobState.CANCELLED, stdout_path=self._logs.get(job))
         return True
 
 
 class LocalJobProvider(JobProvider):
+    """Blocks as detached jobs on this machine."""
+
     kind = "local"
     _polling_interval = 1
 
 
 class SlurmJobProvider(JobProvider):
+    """Blocks as Slurm jobs."""
+
     kind = "slurm"
     _polling_interval = 30
 
 
 class PBSJobProvider(JobProvider):
+    """Blocks as PBS jobs."""
+
     kind = "pbs"
     _polling_interval = 60
 

@@ -22,7 +22,7 @@ class PluginError(ValueError):
     """A plugin is missing or broken, or two have one name. The message says which."""
 
 
-class Declared(NamedTuple):
+class PluginEntry(NamedTuple):
     """One entry point."""
 
     group: str
@@ -35,16 +35,16 @@ class Declared(NamedTuple):
 
 
 @functools.cache
-def entry_points() -> tuple[Declared, ...]:
+def entry_points() -> tuple[PluginEntry, ...]:
     """All that installed packages declare in a `campaign.*` group."""
     from importlib.metadata import distributions
 
-    found: dict[str, list[Declared]] = {}
+    found: dict[str, list[PluginEntry]] = {}
     for distribution in distributions():
         try:
             if points := [p for p in distribution.entry_points if p.group.startswith("campaign.")]:
                 package = distribution.name.lower().replace("_", "-")
-                declared = [Declared(p.group, p.name, p.value.replace(" ", ""), package) for p in points]
+                declared = [PluginEntry(p.group, p.name, p.value.replace(" ", ""), package) for p in points]
                 found.setdefault(package, declared)  # of two copies, Python imports the first on the path
         except Exception as error:  # damage to one package must not hide the others
             log.warning(
@@ -73,7 +73,7 @@ class Registry(Generic[T]):
     def load(self, name: str) -> T:
         """For a name that a run has stored. A package installed since cannot take over a built-in name."""
         if name in self.builtin:
-            return self._import(Declared(self.group, name, self.builtin[name], OWN_PACKAGE))
+            return self._import(PluginEntry(self.group, name, self.builtin[name], OWN_PACKAGE))
         return self.choose(name)
 
     def choose(self, name: str) -> T:
@@ -81,7 +81,7 @@ class Registry(Generic[T]):
         declared = [point for point in entry_points() if (point.group, point.name) == (self.group, name)]
         if name in self.builtin:
             others = [point for point in declared if point.package != OWN_PACKAGE]
-            declared = [Declared(self.group, name, self.builtin[name], OWN_PACKAGE), *others]
+            declared = [PluginEntry(self.group, name, self.builtin[name], OWN_PACKAGE), *others]
         if not declared:
             raise PluginError(
                 f"unknown {self.noun} {name!r}: no installed package declares it under {self.group}; "
@@ -100,7 +100,7 @@ class Registry(Generic[T]):
             except PluginError as error:
                 log.warning("Ignoring a plugin: %s", error)
 
-    def _import(self, point: Declared) -> T:
+    def _import(self, point: PluginEntry) -> T:
         try:
             plugin = pkgutil.resolve_name(point.target.partition("[")[0])  # without any [extras]
         except (Exception, SystemExit) as error:  # another package's code

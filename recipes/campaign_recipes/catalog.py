@@ -13,6 +13,8 @@ EXACT_MATCH = "campaign_recipes.rewards:exact_match"
 
 
 class Common(Model):
+    """The arguments of every recipe."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     seed: int = Field(0, ge=0, lt=2**63, description="Fixes the first weights, data order and sampling.")
@@ -35,6 +37,8 @@ class Common(Model):
 
 
 class Training(Common):
+    """The arguments of the recipes that change weights."""
+
     steps: int = Field(ge=1)
     lr: float | None = Field(None, gt=0, description="The peak learning rate; by default by model size.")
     schedule: Literal["cosine", "linear", "constant", "wsd"] = Field(
@@ -59,6 +63,8 @@ class Training(Common):
 
 
 class Pretrain(Training):
+    """The arguments of `pretrain`."""
+
     steps: int = Field(400, ge=1, description="Optimizer steps.")
     batch_size: int = Field(16, ge=1, description="Packed sequences in a step, over all ranks.")
     config: dict[str, Any] | str | None = Field(
@@ -83,11 +89,15 @@ class Pretrain(Training):
 
 
 class FineTune(Training):
+    """The arguments of `sft`."""
+
     steps: int = Field(729, ge=1, description="Optimizer steps.")
     probe_loss: bool = Field(False, description=_PROBE_LOSS)
 
 
 class Sampling(Common):
+    """The arguments of the recipes that generate answers and score them."""
+
     reward: str = Field(EXACT_MATCH, pattern=_FUNCTION, description="Scores an answer: module:function.")
     max_new_tokens: int | None = Field(
         None, ge=1, description="The longest answer; by default 256, or 16 for a small model."
@@ -101,6 +111,8 @@ class Sampling(Common):
 
 
 class Reinforce(Training, Sampling):
+    """The arguments of `grpo`."""
+
     steps: int = Field(150, ge=1, description="Rounds of sampling and learning.")
     batch_size: int = Field(16, ge=1, description="Prompts in a step, over all ranks.")
     group_size: int = Field(8, ge=2, description="Answers sampled for each prompt.")
@@ -111,6 +123,8 @@ class Reinforce(Training, Sampling):
 
 
 class Evaluate(Sampling):
+    """The arguments of `evaluate`."""
+
     batch_size: int = Field(128, ge=1, description="Rows scored at a time, over all ranks.")
     limit: int | None = Field(None, ge=1, description="Score only the first so many rows.")
 

@@ -16,7 +16,7 @@ from campaign.train import setup
 from campaign.train.ranks import Ranks
 from campaign_recipes import demo
 from campaign_recipes.catalog import Common, Sampling
-from campaign_recipes.data.encoding import PLAIN_TEMPLATE, Encoder, Sample
+from campaign_recipes.data.encoding import PLAIN_TEMPLATE, Encoder, TokenSequence
 from campaign_recipes.data.examples import Example
 from campaign_recipes.data.files import DataFile, Kind, Row, find_files
 from campaign_recipes.data.rows import Rows
@@ -31,6 +31,8 @@ _LONGEST_DEFAULT = 2048
 
 
 class Context:
+    """Opens a recipe's model and data on every rank, and picks the defaults that depend on them."""
+
     def __init__(self, arguments: Common, config: dict[str, Any] | str | None, tokenizer: str | None) -> None:
         self.arguments = arguments
         self.layout = Layout(setup(), arguments.tensor_parallel, arguments.shards)
@@ -62,18 +64,18 @@ class Context:
             content = demo.jsonl(demo_split)
             return [DataFile(Path(f"demo-{demo_split}.jsonl"), len(content), "jsonl", content=content)]
         files = self.ranks.first(lambda: find_files(root, self.arguments.files, kinds))
-        names = ", ".join(file.path.name for file in files[:3]) + (
-            f" and {len(files) - 3} more" * (len(files) > 3)
-        )
+        names = ", ".join(file.path.name for file in files[:3])
+        if len(files) > 3:
+            names += f" and {len(files) - 3} more"
         self.say(f"data: {names} ({sum(file.size for file in files):,} bytes)")
         return files
 
     def rows(self, demo_split: str, interpret: Callable[[Row], T]) -> Rows[T]:
         return Rows(self.data_files(demo_split, ("jsonl",)), interpret, self.ranks)
 
-    def lesson(self, rows: Rows[Any], index: int, example: Example) -> Sample:
+    def supervised(self, rows: Rows[Any], index: int, example: Example) -> TokenSequence:
         with _located(rows, index):
-            sample = self.encoder.lesson(example)
+            sample = self.encoder.supervised(example)
         self._note_cut(rows, index, len(sample.tokens), self.seq_len)
         return sample.cut(self.seq_len)
 
@@ -103,7 +105,7 @@ class Context:
             self._said_cut = True
             self.say(f"{rows.where(index)} has {length} tokens; such rows are cut to {room} (see seq_len)")
 
-    def _open_source(self, config: dict[str, Any] | str | None, tokenizer: str | None) -> source.Source:
+    def _open_source(self, config: dict[str, Any] | str | None, tokenizer: str | None) -> source.ModelSource:
         folder = _input("model")
         if not folder and not config:
             self.say("no model input and no config: starting a tiny Llama from random weights")

@@ -25,9 +25,9 @@ def run(**given: Any) -> None:
     arguments = Evaluate(**given)
     destination = output("metrics")
     with started(arguments) as context, torch.no_grad():
-        judge = _Judge(context, arguments)
-        count = min(len(judge.rows), arguments.limit or len(judge.rows))
-        totals = _score_all(context, judge, count)
+        scorer = _Scorer(context, arguments)
+        count = min(len(scorer.rows), arguments.limit or len(scorer.rows))
+        totals = _score_all(context, scorer, count)
         pairs = zip(_METRICS, totals[::2], totals[1::2], strict=True)
         metrics = {name: total / number for name, total, number in pairs if number}
         if not all(map(math.isfinite, metrics.values())):
@@ -39,14 +39,16 @@ def run(**given: Any) -> None:
         context.say(f"evaluation finished: {report}")  # so worded that no training loss is read from it
 
 
-def _score_all(context: Context, judge: "_Judge", count: int) -> list[float]:
+def _score_all(context: Context, scorer: "_Scorer", count: int) -> list[float]:
     """The sums so far are checkpointed, so that a long evaluation can span jobs."""
     tally: dict[str, Any] = {"totals": [0.0] * (2 * len(_METRICS))}
     batch_size = context.arguments.batch_size
     with Checkpointer(torch.nn.Module(), state={"tally": tally}) as checkpointer:
         for start in range(checkpointer.load(), count, batch_size):
             end = min(start + batch_size, count)
-            sums = context.layout.total(judge.score([start + at for at in context.layout.share(end - start)]))
+            sums = context.layout.total(
+                scorer.score([start + at for at in context.layout.share(end - start)])
+            )
             tally["totals"] = [old + new for old, new in zip(tally["totals"], sums, strict=True)]
             context.say(f"scored {end} of {count} rows")
             if end < count:
@@ -54,7 +56,9 @@ def _score_all(context: Context, judge: "_Judge", count: int) -> list[float]:
     return list(tally["totals"])
 
 
-class _Judge:
+class _Scorer:
+    """Gives the sum and the count of each metric over some rows."""
+
     def __init__(self, context: Context, arguments: Evaluate) -> None:
         self._context = context
         self._reward = Reward(arguments.reward)
@@ -81,7 +85,7 @@ class _Judge:
         ]
 
         samples = [
-            context.lesson(rows, index, each) for index, each in asked.items() if each.answer is not None
+            context.supervised(rows, index, each) for index, each in asked.items() if each.answer is not None
         ]
         samples += [
             context.encoder.document(each).cut(context.seq_len)

@@ -9,7 +9,7 @@ from torch import Tensor
 from campaign_recipes.catalog import Reinforce
 from campaign_recipes.context import Context, started
 from campaign_recipes.data import examples
-from campaign_recipes.data.encoding import Sample
+from campaign_recipes.data.encoding import TokenSequence
 from campaign_recipes.data.rows import Position
 from campaign_recipes.loop import Metrics, new_learner, train
 from campaign_recipes.model.policy import Batch
@@ -69,7 +69,7 @@ class _Rounds:
         metrics = self._learn(samples, advantage.to(layout.device))
         return metrics | {"reward": rewards.mean().item(), "length": metrics["tokens"] / count}
 
-    def _sample(self, step: int, places: range, mine: range) -> tuple[list[Sample], list[float]]:
+    def _sample(self, step: int, places: range, mine: range) -> tuple[list[TokenSequence], list[float]]:
         arguments, context, rows = self._arguments, self._context, self._rows
         indices = [rows.shuffled(places[at // arguments.group_size], arguments.seed) for at in mine]
         asked = {index: rows[index] for index in indices}
@@ -86,9 +86,9 @@ class _Rounds:
         scores = self._reward(
             [asked[index] for index in indices], [context.text(answer) for answer in answers]
         )
-        return [Sample.of(*pair) for pair in zip(prompts, answers, strict=True)], scores
+        return [TokenSequence.of(*pair) for pair in zip(prompts, answers, strict=True)], scores
 
-    def _learn(self, samples: list[Sample], advantage: Tensor) -> Metrics:
+    def _learn(self, samples: list[TokenSequence], advantage: Tensor) -> Metrics:
         arguments, policy = self._arguments, self.learner.policy
         batches = policy.batches(samples)
         sampled: dict[int, Tensor] = {}

@@ -14,7 +14,7 @@ import torch
 from campaign.train import Checkpointer
 from campaign_recipes.catalog import Training
 from campaign_recipes.context import Context, output
-from campaign_recipes.data.encoding import Sample
+from campaign_recipes.data.encoding import TokenSequence
 from campaign_recipes.model.export import export
 from campaign_recipes.model.policy import Policy
 from campaign_recipes.optimizer import Learner
@@ -34,7 +34,7 @@ def new_learner(context: Context, arguments: Training, *, lr: float, small_lr: f
     return Learner(policy, arguments, arguments.lr or (small_lr if context.small else lr))
 
 
-def imitate(learner: Learner, samples: list[Sample]) -> Metrics:
+def supervised_update(learner: Learner, samples: list[TokenSequence]) -> Metrics:
     """One update towards the samples' scored tokens."""
     policy = learner.policy
     if not policy.model.training:
@@ -49,7 +49,7 @@ def train(
     data: Any,
     draw: Callable[[], T],
     learn: Callable[[int, T], Metrics],
-    fixed_batch: list[Sample] | None = None,
+    fixed_batch: list[TokenSequence] | None = None,
 ) -> None:
     """Resume, `draw` a batch and `learn` from it in each remaining step, and export.
 
@@ -85,7 +85,7 @@ def train(
     context.say(f"exported checkpoint-{arguments.steps}-hf")
 
 
-def _mean_loss(policy: Policy, samples: list[Sample]) -> float:
+def _mean_loss(policy: Policy, samples: list[TokenSequence]) -> float:
     own = -sum(policy.log_probs(batch).sum().item() for batch in policy.batches(samples))
     loss, tokens = policy.layout.total([float(own), float(sum(sample.targets for sample in samples))])
     return loss / max(1, tokens)
@@ -114,6 +114,8 @@ class _Threads:
 
 
 class _Log:
+    """Prints the step lines, and stops a run whose loss is not finite."""
+
     def __init__(self, context: Context, arguments: Training) -> None:
         self._say, self._arguments = context.say, arguments
         self._every = arguments.log_every or (_SMALL_LOG_EVERY if context.small else 1)

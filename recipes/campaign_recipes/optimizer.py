@@ -35,6 +35,8 @@ def schedule(arguments: Training, step: int) -> float:
 
 
 class Learner:
+    """Owns the optimizer, and makes each update under the loss guard."""
+
     def __init__(self, policy: Policy, arguments: Training, peak_lr: float) -> None:
         self.policy, self.peak_lr, self._arguments = policy, peak_lr, arguments
         self._parameters = [each for each in policy.model.parameters() if each.requires_grad]

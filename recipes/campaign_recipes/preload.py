@@ -1,7 +1,7 @@
 """What a recipe's warm parent imports: the recipes, and what their libraries load only when it is used."""
 
-import contextlib
 import importlib
+import logging
 
 from campaign_recipes import evaluate, grpo, pretrain, sft  # noqa: F401
 
@@ -13,5 +13,7 @@ _LAZY = (
 )
 
 for _name in _LAZY:
-    with contextlib.suppress(ImportError):  # another version may lack one, and then needs it neither
+    try:
         importlib.import_module(_name)
+    except ImportError as error:  # another version of transformers may lack one, and then does not need it
+        logging.getLogger(__name__).debug("Cannot preload %s: %s", _name, error)

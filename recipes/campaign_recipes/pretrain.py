@@ -5,9 +5,9 @@ from typing import Any
 
 from campaign_recipes.catalog import Pretrain
 from campaign_recipes.context import started
-from campaign_recipes.data.encoding import Sample
+from campaign_recipes.data.encoding import TokenSequence
 from campaign_recipes.data.packed import Corpus, Format, Lanes
-from campaign_recipes.loop import imitate, new_learner, train
+from campaign_recipes.loop import new_learner, supervised_update, train
 
 _SMALL_SEQ_LEN = 32
 
@@ -28,10 +28,10 @@ def run(**given: Any) -> None:
         new_lanes = functools.partial(Lanes, corpus, count, layout.share(count), arguments.seed, layout.total)
         lanes, reading_as = new_lanes(), layout.data_rank
 
-        def sequences(source: Lanes) -> list[Sample]:
-            return [Sample(tokens, [True] * len(tokens)) for tokens in source.take(length + 1)]
+        def sequences(source: Lanes) -> list[TokenSequence]:
+            return [TokenSequence(tokens, [True] * len(tokens)) for tokens in source.take(length + 1)]
 
-        def draw() -> list[Sample]:
+        def draw() -> list[TokenSequence]:
             nonlocal reading_as
             if reading_as != layout.data_rank:  # on all ranks at once
                 reading_as = layout.data_rank
@@ -39,4 +39,12 @@ def run(**given: Any) -> None:
             return sequences(lanes)
 
         fixed = sequences(new_lanes()) if arguments.probe_loss else None
-        train(context, arguments, learner, lanes, draw, lambda _, batch: imitate(learner, batch), fixed)
+        train(
+            context,
+            arguments,
+            learner,
+            lanes,
+            draw,
+            lambda _, batch: supervised_update(learner, batch),
+            fixed,
+        )

@@ -11,8 +11,8 @@ from dataclasses import replace
 import pytest
 
 from campaign_providers.jobs import Unanswered
-from campaign_providers.local.processes import Process
-from campaign_providers.local.state import Job
+from campaign_providers.local.processes import ProcessId
+from campaign_providers.local.state import JobFolder
 from tests.providers.bench import is_gone, on
 from tests.support.waiting import wait_for
 
@@ -44,13 +44,13 @@ time.sleep(300)
 
 
 def files(bench, job):
-    return Job(bench.folder / "jobs" / job)
+    return JobFolder(bench.folder / "jobs" / job)
 
 
-def kill_keeper(bench, job):
-    keeper = files(bench, job).read().keeper
-    os.kill(keeper.pid, signal.SIGKILL)
-    wait_for(lambda: not keeper.alive, "the keeper to die")
+def kill_runner(bench, job):
+    runner = files(bench, job).read().runner
+    os.kill(runner.pid, signal.SIGKILL)
+    wait_for(lambda: not runner.alive, "the runner to die")
 
 
 def test_a_job_outlives_its_submitter_and_holds_none_of_its_pipes(bench):
@@ -87,10 +87,10 @@ def test_a_successor_is_no_leftover_of_the_job_that_submitted_it(bench):
     assert bench.ended(second).ending == "completed"
 
 
-def test_a_job_runs_on_without_its_keeper_and_its_successor_follows(bench):
+def test_a_job_runs_on_without_its_runner_and_its_successor_follows(bench):
     first = bench.start_gated(then=DETACH)
     second = bench.submit(after=first)
-    kill_keeper(bench, first)
+    kill_runner(bench, first)
     assert [info.state for info in bench.client.status([first, second]).values()] == ["running", "queued"]
     bench.open_gate()
     assert bench.ended(second).ending == "completed"
@@ -98,10 +98,10 @@ def test_a_job_runs_on_without_its_keeper_and_its_successor_follows(bench):
     assert is_gone(bench.log(first).split()[-1])
 
 
-def test_cancel_and_walltime_work_without_the_keeper(bench):
+def test_cancel_and_walltime_work_without_the_runner(bench):
     cancelled, overdue = bench.start_gated(), bench.start_gated()
-    kill_keeper(bench, cancelled)
-    kill_keeper(bench, overdue)
+    kill_runner(bench, cancelled)
+    kill_runner(bench, overdue)
     bench.cancel(cancelled)
     assert bench.info(cancelled).ending == "cancelled"
     files(bench, overdue).write(replace(files(bench, overdue).read(), deadline=1))
@@ -119,7 +119,7 @@ def test_deleting_the_state_folder_ends_its_jobs(bench):
     second = bench.submit(after=first)
     running, waiting = files(bench, first).read(), files(bench, second).read()
     shutil.rmtree(bench.folder / "jobs")
-    wait_for(lambda: not any(p.alive for p in (running.command, running.keeper, waiting.keeper)), "their end")
+    wait_for(lambda: not any(p.alive for p in (running.command, running.runner, waiting.runner)), "their end")
     assert not bench.log(second)
     assert bench.client.find(running.name) == []
     assert not (bench.folder / "jobs").exists()
@@ -131,8 +131,8 @@ def test_a_reused_pid_a_reboot_and_another_host(bench):
     record = replace(files(bench, job).read(), state="running", ending=None)
     bystander = subprocess.Popen(["sleep", "300"], start_new_session=True)
     try:
-        reused = Process(bystander.pid, "0")
-        files(bench, job).write(replace(record, keeper=reused, command=reused))
+        reused = ProcessId(bystander.pid, "0")
+        files(bench, job).write(replace(record, runner=reused, command=reused))
         assert bench.info(job).state == "ended"
         bench.cancel(job)
         assert bystander.poll() is None
@@ -141,7 +141,7 @@ def test_a_reused_pid_a_reboot_and_another_host(bench):
         bystander.wait()
     files(bench, job).write(replace(record, place=replace(record.place, boot="earlier")))
     assert bench.info(job).ending == "node-failure"
-    files(bench, job).cancel_wish.unlink()
+    files(bench, job).cancel_file.unlink()
     files(bench, job).write(replace(record, place=replace(record.place, boot="its own", host="elsewhere")))
     assert bench.info(job).state == "unknown"
     with pytest.raises(Unanswered, match="elsewhere"):

@@ -41,7 +41,7 @@ SPELLINGS = [
 
 
 def rows_of(path):
-    return Rows(find_files(path, None, ("jsonl",)), examples.lesson, Ranks())
+    return Rows(find_files(path, None, ("jsonl",)), examples.with_answer, Ranks())
 
 
 def corpus_of(path, lanes=2, **options):

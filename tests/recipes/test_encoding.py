@@ -8,7 +8,7 @@ from tokenizers.processors import TemplateProcessing
 from campaign.base.errors import BadInput
 from campaign_recipes.catalog import EXACT_MATCH
 from campaign_recipes.data import examples
-from campaign_recipes.data.encoding import PLAIN_TEMPLATE, Encoder, Sample
+from campaign_recipes.data.encoding import PLAIN_TEMPLATE, Encoder, TokenSequence
 from campaign_recipes.model.source import byte_tokenizer
 from campaign_recipes.rewards import Reward
 
@@ -38,7 +38,7 @@ def learned(row, template=CHATML):
     """The runs of text that carry the loss."""
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = template
-    sample = Encoder(tokenizer).lesson(examples.lesson(row))
+    sample = Encoder(tokenizer).supervised(examples.with_answer(row))
     runs = itertools.groupby(zip(sample.tokens, sample.scored, strict=True), lambda pair: pair[1])
     return [tokenizer.decode([token for token, _ in run]) for scored, run in runs if scored]
 
@@ -80,21 +80,21 @@ def test_a_prompt_keeps_the_tokenizers_opening_and_stays_open():
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         "<|pad|> $A <|end|>", special_tokens=marks
     )
-    encoder, example = Encoder(tokenizer), examples.lesson({"prompt": "a", "completion": "b"})
+    encoder, example = Encoder(tokenizer), examples.with_answer({"prompt": "a", "completion": "b"})
     assert tokenizer.decode(encoder.prompt(example)) == "<|pad|>a"
-    assert tokenizer.decode(encoder.lesson(example).tokens) == "<|pad|>ab<|end|>"
+    assert tokenizer.decode(encoder.supervised(example).tokens) == "<|pad|>ab<|end|>"
 
 
 def test_a_row_that_the_template_refuses_is_a_bad_row():
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{{ raise_exception('no system role') }}"
     with pytest.raises(ValueError, match="no system role"):
-        Encoder(tokenizer).check(examples.lesson({"messages": CHAT}), answered=True)
+        Encoder(tokenizer).check(examples.with_answer({"messages": CHAT}), answered=True)
 
 
 def test_cutting_always_leaves_some_answer():
     for prompt, answer, length in itertools.product(range(1, 9), range(1, 9), range(2, 9)):
-        cut = Sample.of([1] * prompt, [2] * answer).cut(length)
+        cut = TokenSequence.of([1] * prompt, [2] * answer).cut(length)
         assert len(cut.tokens) == min(length, prompt + answer)
         assert cut.targets == cut.tokens.count(2) > 0
 

@@ -1,1 +1,1 @@
-"""A batch system for one machine, with no daemon: each job has a keeper process."""
+"""A batch system for one machine, with no daemon: each job has a runner process."""

@@ -1,6 +1,7 @@
 """Detached jobs on this machine, with dependencies, walltimes and virtual nodes."""
 
 import contextlib
+import logging
 import os
 import subprocess
 import sys
@@ -10,15 +11,20 @@ from pathlib import Path
 
 from campaign_providers.environment import LOCAL_JOB, outside_local_job
 from campaign_providers.jobs import Allocation, Deferred, JobInfo, JobRequest, Refused, Unanswered
-from campaign_providers.local.processes import KEEPER, here, identify
-from campaign_providers.local.state import Job, Record
+from campaign_providers.local.processes import RUNNER_CODE, here, identify
+from campaign_providers.local.state import JobFolder, JobRecord
 from campaign_providers.script import job_script
+from campaign_providers.tolerance import tolerating
 
-# The shell leaves at once, so the keeper is nobody's child and belongs to no caller's session.
+log = logging.getLogger(__name__)
+
+# The shell leaves at once, so the runner is nobody's child and belongs to no caller's session.
 _DETACH = 'exec 3<&0; "$@" <&3 3<&- >/dev/null & echo $!'
 
 
 class LocalScheduler:
+    """Keeps a numbered folder for each job, and starts a runner process that sees the job through."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
 
@@ -34,43 +40,46 @@ class LocalScheduler:
             job = self._new_job()
             job.script.write_bytes(os.fsencode(script))
             job.exclude(request.exclude)
-            self._start_keeper(job, request)
+            self._start_runner(job, request)
         except OSError as error:
             raise Deferred(f"cannot start a local job: {error}") from error
         return job.id
 
     def status(self, ids: Sequence[str]) -> dict[str, JobInfo]:
-        return {job: Job(self.folder / job).info() for job in ids}
+        return {job: JobFolder(self.folder / job).info() for job in ids}
 
     def find(self, name: str) -> list[JobInfo]:
         with _unanswered_on_error():
-            infos = [Job(self.folder / str(number)).info() for number in self._numbers()]
+            infos = [JobFolder(self.folder / str(number)).info() for number in self._numbers()]
         for info in infos:
             if info.state == "unknown" and info.name in (name, None):
                 raise Unanswered(f"cannot tell whether local job {info.id} has ended: {info.reason}")
         return [info for info in infos if info.name == name and info.state != "ended"]
 
     def cancel(self, job: str, name: str) -> None:
-        target = Job(self.folder / job)
+        target = JobFolder(self.folder / job)
         with _unanswered_on_error():
             record = target.read()
             if record and record.name == name and record.state != "ended":
-                target.cancel_wish.touch()
-                target.stand_in_for_keeper()
+                target.cancel_file.touch()
+                target.enforce_without_runner()
 
     def exclude(self, job: str, request: JobRequest) -> None:
-        with _unanswered_on_error(), contextlib.suppress(FileNotFoundError):
-            Job(self.folder / job).exclude(request.exclude)
+        with (
+            _unanswered_on_error(),
+            tolerating(log, f"exclude hosts from the local job {job}", FileNotFoundError),
+        ):
+            JobFolder(self.folder / job).exclude(request.exclude)
 
     def release(self, job: str) -> None:
-        with _unanswered_on_error(), contextlib.suppress(FileNotFoundError):
-            Job(self.folder / job).release_wish.touch()
+        with _unanswered_on_error(), tolerating(log, f"release the local job {job}", FileNotFoundError):
+            JobFolder(self.folder / job).release_file.touch()
 
     def allocation(self) -> Allocation | None:
         mark = os.environ.get(LOCAL_JOB)
         if not mark:
             return None
-        job = Job(self.folder / mark.partition(":")[0])
+        job = JobFolder(self.folder / mark.partition(":")[0])
         with _unanswered_on_error():
             record = job.read()
         return Allocation(job.id, record.hosts, record.deadline) if record and record.mark == mark else None
@@ -81,24 +90,24 @@ class LocalScheduler:
         except FileNotFoundError:
             return []
 
-    def _new_job(self) -> Job:
+    def _new_job(self) -> JobFolder:
         self.folder.mkdir(parents=True, exist_ok=True)
         while True:
             folder = self.folder / str(max(self._numbers(), default=0) + 1)
-            with contextlib.suppress(FileExistsError):
+            with tolerating(log, f"take the job number {folder.name}", FileExistsError):
                 folder.mkdir()
-                return Job(folder)
+                return JobFolder(folder)
 
-    def _start_keeper(self, job: Job, request: JobRequest) -> None:
-        """The job exists from the moment its record is written. Without one, the keeper leaves."""
-        keeper = [sys.executable, "-P", "-c", KEEPER, str(job.folder), str(Path(__file__).parents[2])]
+    def _start_runner(self, job: JobFolder, request: JobRequest) -> None:
+        """The job exists from the moment its record is written. Without one, the runner leaves."""
+        runner = [sys.executable, "-P", "-c", RUNNER_CODE, str(job.folder), str(Path(__file__).parents[2])]
         with (
-            (job.folder / "keeper.log").open("ab") as log,
+            (job.folder / "keeper.log").open("ab") as errors,
             subprocess.Popen(
-                ["/bin/sh", "-c", _DETACH, "sh", *keeper],
+                ["/bin/sh", "-c", _DETACH, "sh", *runner],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=log,
+                stderr=errors,
                 env=outside_local_job(),
                 start_new_session=True,
             ) as shell,
@@ -108,8 +117,8 @@ class LocalScheduler:
             shell.wait()
             process = identify(int(pid)) if pid.isdigit() else None
             if process is None:
-                raise Deferred(f"the keeper of a local job did not start; see {log.name}")
-            record = Record(
+                raise Deferred(f"the runner of a local job did not start; see {errors.name}")
+            record = JobRecord(
                 name=request.name,
                 mark=f"{job.id}:{uuid.uuid4().hex}",
                 nodes=request.nodes,
@@ -117,7 +126,7 @@ class LocalScheduler:
                 after=request.after,
                 log=str(request.log.absolute()),
                 place=here(),
-                keeper=process,
+                runner=process,
             )
             job.write(record)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import re
 import signal
@@ -15,15 +16,21 @@ from pathlib import Path
 import psutil
 
 from campaign_providers.environment import LOCAL_JOB
+from campaign_providers.tolerance import tolerating
+
+log = logging.getLogger(__name__)
 
 KILL_AFTER = 5.0  # seconds from TERM to KILL
-KEEPER = "import sys; sys.path.append(sys.argv[2]); from campaign_providers.local.keeper import main; main()"
+# Jobs of every release recognise one another's runners by this exact text.
+RUNNER_CODE = (
+    "import sys; sys.path.append(sys.argv[2]); from campaign_providers.local.keeper import main; main()"
+)
 _HAS_PROC = sys.platform == "linux"
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a pid means something."""
+class PidSpace:
+    """Where a pid means something: one host, since one boot, in one pid namespace."""
 
     host: str
     boot: str  # empty where start times are absolute
@@ -31,7 +38,9 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Process:
+class ProcessId:
+    """A pid with its start time, which tells it from a later process that has the same pid."""
+
     pid: int
     started: str
 
@@ -41,15 +50,15 @@ class Process:
 
 
 @functools.cache
-def here() -> Place:
+def here() -> PidSpace:
     if not _HAS_PROC:
-        return Place(_hardware_id() or socket.gethostname(), "", "")
+        return PidSpace(_hardware_id() or socket.gethostname(), "", "")
     boot = namespace = ""
-    with contextlib.suppress(OSError):
+    with tolerating(log, "read the boot id", OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    with contextlib.suppress(OSError):
+    with tolerating(log, "read the pid namespace", OSError):
         namespace = os.readlink("/proc/self/ns/pid")
-    return Place(socket.gethostname(), boot, namespace)
+    return PidSpace(socket.gethostname(), boot, namespace)
 
 
 def _hardware_id() -> str | None:
@@ -57,22 +66,23 @@ def _hardware_id() -> str | None:
     command = ["/usr/sbin/ioreg", "-rd1", "-c", "IOPlatformExpertDevice"]
     try:
         listing = subprocess.run(command, capture_output=True, timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired):
+    except (OSError, subprocess.TimeoutExpired) as error:
+        log.debug("Cannot read the hardware id: %r", error)
         return None
     found = re.search(rb'"IOPlatformUUID" = "([^"]+)"', listing)
     return found[1].decode() if found else None
 
 
-def identify(pid: int) -> Process | None:
+def identify(pid: int) -> ProcessId | None:
     """The live process with this pid. A zombie is not one."""
     try:
         if _HAS_PROC:  # psutil's start time moves when the clock is set; the kernel's ticks do not
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            return None if fields[0] in (b"Z", b"X") else Process(pid, fields[19].decode())
+            return None if fields[0] in (b"Z", b"X") else ProcessId(pid, fields[19].decode())
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return None
-        return Process(pid, str(hash(process)))  # of the kernel's start time, which create_time() adjusts
+        return ProcessId(pid, str(hash(process)))  # of the kernel's start time, which create_time() adjusts
     except (FileNotFoundError, ProcessLookupError, IndexError, psutil.NoSuchProcess):
         return None
 
@@ -94,13 +104,13 @@ def end_job(mark: str, session: int | None) -> None:
             _send(members, signal.SIGTERM)
 
 
-def _members(mark: str, session: int | None, known: set[Process]) -> set[Process]:
+def _members(mark: str, session: int | None, known: set[ProcessId]) -> set[ProcessId]:
     pids = {process.pid for process in known if process.alive}
     children: dict[int, list[int]] = {}
     for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error, OSError):
+        with contextlib.suppress(psutil.Error, OSError):  # it has ended, or is another user's
             process = psutil.Process(pid)
-            if KEEPER in process.cmdline():  # another job, even if one of ours has adopted it
+            if RUNNER_CODE in process.cmdline():  # another job, even if one of ours has adopted it
                 continue
             children.setdefault(process.ppid(), []).append(pid)
             if os.getsid(pid) == session or process.environ().get(LOCAL_JOB) == mark:
@@ -113,8 +123,8 @@ def _members(mark: str, session: int | None, known: set[Process]) -> set[Process
     return {member for pid in pids - {os.getpid()} if (member := identify(pid))}
 
 
-def _send(members: set[Process], number: int) -> None:
+def _send(members: set[ProcessId], number: int) -> None:
     for member in members:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with tolerating(log, f"signal the process {member.pid}", ProcessLookupError, PermissionError):
             if member.alive:
                 os.kill(member.pid, number)

@@ -1,6 +1,6 @@
 """Submit, follow and change PBS jobs."""
 
-import contextlib
+import logging
 import os
 import re
 import time
@@ -22,6 +22,9 @@ from campaign_providers.jobs import (
 from campaign_providers.pbs import replies
 from campaign_providers.pbs.directives import qsub_script, select
 from campaign_providers.pbs.replies import Attributes, number
+from campaign_providers.tolerance import tolerating
+
+log = logging.getLogger(__name__)
 
 _OUTAGE = r"cannot connect|couldn't connect|connection refused|no route to host|server shutting down"
 _UNANSWERED = (
@@ -46,6 +49,8 @@ Answer = Attributes | SchedulerError | None
 
 
 class PbsScheduler:
+    """Runs qsub, qstat, qdel and qalter. PBS cannot exclude a host, so it asks for extra nodes instead."""
+
     def __init__(self, folder: Path, account: str | None = None) -> None:
         self.folder = folder
         self.account = account
@@ -127,9 +132,10 @@ class PbsScheduler:
         for exclude in ever_fewer(self._affordable(request)):
             try:
                 return self._qsub(replace(request, exclude=exclude))
-            except Refused:  # perhaps only for the extra nodes; sites word that in their own ways
+            except Refused as error:  # perhaps only for the extra nodes; sites word that in their own ways
                 if not exclude:
                     raise
+                log.info("PBS refuses %d extra nodes, so the job asks for fewer: %s", len(exclude), error)
         raise AssertionError("the last try asks for no extra node")
 
     def _qsub(self, request: JobRequest) -> str:
@@ -142,13 +148,14 @@ class PbsScheduler:
             raise _error(reply)
 
     def _affordable(self, request: JobRequest) -> tuple[str, ...]:
-        """The exclusions for which a stand-in can be had. A job larger than the machine waits for ever."""
+        """The exclusions for which an extra node can be had. A job larger than the machine waits for ever."""
         hosts = tuple(dict.fromkeys(request.exclude))
         limits = [request.nodes + len(hosts), request.max_nodes]
         if hosts:
-            with contextlib.suppress(SchedulerError):
+            with tolerating(log, "count the hosts in service", SchedulerError):
                 limits.append(replies.hosts_in_service(run(["pbsnodes", "-a", *_JSON], _environment()).out))
-        return hosts[: max(0, min(filter(None, limits)) - request.nodes)]
+        most_nodes = min(limit for limit in limits if limit)
+        return hosts[: max(0, most_nodes - request.nodes)]
 
     def _has_ended(self, job: str) -> bool:
         return _info(job, self._ask([job])[job]).state == "ended"
@@ -171,7 +178,7 @@ class PbsScheduler:
         return [job for job, answer in self._ask(suspects).items() if _awaited(answer)]
 
     def _ids_named(self, name: str) -> list[str]:
-        with contextlib.suppress(Deferred):
+        with tolerating(log, "use qselect", Deferred):
             reply = run(["qselect", "-N", name], _environment())
             if reply.code or reply.says(_OUTAGE):
                 raise Unanswered(reply.words)
@@ -233,7 +240,7 @@ def _is_over(answer: Answer) -> bool:
 
 
 def _modified(path: Path) -> int | None:
-    with contextlib.suppress(OSError):
+    with tolerating(log, f"read the time of {path}", OSError):
         return path.stat().st_mtime_ns
     return None
 
@@ -246,7 +253,7 @@ def _environment() -> dict[str, str]:
     """A job's PATH often lacks the clients, although PBS's own configuration says where they are."""
     env = outside_local_job()
     env.pop("PBS_DPREFIX", None)  # would make qsub skip every #PBS line
-    with contextlib.suppress(OSError, ValueError):
+    with tolerating(log, "read PBS's configuration", OSError, ValueError):
         conf = Path(env.get("PBS_CONF_FILE", "/etc/pbs.conf")).read_text()
         if found := re.search(r"^PBS_EXEC=(\S+)", conf, re.MULTILINE):
             env["PATH"] = f"{env.get('PATH', os.defpath)}:{found[1]}/bin"

@@ -1,12 +1,15 @@
 """What qstat and pbsnodes print, as records."""
 
-import contextlib
 import json
+import logging
 import re
 from datetime import datetime
 from typing import Any
 
 from campaign_providers.jobs import Ending, JobInfo, JobState
+from campaign_providers.tolerance import tolerating
+
+log = logging.getLogger(__name__)
 
 Attributes = dict[str, str]  # spelt as in `qstat -f`: job_state, Resource_List.walltime
 
@@ -63,7 +66,7 @@ def _records(listing: str, key: str) -> dict[str, dict[str, Any]]:
 
 
 def _decode(text: str) -> Any:
-    with contextlib.suppress(ValueError, RecursionError):
+    with tolerating(log, "read a reply as JSON", ValueError, RecursionError):
         return json.JSONDecoder(strict=False).raw_decode(text)[0]
     return None
 
@@ -77,12 +80,10 @@ def _repair(text: str) -> str:
     return re.sub(r'\\(["\\])?', lambda found: found[0] if found[1] else "/", _BAD_NUMBER.sub(mend, text))
 
 
-def gone(complaints: str) -> set[str]:
+def gone(stderr: str) -> set[str]:
     """The numbers of jobs that qstat says it has forgotten, or that have finished."""
-    unknown = re.findall(r"Unknown Job Id(?: Error)?:?\s+(\S+)", complaints, re.IGNORECASE)
-    return set(
-        map(number, unknown + re.findall(r"(?<!\S)(\S++)\s++Job has finished", complaints, re.IGNORECASE))
-    )
+    unknown = re.findall(r"Unknown Job Id(?: Error)?:?\s+(\S+)", stderr, re.IGNORECASE)
+    return set(map(number, unknown + re.findall(r"(?<!\S)(\S++)\s++Job has finished", stderr, re.IGNORECASE)))
 
 
 def parents(job: Attributes) -> list[str]:
@@ -119,7 +120,11 @@ def _outcome(job: Attributes) -> tuple[Ending | None, int | None]:
             return None, None
         return ("cancelled" if deleted or not has_run(job) else "failed"), None
     status = int(job["Exit_status"])
-    code = None if status < 0 else status - 128 if status > 256 else status  # 256 + N stands for signal N
+    code: int | None = status
+    if status < 0:  # one of PBS's own codes
+        code = None
+    elif status > 256:  # 256 + N stands for signal N, which a shell reports as 128 + N
+        code = status - 128
     if re.search(r"\bpreempt", job.get("comment", ""), re.IGNORECASE):
         return "preempted", code
     return ("cancelled" if deleted and status >= 0 else _ENDINGS.get(status, "failed")), code
@@ -140,6 +145,7 @@ def _instants(text: str) -> list[float]:
     try:
         local = datetime.strptime(text, "%a %b %d %H:%M:%S %Y")
     except ValueError:
+        log.debug("Cannot read the time %r", text)
         return []
     return [local.replace(fold=fold).timestamp() for fold in (0, 1)]
 

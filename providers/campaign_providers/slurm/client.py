@@ -1,6 +1,6 @@
 """Submit, follow and change Slurm jobs."""
 
-import contextlib
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -18,6 +18,9 @@ from campaign_providers.slurm.replies import (
     nodes_in_service,
     parse_jobs,
 )
+from campaign_providers.tolerance import tolerating
+
+log = logging.getLogger(__name__)
 
 _UNANSWERED = (
     r"timed out|zero bytes|unexpected message|(send|receive|shutdown) failure|connection reset"
@@ -41,6 +44,8 @@ _DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"
 
 
 class SlurmScheduler:
+    """Runs sbatch, squeue, scancel and scontrol, and drops exclusions that would strand a job."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -49,7 +54,7 @@ class SlurmScheduler:
 
     def submit(self, request: JobRequest) -> str:
         self.script(request)  # refuse a bad request before asking Slurm anything
-        with contextlib.suppress(SchedulerError):
+        with tolerating(log, "check the exclusions against the partition", SchedulerError):
             request = self._affordable(request)
         for exclude in ever_fewer(request.exclude):
             try:
@@ -57,6 +62,7 @@ class SlurmScheduler:
             except SchedulerError as error:
                 if not exclude or not re.search(_BAD_EXCLUSION, str(error), re.IGNORECASE):
                     raise
+                log.info("Slurm refuses %d exclusions, so the job asks for fewer: %s", len(exclude), error)
         raise AssertionError("the last try excludes nothing")
 
     def status(self, ids: Sequence[str]) -> dict[str, JobInfo]:
@@ -89,9 +95,8 @@ class SlurmScheduler:
 
     def exclude(self, job: str, request: JobRequest) -> None:
         fitted = self._affordable(request)
-        resized = (
-            [f"NumNodes={fitted.nodes}"] if (request.fewest_nodes or request.nodes) < request.nodes else []
-        )
+        may_shrink = (request.fewest_nodes or request.nodes) < request.nodes
+        resized = [f"NumNodes={fitted.nodes}"] if may_shrink else []
         for exclude in ever_fewer(fitted.exclude):
             trimmed = replace(fitted, exclude=exclude)
             if exclude and request.directives and self._cannot_run(trimmed):
@@ -112,7 +117,7 @@ class SlurmScheduler:
         if not job or not nodelist or in_local_job():
             return None
         ends = [os.environ.get("SLURM_JOB_END_TIME", "")]  # since 23.02, and stale if the limit was changed
-        with contextlib.suppress(SchedulerError):
+        with tolerating(log, "ask for the job's end time", SchedulerError):
             ends[:0] = _squeue(f"--jobs={job}", "--format=%e").out.split()
         return Allocation(job, _expand(nodelist), next((float(end) for end in ends if end.isdecimal()), None))
 

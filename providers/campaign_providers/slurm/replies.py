@@ -68,11 +68,16 @@ def _exit_code(wait_status: str) -> int | None:
 
 
 def nodes_in_service(listing: str, partition: str | None) -> dict[str, bool]:
+    """Each node of the partition, and whether it can take a job."""
     in_service = {}
     for line in listing.splitlines():
         if len(row := line.strip().split("|")) == 3:
             name, its_partition, state = row
-            if its_partition.rstrip("*") in partition.split(",") if partition else its_partition[-1:] == "*":
+            if partition:
+                wanted = its_partition.rstrip("*") in partition.split(",")
+            else:
+                wanted = its_partition.endswith("*")  # the default partition
+            if wanted:
                 in_service[name] = not _OUT_OF_SERVICE.search(state.lower())
     return in_service
 
@@ -87,9 +92,10 @@ def affordable_exclusions(listing: str, partition: str | None, nodes: int, hosts
         room_now = room
     kept: list[str] = []
     for name in dict.fromkeys(spelling[_short(host)] for host in hosts if _short(host) in spelling):
-        if len(kept) < room and room_now >= in_service[name]:
+        cost = 1 if in_service[name] else 0  # excluding a node that is down takes nothing away
+        if len(kept) < room and room_now >= cost:
             kept.append(name)
-            room_now -= in_service[name]
+            room_now -= cost
     return kept
 
 

@@ -1,9 +1,12 @@
 """Examples as tokens, with the loss on the answer."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 from campaign_recipes.data.examples import Example, Messages
+
+log = logging.getLogger(__name__)
 
 # For tokenizers that have no template. It is saved with the model, so later stages prompt it the same way.
 PLAIN_TEMPLATE = (
@@ -15,26 +18,30 @@ PLAIN_TEMPLATE = (
 
 
 @dataclass(frozen=True)
-class Sample:
+class TokenSequence:
+    """One sequence to train on or to score."""
+
     tokens: list[int]
     scored: list[bool]  # for each token, whether predicting it counts
 
     @classmethod
-    def of(cls, prompt: list[int], answer: list[int]) -> "Sample":
+    def of(cls, prompt: list[int], answer: list[int]) -> "TokenSequence":
         return cls(prompt + answer, [False] * len(prompt) + [True] * len(answer))
 
     @property
     def targets(self) -> int:
         return sum(self.scored[1:])
 
-    def cut(self, length: int) -> "Sample":
+    def cut(self, length: int) -> "TokenSequence":
         """At most `length` tokens. The end goes first; the start too, if no answer would be left."""
         first = self.scored.index(True) if True in self.scored else 0
         begin = 0 if first < length else min(first - length // 2, len(self.tokens) - length)
-        return Sample(self.tokens[begin : begin + length], self.scored[begin : begin + length])
+        return TokenSequence(self.tokens[begin : begin + length], self.scored[begin : begin + length])
 
 
 class Encoder:
+    """Tokenizes prompts, chats and documents, and decides which tokens count in the loss."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._end = tokenizer.eos_token_id
@@ -54,11 +61,12 @@ class Encoder:
             return self._opened(self._ids(example.prompt))
         return self._ids(self._render(example.prompt, example, open_turn=True))
 
-    def lesson(self, example: Example) -> Sample:
+    def supervised(self, example: Example) -> TokenSequence:
+        """The prompt and its answer, with the loss on the answer."""
         prompt = example.prompt
         if isinstance(prompt, str):
             return self._continuation(prompt, str(example.answer))
-        # A `messages` row teaches every reply in it; a `prompt` is context, whoever spoke.
+        # A `messages` row trains on every reply in it; a `prompt` is context, whoever spoke.
         return self._chat(
             prompt + _replies(example), 0 if example.row.get("messages") else len(prompt), example
         )
@@ -67,19 +75,16 @@ class Encoder:
         """The special token with which the chat template closes a reply, if it has one."""
         example = Example([{"role": "user", "content": "a"}], "b", {})
         try:
-            sample = self.lesson(example)
-        except (
-            ValueError,
-            NotImplementedError,
-            KeyError,
-        ):  # this model cannot chat, and may never be asked to
+            sample = self.supervised(example)
+        except (ValueError, NotImplementedError, KeyError) as error:
+            log.debug("This model cannot chat, and may never be asked to: %r", error)
             return None
         last = [token for token, scored in zip(sample.tokens, sample.scored, strict=True) if scored][-1:]
         return last[0] if last and last[0] in self._tokenizer.added_tokens_decoder else None
 
-    def document(self, text: str) -> Sample:
+    def document(self, text: str) -> TokenSequence:
         tokens = [*self._opened(self._ids(text)), self._end]
-        return Sample(tokens, [True] * len(tokens))
+        return TokenSequence(tokens, [True] * len(tokens))
 
     def documents(self, texts: list[str], *, begins: bool = True, ends: bool = True) -> list[int]:
         opening, closing = self._opening if begins else [], [self._end] if ends else []
@@ -88,13 +93,13 @@ class Encoder:
         )
         return [token for ids in encoded for token in (*opening, *ids, *closing)]
 
-    def _continuation(self, prompt: str, answer: str) -> Sample:
+    def _continuation(self, prompt: str, answer: str) -> TokenSequence:
         head, whole = self._ids(prompt), self._ids(prompt + answer)
         # Joint tokens are the natural ones, unless they merge across the point where generation would start.
         tail = whole[len(head) :] if whole[: len(head)] == head else self._ids(answer)
-        return Sample.of(self._opened(head), tail if tail[-1:] == [self._end] else [*tail, self._end])
+        return TokenSequence.of(self._opened(head), tail if tail[-1:] == [self._end] else [*tail, self._end])
 
-    def _chat(self, messages: Messages, first: int, example: Example) -> Sample:
+    def _chat(self, messages: Messages, first: int, example: Example) -> TokenSequence:
         text = self._render(messages, example, open_turn=False)
         turns = [at for at in range(first, len(messages)) if messages[at]["role"] == "assistant"]
         spans = [self._reply_span(text, messages, at, example) for at in turns]
@@ -103,7 +108,7 @@ class Encoder:
             any(start < stop and begin < end for begin, stop in spans)
             for start, end in _gapless(encoded["offset_mapping"])
         ]
-        return Sample(encoded["input_ids"], scored)
+        return TokenSequence(encoded["input_ids"], scored)
 
     def _reply_span(self, text: str, messages: Messages, at: int, example: Example) -> tuple[int, int]:
         """Where in `text` a reply lies, with the token that ends its turn."""

@@ -17,6 +17,8 @@ _ROLES = {"system": "system", "tool": "tool", "user": "user", "human": "user"} |
 
 @dataclass(frozen=True)
 class Example:
+    """A row's prompt and answer, whichever keys it had them under."""
+
     prompt: str | Messages  # text goes to the model as it is; messages go through the chat template
     answer: str | Messages | None
     row: Row
@@ -46,7 +48,7 @@ def example(row: Row) -> Example:
     return Example(prompt, _answer(row, key, chat=not isinstance(prompt, str)) if key else None, row)
 
 
-def lesson(row: Row) -> Example:
+def with_answer(row: Row) -> Example:
     """An example that has an answer. A chat may trail off after the assistant's last turn."""
     found = example(row)
     if found.answer is not None:

@@ -30,11 +30,13 @@ _SCAN = 1 << 16
 
 
 class BadRow(BadInput):
-    """Its message starts with the file and line."""
+    """A row that cannot be read. The message starts with the file and line."""
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """One file of text, JSONL or tokens, which can be read from any byte offset."""
+
     path: Path
     size: int
     kind: Kind

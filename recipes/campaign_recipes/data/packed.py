@@ -28,6 +28,8 @@ _SMALLEST_BLOCK = 64
 
 @dataclass(frozen=True)
 class Format:
+    """How a corpus's files become tokens."""
+
     encoder: Encoder
     vocabulary: int
     text_field: str = "text"

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from campaign.train.ranks import Ranks
-from campaign_recipes.model.source import Source
+from campaign_recipes.model.source import ModelSource
 from campaign_recipes.model.weights import INDEX, WEIGHTS, own_weights
 
 FILE_BYTES = 4 << 30
 
 
 @torch.no_grad()
-def export(model: Any, source: Source, folder: Path, dtype: torch.dtype, ranks: Ranks) -> None:
+def export(model: Any, source: ModelSource, folder: Path, dtype: torch.dtype, ranks: Ranks) -> None:
     """Tensors are gathered one at a time and files are spread over the ranks, so none holds over a file."""
     weights = own_weights(model)
     files = _assign(weights, dtype)

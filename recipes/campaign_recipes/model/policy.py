@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from campaign_recipes.data.encoding import Sample
+from campaign_recipes.data.encoding import TokenSequence
 from campaign_recipes.layout import Layout
 
 TOKENS_PER_PASS = 4096
-_FILLER = Sample([0, 0], [False, False])
+_FILLER = TokenSequence([0, 0], [False, False])
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Policy:
+    """Runs forward passes in micro-batches, as many on every rank."""
+
     model: Any
     layout: Layout
     dtype: torch.dtype
@@ -46,7 +48,7 @@ class Policy:
         size = self.micro_batch_size or max(1, budget // longest)
         return [slice(start, start + size) for start in range(0, most, size)]
 
-    def batches(self, samples: Sequence[Sample]) -> list[Batch]:
+    def batches(self, samples: Sequence[TokenSequence]) -> list[Batch]:
         return [
             self._pad(samples[rows] or [_FILLER], rows)
             for rows in self.passes([len(sample.tokens) - 1 for sample in samples])
@@ -67,7 +69,7 @@ class Policy:
         with torch.autocast(self.layout.device.type, self.dtype) if cast else contextlib.nullcontext():
             yield
 
-    def _pad(self, samples: Sequence[Sample], rows: slice) -> Batch:
+    def _pad(self, samples: Sequence[TokenSequence], rows: slice) -> Batch:
         width = max(2, *(len(sample.tokens) for sample in samples))
         tokens = [sample.tokens + [0] * (width - len(sample.tokens)) for sample in samples]
         scored = [sample.scored[1:] + [False] * (width - len(sample.scored)) for sample in samples]

@@ -28,7 +28,9 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
+    """What a model is built from. A new model has no `weights`."""
+
     config: Any
     tokenizer: Any
     generation: Any
@@ -51,7 +53,7 @@ class Source:
             return {file: Path(name, file).read_bytes() for file in file_names(Path(name))}
 
 
-def trained(folder: Path) -> Source:
+def trained(folder: Path) -> ModelSource:
     """A Hugging Face folder, or a checkpoint that a recipe wrote."""
     if not (folder / "config.json").is_file():
         advice = "merge the adapter first" if (folder / "adapter_config.json").exists() else "export it first"
@@ -63,11 +65,11 @@ def trained(folder: Path) -> Source:
     generation = _open(GenerationConfig, folder, "generation config") if described else None
     tokenizer = _open(AutoTokenizer, folder, "tokenizer")
     return _checked(
-        Source(config, tokenizer, generation or GenerationConfig.from_model_config(config), folder)
+        ModelSource(config, tokenizer, generation or GenerationConfig.from_model_config(config), folder)
     )
 
 
-def new(config: dict[str, Any] | str | None, tokenizer_name: str | None) -> Source:
+def new(config: dict[str, Any] | str | None, tokenizer_name: str | None) -> ModelSource:
     if isinstance(config, str) and Path(config).is_file():
         config = _read_json(Path(config))
     if tokenizer_name is None and isinstance(config, str):
@@ -80,7 +82,7 @@ def new(config: dict[str, Any] | str | None, tokenizer_name: str | None) -> Sour
         made.update(special)
     else:
         made = _from_keys({"vocab_size": len(tokenizer), "pad_token_id": None} | (config or TINY) | special)
-    return _checked(Source(made, tokenizer, GenerationConfig.from_model_config(made)))
+    return _checked(ModelSource(made, tokenizer, GenerationConfig.from_model_config(made)))
 
 
 def byte_tokenizer() -> Any:
@@ -127,7 +129,7 @@ def _has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _TOKENIZER_FILES)
 
 
-def _checked(source: Source) -> Source:
+def _checked(source: ModelSource) -> ModelSource:
     if source.tokenizer.eos_token_id is None:
         raise BadInput("the tokenizer has no end-of-sequence token")
     if getattr(source.config, "quantization_config", None):
