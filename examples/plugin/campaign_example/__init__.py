@@ -1,0 +1,1 @@
+"""A scheduler, a launcher, a framework and a recipe for campaign. `pyproject.toml` names them."""

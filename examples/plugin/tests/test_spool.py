@@ -1,0 +1,5 @@
+from campaign.testing import SchedulerContract
+
+
+class TestSpool(SchedulerContract):
+    scheduler = "spool"
