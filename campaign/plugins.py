@@ -1,6 +1,6 @@
 """All that a package needs to add a scheduler, a launcher or a recipe. See docs/extending.md.
 
-Plugins import from here and from `campaign.testing`. The modules behind these names may move.
+Import these names from here, as the modules behind them may move. Frameworks have `campaign.frameworks`.
 """
 
 from campaign.spec.recipe import Recipe, RecipeInput

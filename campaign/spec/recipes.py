@@ -12,15 +12,13 @@ from campaign.base.errors import BadInput
 from campaign.spec import values
 from campaign.spec.document import bare_scalar
 from campaign.spec.problems import Problems, advice, spelled
-from campaign.spec.recipe import Recipe
+from campaign.spec.recipe import RECIPES, Recipe
 from campaign.spec.spelling import shapes
 from campaign.spec.stage import Stage
 from campaign.spec.tree import Bare, Keys, is_blank, is_null, to_python
-from campaign_providers.registry import PluginError, Registry
+from campaign_providers.registry import PluginError
 
 log = logging.getLogger(__name__)
-
-RECIPES = Registry("recipe", "campaign.recipes", Recipe)
 
 
 def find_recipe(typed: str) -> tuple[str, Recipe]:

@@ -3,8 +3,7 @@
 from typing import Any
 
 from campaign.spec.keys import CampaignKeys
-from campaign.spec.recipe import Recipe
-from campaign.spec.recipes import RECIPES
+from campaign.spec.recipe import RECIPES, Recipe
 from campaign.spec.sites import site_names
 from campaign.spec.values import NAME_PATTERN
 from campaign_providers.clients import SCHEDULERS

@@ -86,8 +86,8 @@ class AttemptRunner:
         if task.stage.launch == "nodes":  # torchrun takes its options from these
             env |= {f"PET_{name}": value for name, value in env.items()}
             env["PET_NPROC_PER_NODE"] = str(task.stage.ranks_per_node)
-        if task.stage.launch == "once" and task.stage.site.scheduler == "pbs":
-            env["PBS_NODEFILE"] = str(placement.hostfile)
+        if task.stage.launch == "once" and (variable := task.stage.site.scheduler_plugin.hostfile_variable):
+            env[variable] = str(placement.hostfile)
         env |= {
             **task.env,
             "CAMPAIGN_HOSTFILE": str(placement.hostfile),

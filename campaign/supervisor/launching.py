@@ -14,7 +14,7 @@ from pathlib import Path
 from campaign.base.errors import CampaignError
 from campaign.node import names, start
 from campaign.spec.site import Site
-from campaign_providers.launchers import Launch, Launcher, Placement, launcher
+from campaign_providers.launchers import Launch, Launcher, Placement
 
 
 class LauncherMissing(CampaignError):
@@ -38,7 +38,7 @@ class Machine:
         spellings: dict[str, str] = {}
         for host in hosts:
             spellings.setdefault(names.short_host(host), host)
-        return cls(spellings, launcher(site.launcher), virtual=site.launcher == "local")
+        return cls(spellings, site.launcher_plugin, virtual=site.launcher_plugin.virtual_nodes)
 
     @property
     def hosts(self) -> tuple[str, ...]:

@@ -37,7 +37,7 @@ def why_cold(stage: Stage, argv: Sequence[str], env: Mapping[str, str], platform
         return "MPI has to start the ranks"
     if setting := next((name for name, values in _NEEDS_MPI.items() if env.get(name) in values), None):
         return f"with {setting}={env[setting]}, MPI or PMIx has to start the ranks"
-    if stage.mpi is None and stage.site.launcher not in ("local", "srun"):
+    if stage.mpi is None and stage.site.launcher_plugin.may_use_mpi:
         return "ranks that mpiexec starts may use MPI (if these do not, set `mpi: false`)"
     try:
         check_shape(argv)

@@ -144,7 +144,7 @@ class SchedulerContract:
     def test_odd_paths_and_values_stay_text(self, harness: SchedulerHarness, odd: str) -> None:
         folder = harness.folder / odd
         folder.mkdir()
-        show = "import json, os, sys; print(json.dumps([os.getcwd(), os.environ['A'], os.environ['B'], sys.argv]))"
+        show = "import json, os, sys; print(json.dumps([os.getcwd(), *map(os.getenv, 'AB'), sys.argv]))"
         job = harness.submit(
             (sys.executable, "-c", show, odd, ""),
             workdir=folder,

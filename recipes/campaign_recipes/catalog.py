@@ -1,5 +1,6 @@
 """The built-in recipes and their arguments. This module loads without torch."""
 
+import functools
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
@@ -143,37 +144,23 @@ _MODEL_TYPES = ("hf-checkpoint", "dcp-checkpoint", "directory")
 _DATA = RecipeInput(("dataset", "file", "directory"), required=False)
 _TRAINING_INPUTS = {"model": RecipeInput(_MODEL_TYPES, required=False), "data": _DATA}
 _HF = {"hf": "hf-checkpoint"}
-_KEEP = 3
-_PRELOAD = ("campaign_recipes.preload",)
+_recipe = functools.partial(Recipe, keep=3, preload=("campaign_recipes.preload",), uses_campaign_train=True)
 
-PRETRAIN = Recipe(
+PRETRAIN = _recipe(
     "campaign_recipes.pretrain:run",
     Pretrain,
     _TRAINING_INPUTS,
     _HF,
     _export_name,
     check_inputs=_one_source_of_model,
-    keep=_KEEP,
-    preload=_PRELOAD,
 )
-SFT = Recipe(
-    "campaign_recipes.sft:run", FineTune, _TRAINING_INPUTS, _HF, _export_name, keep=_KEEP, preload=_PRELOAD
+SFT = _recipe("campaign_recipes.sft:run", FineTune, _TRAINING_INPUTS, _HF, _export_name)
+GRPO = _recipe(
+    "campaign_recipes.grpo:run", Reinforce, _TRAINING_INPUTS, _HF, _export_name, guard_kind="policy"
 )
-GRPO = Recipe(
-    "campaign_recipes.grpo:run",
-    Reinforce,
-    _TRAINING_INPUTS,
-    _HF,
-    _export_name,
-    keep=_KEEP,
-    preload=_PRELOAD,
-    guard_kind="policy",
-)
-EVALUATE = Recipe(
+EVALUATE = _recipe(
     "campaign_recipes.evaluate:run",
     Evaluate,
     {"model": RecipeInput(_MODEL_TYPES), "data": _DATA},
     {"metrics": "metrics"},
-    keep=_KEEP,
-    preload=_PRELOAD,
 )
