@@ -32,7 +32,8 @@ def keepers(project, released):
         return start
 
     yield queue
-    project.close()
+    for keeper in held:
+        keeper.terminate()  # which cancels its job, if a failed test has left one
     start()
     for keeper in held:
         keeper.wait(60)

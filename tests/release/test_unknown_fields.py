@@ -52,12 +52,15 @@ def test_a_directory_with_unknown_fields_shows_the_same(project, released):
     assert differences(recorded("views"), read_views(project.folder, values)) == []
 
 
-def test_a_campaign_with_unknown_fields_continues(project, released):
-    released("stopped")
-    close, project.close = project.close, lambda: None
+def test_a_campaign_with_unknown_fields_continues(project, released, keepers):
+    released("queued")
+    close, project.close = project.close, lambda: None  # until it is known to open
     widen_directory(project.dir)
-    project.json("run", "local.yaml", "--detach")
+    start = keepers()
+    queued = project.json("run", "local.yaml", "--detach")["stages"]["train"]["jobs"][-1]
     project.close = close
-    project.cli("stop", "pretrain", "--now")  # which takes seconds to import torch, and reads nothing more
-    project.until_settled()
+    assert queued["state"] == "queued"
+    project.cli("stop", "pretrain")  # which takes seconds to import torch, and reads nothing more
+    start()
+    assert project.until_settled()["stages"]["train"]["attempts"][-1]["job"] == queued["id"]
     check_trainers(project)
