@@ -1,5 +1,6 @@
 """The local scheduler, when its own processes and files are harmed."""
 
+import json
 import os
 import shutil
 import signal
@@ -153,6 +154,16 @@ def test_a_record_that_cannot_be_read_is_unknown(bench, text):
     files(bench, "1").folder.mkdir(parents=True)
     files(bench, "1").file.write_text(text)
     assert bench.info("1").state == "unknown"
+
+
+def test_a_record_may_have_fields_of_a_later_release(bench):
+    job = bench.submit()
+    ended = bench.ended(job)
+    record = json.loads(files(bench, job).file.read_text())
+    for part in (record, record["place"], record["keeper"], record["command"]):
+        part["added"] = 1
+    files(bench, job).file.write_text(json.dumps(record))
+    assert bench.info(job) == ended
 
 
 def test_an_enclosing_batch_job_is_not_the_allocation(bench, monkeypatch):

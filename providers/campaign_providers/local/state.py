@@ -4,18 +4,22 @@ The submitter creates `job.json`, and from then on the runner alone writes it. O
 beside it: `cancel`, `release` and `exclude.json`.
 """
 
+import inspect
 import json
 import os
 import time
 import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from campaign_providers.jobs import Ending, JobInfo, JobState
 from campaign_providers.local.processes import PidSpace, ProcessId, end_job, here
 
 VERSION = 1
 BEAT_SECONDS = 5.0  # how often a runner touches its record
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,11 @@ class JobFolder:
         try:
             if (version := fields.pop("version")) != VERSION:
                 raise ValueError(f"{self.file} has version {version}, and this program reads {VERSION}")
-            fields["place"] = PidSpace(**fields["place"])
-            fields["runner"] = ProcessId(**fields.pop("keeper"))
-            fields["command"] = fields["command"] and ProcessId(**fields["command"])
+            fields["place"] = _from_known(PidSpace, fields["place"])
+            fields["runner"] = _from_known(ProcessId, fields.pop("keeper"))
+            fields["command"] = fields["command"] and _from_known(ProcessId, fields["command"])
             fields["hosts"] = tuple(fields["hosts"])
-            return JobRecord(**fields)
+            return _from_known(JobRecord, fields)
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"{self.file} is not a job record") from error
 
@@ -121,6 +125,12 @@ class JobFolder:
             end_job(record.mark, None)  # the session's number may be someone else's by now
         elif self.cancel_file.exists() or time.time() >= (record.deadline or 0):
             end_job(record.mark, record.command.pid)
+
+
+def _from_known(kind: type[T], fields: dict[str, Any]) -> T:
+    """Passes over the fields that a later release has added."""
+    known = inspect.get_annotations(kind)
+    return kind(**{name: value for name, value in fields.items() if name in known})
 
 
 def _is_visible(record: JobRecord) -> bool:
