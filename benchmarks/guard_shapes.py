@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterable
 
-from campaign.guard.watcher import LossGuard, Verdict
+from campaign.guard.watcher import GuardVerdict, LossGuard
 from campaign.spec.stage import GuardSettings
 
 Shape = Callable[[float, int], float]  # the loss, from the healthy one and the steps since the onset
@@ -102,18 +102,18 @@ def overlay(curve: Curve, shape: Shape, onset: int) -> Curve:
 
 def verdicts(
     curve: Iterable[tuple[int, float]], every: int = 1, guard: LossGuard | None = None
-) -> list[Verdict]:
+) -> list[GuardVerdict]:
     """What the guard says when every `every`th step is logged."""
     guard = guard or LossGuard(GuardSettings())
     said = [guard.observe(step, loss) for step, loss in curve if step % every == 0]
     return [verdict for verdict in (*said, guard.finish()) if verdict]
 
 
-def rollback(said: Iterable[Verdict]) -> Verdict | None:
+def rollback(said: Iterable[GuardVerdict]) -> GuardVerdict | None:
     return next((verdict for verdict in said if verdict.action == "rollback"), None)
 
 
-def in_time(verdict: Verdict | None, onset: int) -> bool:
+def in_time(verdict: GuardVerdict | None, onset: int) -> bool:
     """Within 400 steps, and to a step from 500 before the onset to 20 after it."""
     if verdict is None or verdict.to_step is None:
         return False

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from campaign.guard.history import Point, after, middle, until
+from campaign.guard.history import LossPoint, after, median_loss, until
 
 _REMNANT = 0.05  # of the former loss, which counts as zero
 _CONVERGED = 0.005  # below this, a loss may round to zero
@@ -12,14 +12,16 @@ _CONVERGED = 0.005  # below this, a loss may round to zero
 
 @dataclass
 class Collapse:
-    trusted: int
+    """A fall to zero that is being followed. It is a fault if it lasts."""
+
+    trusted: int  # the last step before it
     first: int  # the first step at zero
     base: float
 
     def holds(self, loss: float) -> bool:
         return abs(loss) <= 2 * _REMNANT * self.base
 
-    def has_lasted(self, points: Sequence[Point], steps: float) -> bool:
+    def has_lasted(self, points: Sequence[LossPoint], steps: float) -> bool:
         return points[-1].step - self.first >= steps and len(after(points, self.first - 1)) >= 3
 
     @property
@@ -29,20 +31,20 @@ class Collapse:
         )
 
 
-def find_collapse(points: Sequence[Point], age: int, patience: int) -> Collapse | None:
+def find_collapse(points: Sequence[LossPoint], age: int, patience: int) -> Collapse | None:
     """The collapse that the newest point begins, if any."""
     return _sudden(points) or (_slide(points, patience) if age >= 5 * patience else None)
 
 
-def _sudden(points: Sequence[Point]) -> Collapse | None:
+def _sudden(points: Sequence[LossPoint]) -> Collapse | None:
     """From a loss that was not on its way to zero. One point between may pool both levels."""
     if len(points) < 6:
         return None
     now, before = points[-1], points[-12:-2]
-    base = middle(before[len(before) // 2 :])
+    base = median_loss(before[len(before) // 2 :])
     if base < _CONVERGED or abs(now.loss) > _REMNANT * base:
         return None
-    earlier = middle(before[: len(before) // 2])
+    earlier = median_loss(before[: len(before) // 2])
     heading = base - (earlier - base)  # where the trend leads in as many points again
     if heading < 0.3 * base or min(point.loss for point in before) < 2 * _REMNANT * base:
         return None
@@ -55,7 +57,7 @@ def _sudden(points: Sequence[Point]) -> Collapse | None:
     return Collapse(trusted.step, now.step, base)
 
 
-def _slide(points: Sequence[Point], patience: int) -> Collapse | None:
+def _slide(points: Sequence[LossPoint], patience: int) -> Collapse | None:
     """Within a short while, from a long plateau."""
     now = points[-1]
     plateau = until(points, now.step - 1.5 * patience)[-60:]

@@ -12,10 +12,10 @@ _POINTS_PER_PATIENCE = 40
 _FEWEST_POINTS = 40
 _MOST_POINTS = 200
 _STAND_INS = 6
-LOUD = 5  # times the usual gradient norm
+UNUSUAL_NORM = 5  # times the usual gradient norm
 
 
-class Point(NamedTuple):
+class LossPoint(NamedTuple):
     """The mean of a few readings that end at `step`."""
 
     step: int
@@ -25,20 +25,21 @@ class Point(NamedTuple):
     scatter: float  # how far that window's middle point lies from it; zero on any monotone curve
 
 
-def middle(points: Sequence[Point]) -> float:
+def median_loss(points: Sequence[LossPoint]) -> float:
     return median([point.loss for point in points])
 
 
-def after(points: Sequence[Point], step: float, at_least: int = 0) -> Sequence[Point]:
+def after(points: Sequence[LossPoint], step: float, at_least: int = 0) -> Sequence[LossPoint]:
+    """The points after `step`, and earlier ones where it takes them to make `at_least`."""
     start = bisect_right(points, step, key=lambda point: point.step)
     return points[max(0, min(start, len(points) - at_least)) :]
 
 
-def until(points: Sequence[Point], step: float) -> Sequence[Point]:
+def until(points: Sequence[LossPoint], step: float) -> Sequence[LossPoint]:
     return points[: bisect_right(points, step, key=lambda point: point.step)]
 
 
-def noise(points: Sequence[Point]) -> float:
+def noise(points: Sequence[LossPoint]) -> float:
     """A point's standard deviation, whatever the trend. It errs high when there are few points."""
     if len(points) < 3:
         return 0.0
@@ -51,26 +52,26 @@ def noise(points: Sequence[Point]) -> float:
     return max(quick, slow) * (1 + 6 / len(points))
 
 
-def rebound(points: Sequence[Point]) -> float:
+def rebound(points: Sequence[LossPoint]) -> float:
     """How far these points habitually lie above their lowest so far: the swing of a curve that cycles."""
     lowest, heights = math.inf, []
     for three in zip(points, points[1:], points[2:], strict=False):
-        lowest = min(lowest, middle(three))
+        lowest = min(lowest, median_loss(three))
         heights.append(three[-1].loss - lowest)
     return max(0.0, sorted(heights)[len(heights) * 3 // 4]) if heights else 0.0
 
 
-def loud_norm(points: Sequence[Point]) -> float:
+def unusual_norm(points: Sequence[LossPoint]) -> float:
     """The gradient norm that stands out from these points'."""
     norms = [point.norm for point in points if point.norm > 0]
-    return LOUD * median(norms) if len(norms) >= 3 else math.inf
+    return UNUSUAL_NORM * median(norms) if len(norms) >= 3 else math.inf
 
 
 @dataclass
-class History:
+class LossHistory:
     """Readings are pooled, so that its size depends neither on the run nor on the logging interval."""
 
-    points: list[Point] = field(default_factory=list)
+    points: list[LossPoint] = field(default_factory=list)
     first_step: int | None = None
     losses: float = 0.0  # the sums and count of readings that are not yet a point
     norms: float = 0.0
@@ -100,7 +101,7 @@ class History:
         span = min(patience, (step - (self.first_step or 0)) / 3)
         window = [point.loss for point in after(self.points, step - span, 4)] + [loss]
         level = median(window)
-        self.points.append(Point(step, loss, norm, level, abs(window[len(window) // 2] - level)))
+        self.points.append(LossPoint(step, loss, norm, level, abs(window[len(window) // 2] - level)))
         while len(self.points) > _MOST_POINTS or (
             len(self.points) > _FEWEST_POINTS and self.points[0].step < step - 4 * patience
         ):
@@ -112,7 +113,13 @@ class History:
             return False
         return leap > 15 * median([abs(b.loss - a.loss) for a, b in pairwise(self.points[-20:])])
 
-    def rewind(self, step: int, coarse: Sequence[Point]) -> None:
+    def start_anew(self, step: float) -> None:
+        """Keep the points after `step` alone, so that their level is the baseline from now on."""
+        kept = after(self.points, step, 1)
+        level = median_loss(kept)
+        self.points = [point._replace(level=level) for point in kept]
+
+    def rewind(self, step: int, coarse: Sequence[LossPoint]) -> None:
         """`coarse` points stand in where the checkpoint is older than most of this history."""
         self.points = list(until(self.points, step))
         if len(self.points) < _STAND_INS:

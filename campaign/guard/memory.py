@@ -1,23 +1,29 @@
 """All that the guard remembers, and its stored form."""
 
+import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from campaign.guard.baseline import Ledge
-from campaign.guard.character import Character
+from campaign.guard.acceptance import RolledBackRise
+from campaign.guard.baseline import FormerLevel
 from campaign.guard.collapse import Collapse
-from campaign.guard.history import History, Point
+from campaign.guard.history import LossHistory, LossPoint
+from campaign.guard.loss_kind import LossKind
 from campaign.guard.overflow import Overflows, Streak
+from campaign.guard.reward import RewardHistory
 from campaign.guard.rise import Rise
 from campaign.guard.trend import Stretch, Trend
 
+log = logging.getLogger(__name__)
+
 _VERSION = 1
+_STORED_AS = {"kind": "character", "former_level": "ledge", "rolled_back_to": "fallen_to"}
 
 
 @dataclass(frozen=True)
-class Sample:
+class StepValues:
     """One step's finite values. A flag is None where the log gave no such value."""
 
     step: int
@@ -28,51 +34,69 @@ class Sample:
 
 
 @dataclass
-class Memory:
-    history: History = field(default_factory=History)
+class GuardMemory:
+    """The state of one `LossGuard`."""
+
+    history: LossHistory = field(default_factory=LossHistory)
     trend: Trend = field(default_factory=Trend)
-    character: Character = field(default_factory=Character)
+    kind: LossKind = field(default_factory=LossKind)
     overflows: Overflows = field(default_factory=Overflows)
-    ledge: Ledge | None = None
+    former_level: FormerLevel | None = None
     rise: Rise | None = None
     collapse: Collapse | None = None
+    rewards: RewardHistory = field(default_factory=RewardHistory)
+    last_rolled_back: RolledBackRise | None = None  # outlives the rewind that follows it
+    accepted_from: float | None = None  # the loss before the rises that were accepted, until it falls again
 
     newest: int | None = None  # the highest step seen
     judged: int | None = None  # the highest step judged
     lines: int = 0  # that have printed it
     expected: int = 0  # lines that the step before it had
-    held: Sample | None = None  # the newest step, while more of its lines may come
+    held: StepValues | None = None  # the newest step, while more of its lines may come
     behind: list[int] = field(default_factory=list)  # steps below `newest`, seen in a row
     ridden: int | None = None  # the step of the last ride verdict
-    fallen_to: int | None = None  # where the rollback verdict went to
+    rolled_back_to: int | None = None  # where the rollback verdict went to
 
     @property
     def floor(self) -> float:
-        return self.ledge.loss if self.ledge else -math.inf
+        return self.former_level.loss if self.former_level else -math.inf
 
     def rewind(self, step: int) -> None:
         self.trend.rewind(step)
         self.history.rewind(step, self.trend.as_points())
         self.overflows.rewind(step)
+        self.rewards.rewind(step)
+        if self.last_rolled_back and self.rolled_back_to is not None:
+            self.last_rolled_back = replace(self.last_rolled_back, resumed_from=step)
         points = self.history.points
         if self.rise and (not points or points[-1].step <= self.rise.since):
             self.rise = None
         if self.collapse and step < self.collapse.first:
             self.collapse = None
-        if self.ledge and step < self.ledge.step:
-            self.ledge = None
+        if self.former_level and step < self.former_level.step:
+            self.former_level = None
         if self.ridden is not None and self.ridden > step:
             self.ridden = None
         self.newest, self.lines, self.judged = None, 0, step
-        self.held, self.behind, self.fallen_to = None, [], None
+        self.held, self.behind, self.rolled_back_to = None, [], None
+
+    def move_baseline(self, patience: int) -> None:
+        """Take the present level of the loss for its normal one."""
+        recent = self.history.points[-1].step - patience / 2
+        self.history.start_anew(max(recent, self.rise.since) if self.rise else recent)
+        self.trend = Trend()
+        self.rise = self.former_level = self.last_rolled_back = self.rolled_back_to = None
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": _VERSION, **_rounded(asdict(self))}
+        fields = {_STORED_AS.get(name, name): value for name, value in asdict(self).items()}
+        return {"version": _VERSION, **_rounded(fields)}
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any] | None) -> "Memory":
+    def from_json(cls, stored: Mapping[str, Any] | None) -> "GuardMemory":
         try:
             fields = dict(stored or {})
+            for name, key in _STORED_AS.items():
+                fields[name] = fields.pop(key)
             if fields.pop("version") != _VERSION:
                 return cls()
             _check_numbers(fields)
@@ -83,17 +107,22 @@ class Memory:
             stretches = [Stretch(*stretch) for stretch in trend["stretches"]]
             best = trend["best"] and Stretch(*trend["best"])
             fields.update(
-                history=History(**history | {"points": [Point(*point) for point in history["points"]]}),
+                history=LossHistory(
+                    **history | {"points": [LossPoint(*point) for point in history["points"]]}
+                ),
                 trend=Trend(**trend | {"stretches": stretches, "best": best}),
-                character=Character(**fields["character"]),
+                kind=LossKind(**fields["kind"]),
+                rewards=RewardHistory(**fields.get("rewards", {})),
+                last_rolled_back=(old := fields.get("last_rolled_back")) and RolledBackRise(**old),
                 overflows=Overflows(**overflows | streaks),
-                ledge=fields["ledge"] and Ledge(**fields["ledge"]),
+                former_level=fields["former_level"] and FormerLevel(**fields["former_level"]),
                 rise=fields["rise"] and Rise(**fields["rise"]),
                 collapse=fields["collapse"] and Collapse(**fields["collapse"]),
-                held=fields["held"] and Sample(**fields["held"]),
+                held=fields["held"] and StepValues(**fields["held"]),
             )
             return cls(**fields)
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError) as error:
+            log.debug(f"The guard starts afresh, as its stored memory cannot be read: {error!r}")
             return cls()
 
 

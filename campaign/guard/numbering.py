@@ -1,9 +1,25 @@
-"""Dating a divergence in the checkpoints' own numbers, which need not be those of the log."""
+"""Step numbers: one count for all of a log's losses, and its relation to the checkpoints' numbers."""
 
 from collections import deque
 
 _REMEMBERED = 20_000  # readings
 _EPOCH_RATIO = 4  # a log this far ahead of the newest checkpoint counts something else
+_SILENT_READINGS = 20  # of other losses, after which the leading one has stopped
+
+
+class CommonSteps:
+    """Numbers all losses by the fastest counter, since a critic, say, may count its own updates."""
+
+    def __init__(self) -> None:
+        self._leader, self._step = "", 0
+        self._followers = _SILENT_READINGS  # readings since the leader's last
+
+    def take(self, name: str, step: int) -> int:
+        if name != self._leader and step < self._step and self._followers < _SILENT_READINGS:
+            self._followers += 1
+        else:
+            self._leader, self._step, self._followers = name, step, 0
+        return self._step
 
 
 class Numbering:
@@ -28,6 +44,7 @@ class Numbering:
         return step
 
     def agrees(self, newest_checkpoint: int) -> bool:
+        """Whether the log and the checkpoints count the same steps."""
         return not self._unreliable and not 0 < _EPOCH_RATIO * newest_checkpoint < self._highest
 
     def checkpoint_before(self, trusted: int) -> int:

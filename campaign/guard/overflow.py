@@ -19,16 +19,18 @@ class Streak:
     def outlasts(self, step: int, allowance: int) -> bool:
         steps = step - self.first + 1
         # Where a log is sparse, two readings could be two unrelated skips.
-        needed = 1 if not allowance else 2 if steps > 10 * allowance else 3
-        return steps > allowance and self.readings >= needed
+        needed = 2 if steps > 10 * allowance else 3
+        return steps > allowance and (self.readings >= needed or not allowance)
 
 
 @dataclass
 class Overflows:
+    """Counts values that are not finite, and decides when they are more than a loss scaler's skips."""
+
     loss: Streak | None = None
     norm: Streak | None = None
     spell: Streak | None = None  # bad losses with good ones between them
-    debt: float = 0.0
+    debt: float = 0.0  # bad losses in the spell, less what good ones have made up for
 
     def add(self, step: int, previous: int, bad_loss: bool | None, bad_norm: bool | None) -> None:
         """None stands for a value that the reading did not have."""

@@ -9,7 +9,7 @@ from campaign.base.diagnosis import Cause, Diagnosis
 from campaign.base.disk import Record, read_record, write_record
 from campaign.base.errors import CampaignError
 from campaign.guard.numbering import Numbering
-from campaign.guard.watcher import LossGuard, Verdict
+from campaign.guard.watcher import GuardVerdict, LossGuard
 from campaign.job.context import Post
 from campaign.logs.progress import Reading
 from campaign.policy.recovery import Decision
@@ -27,8 +27,8 @@ class LossMonitor:
         self._guard = LossGuard.restore(self._settings, self._memory())
         self._guard.rewind(resumed_from)
         self._numbering = Numbering(resumed_from)
-        self._verdicts: list[Verdict] = []
-        self._fallen: Verdict | None = None
+        self._verdicts: list[GuardVerdict] = []
+        self._fallen: GuardVerdict | None = None
         self._lock = threading.Lock()
 
     def _memory(self) -> Record | None:
@@ -71,7 +71,7 @@ class LossMonitor:
             self._step = self._numbering.take(reading.step, newest_checkpoint)
             self._keep(self._guard.observe(self._step, reading.loss, reading.grad_norm))
 
-    def _keep(self, verdict: Verdict | None) -> None:
+    def _keep(self, verdict: GuardVerdict | None) -> None:
         if verdict and verdict.action == "rollback":
             self._fallen = verdict
         elif verdict:

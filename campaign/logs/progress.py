@@ -4,7 +4,9 @@ import itertools
 import re
 from dataclasses import replace
 
+from campaign.logs.bars import BarFollower
 from campaign.logs.lines import Blocks, Sieve, readable
+from campaign.logs.sample_losses import SampleFilter
 from campaign.logs.steps import NOT_FINITE_HINT, Parsed, Reading, hints, parse
 
 __all__ = ["ProgressReader", "Reading"]
@@ -23,7 +25,7 @@ _WORD = r"(?<![\w/.=-])(?:{})(?![\w/=-]|\.\w)".format
 # A sieve uses vector instructions only for a few dozen plain beginnings, so these have one of their own.
 _PHASE_HINTS = (
     "saving|Saving|SAVING|saved|Saved|SAVED|heckpoint|riting model|riting weights|riting state",
-    "eval|Eval|EVAL|alidat|ALIDAT|val_loss|val loss|ompil|utotun|AUTOTUNE",
+    "eval|Eval|EVAL|alidat|ALIDAT|val_loss|val loss|ompil|utotun|AUTOTUNE|pload",
 )
 _SUBJECTS = {
     "save": re.compile(
@@ -69,23 +71,39 @@ class ProgressReader:
         self._bar: Reading | None = None  # the untitled bar that is taken for training
         self._bar_has_losses = False
         self._other_bar: Reading | None = None
+        self._bars = BarFollower()
+        self._samples = SampleFilter()
+
+    @property
+    def bar_advances(self) -> int:
+        """How often a bar other than training's has advanced."""
+        return self._bars.advances
 
     def feed(self, chunk: bytes, now: float | None = None) -> list[Reading]:
         """Given the time, it samples a flood, since a slow reader would hold up the ranks that write."""
         readings = []
         for block in self._blocks.feed(chunk):
             steps, phases = self._worth_reading(block, now)
+            read_to = 0
             for span in sorted(steps | phases):
                 line = readable(block[span[0] : span[1]])
                 parsed = parse(line) if span in steps else None
+                if parsed and self._samples.is_quoted(parsed.reading, block, read_to, span[0]):
+                    continue
                 reading = self._in_context(parsed) if parsed else None
-                if reading:
+                if not reading:
+                    self._bars.read(line)
+                else:
                     readings.append(reading)
+                    self._samples.saw_reading()
+                    read_to = span[1]
                     if reading.step is None or reading.step != self._step:  # not a redraw, or another rank
                         self.announced = None
+                        self._bars.forget()
                     self._step = reading.step
                 if span in phases:
                     self._note_phase(line.lower(), beside_step=reading is not None)
+            self._samples.saw_rest(block, read_to)
         return readings
 
     def _worth_reading(self, block: str, now: float | None) -> tuple[set[Span], set[Span]]:

@@ -3,23 +3,26 @@
 import functools
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from campaign.frameworks import StepLine, registry
 from campaign.logs.lines import COLOUR
+from campaign.logs.own_words import ZEROS, own_words
 
 log = logging.getLogger(__name__)
 
 _GAP = rf"""(?:[ \t"':=#\[]|{COLOUR})*"""
-LOSS_HINT = rf"(?:loss|Loss|LOSS){_GAP}(?:[-+.0-9]|nan|NaN|Nan|NAN|inf|Inf|INF|tensor)"
-NOT_FINITE_HINT = rf"(?:loss|Loss|LOSS){_GAP}(?:tensor\()?[-+]?(?:nan|NaN|Nan|NAN|inf|Inf|INF)"
+LOSS_HINT = rf"(?:loss|Loss|LOSS){_GAP}(?:[-+.0-9]|nan|NaN|Nan|NAN|inf|Inf|INF|tensor|np\.)"
+NOT_FINITE_HINT = (
+    rf"(?:loss|Loss|LOSS){_GAP}(?:tensor\(|np\.float[0-9]+\()?[-+]?(?:nan|NaN|Nan|NAN|inf|Inf|INF)"
+)
 STEP_HINT = rf"(?:step|Step|STEP|iter|Iter|ITER|update)(?:s|ation|ATION)?{_GAP}[0-9]"
 BAR_HINT = r"%\|"
 
 _COUNT = r"\d{1,3}(?:,\d{3}){1,3}(?!\d)|\d{1,12}"
 _NUMBER = r"([-+]?(?:(?:\d++\.?\d*+|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b))"
-_VALUE = rf"""["']?\s*+[:=]?\s*+["']?(?:tensor\()?{_NUMBER}"""
+_VALUE = rf"""["']?\s*+[:=]?\s*+["']?(?:tensor\(|np\.float\d+\()?{_NUMBER}"""
 _STEP = re.compile(
     r"(?=[tgGocsSiInu])(?<![\w/.-])(?P<key>(?:(?:train(?:ing|er)?|global|Global|optim(?:izer)?|current)[_/]){0,2}"
     r"(?:[sS]teps?|STEP|[iI]ter(?:ation)?|ITER(?:ATION)?|num_updates|update))"
@@ -28,6 +31,7 @@ _STEP = re.compile(
 )
 _LOSS = re.compile(rf"(?:loss|Loss|LOSS){_VALUE}")
 _GRAD_NORM = re.compile(rf"(?:[gG]rad(?:ient)?[_ -]?[nN]orm|gnorm){_VALUE}")
+_REWARD = re.compile(rf"(?:[rR]ewards?|[rR]eturns?|_rew)(?:[_/](?:mean|avg))?{_VALUE}")
 _BAR = re.compile(r"(?<!\d)\d{1,3}%\|[^|]*\|\s*+(\d{1,12})/(\d{1,12}) \[([^\]]*)")
 
 _LAST_WORD = re.compile(r"[A-Za-z][\w/.-]*[ _/.-]$|[A-Za-z]+$")
@@ -35,7 +39,9 @@ _TRAINING_LOSS = re.compile(
     r"(?i)(?:(?:train(?:ing)?|lm|total|avg|average|mean|global|reduced|running|step|batch|per_token|ce|"
     r"loss_metrics|actor|pg)[ _/.-]?)+"
 )
-_OTHER_LOSS = re.compile(r"(?i)\b(?:val|eval|test|dev|best|min|max|target|aux|z|balancing|kl|final)")
+_OTHER_LOSS = re.compile(
+    r"(?i)\b(?:val|eval|test|dev|held|hold|best|min|max|target|aux|z|balancing|kl|final)"
+)
 _VALIDATION = re.compile(
     r"(?i)(?<![a-z/])(?:val|valid(?:at(?:e|ion|ing))?|eval(?:uat\w+)?|test(?:ing)?)\b(?![./=])"
 )
@@ -52,15 +58,29 @@ _LABELS = re.compile(r"(?:\s*+(?:\[[^\]]*\]:?|<std\w+>:|\d+:|(?=[^\s\d]*+\d)[\w.
 _TRAINING_BAR = re.compile(
     r"(?i)\b(?:train(?:ing)?|steps?|epoch|iter\w*|fine-?tuning|pretraining|sft|grpo)\b"
 )
+_DRAWN_BAR = re.compile(r"%\|[^|]*\|[^\]]*\]?")
+# What may stand before a loss without naming it: a key with its number, and a word with digits or of a path.
+_NO_NAME = re.compile(
+    r"""(?<![\w/.-])[\w/.-]++["']?[ :=]++["']?[-+.]?0[\w.+-]*+|(?<![\w/.-])[a-z_-]*+[0/.][\w/.-]*+"""
+)
+_COMMON_WORD = re.compile(
+    r"info|debug|warn(?:ing)?|error|notice|std(?:out|err)|rank|epoch|steps?|iter(?:ation)?|train(?:ing)?|"
+    r"[ap]m|utc|mon|tue|wed|thu|fri|sat|sun|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|"
+    r"m?s|sec|min|h|it|nan|inf|none|true|false"
+)
 _EPOCH = re.compile(r"(?i)\bepoch:? *\[?(\d{1,6})")
 
 
 @dataclass(frozen=True)
 class Reading:
+    """What one line says about training."""
+
     step: int | None = None
     loss: float | None = None
     grad_norm: float | None = None
     total: int | None = None
+    reward: float | None = None
+    name: str = field(default="", compare=False)  # of the loss, such as "critic" in `[critic] loss: 2.1`
 
 
 class Parsed(NamedTuple):
@@ -103,37 +123,52 @@ def parse(line: str) -> Parsed | None:
     """What a line says about training, if anything. The frameworks' own formats are tried first."""
     if reading := _in_framework_format(line):
         return Parsed(reading)
-    loss, other_loss = _loss(line)
+    line = own_words(line)
+    match, other_loss = _loss(line)
+    loss, name = (float(match[1]), _name(line[: match.start()])) if match else (None, "")
+    gain = _REWARD.search(line) if "ew" in line or "eturn" in line else None
+    reward = float(gain[1]) if gain else None
     norm = _GRAD_NORM.search(line)
     grad_norm = float(norm[1]) if norm else None
     if other_loss and loss is None:
         return None
     if counter := _counter(line, measured=loss is not None or grad_norm is not None):
         total = _count(counter["total"]) if counter["total"] else None
-        return Parsed(Reading(_count(counter["step"]), loss, grad_norm, total))
+        return Parsed(Reading(_count(counter["step"]), loss, grad_norm, total, reward, name))
     if "%|" in line and (bar := _BAR.search(line)):
-        return _from_bar(line, bar, loss, grad_norm)
+        return _from_bar(line, bar, Reading(None, loss, grad_norm, None, reward, name))
     if loss is None or _is_summary(line) or _VALIDATION.search(line) or _NOT_TRAINING.search(line):
         return None
-    return Parsed(Reading(None, loss, grad_norm))
+    return Parsed(Reading(None, loss, grad_norm, None, reward, name))
 
 
 def _count(text: str) -> int:
     return int(text.replace(",", ""))
 
 
-def _loss(line: str) -> tuple[float | None, bool]:
+def _name(before: str) -> str:
+    """The words before a loss that stay the same from step to step and from rank to rank."""
+    return _words(before[-200:].translate(ZEROS))
+
+
+@functools.lru_cache(maxsize=256)
+def _words(before: str) -> str:
+    text = _NO_NAME.sub(" ", _DRAWN_BAR.sub(" ", before).lower())
+    return " ".join(word for word in re.findall(r"[a-z]+", text) if not _COMMON_WORD.fullmatch(word))
+
+
+def _loss(line: str) -> tuple[re.Match[str] | None, bool]:
     """The training loss, and whether the line holds a validation loss."""
     validation = False
     for match in _LOSS.finditer(line):
         if not line[max(0, match.start() - 2) : match.start()].strip(" '\"{|,0123456789"):
-            return float(match[1]), validation
+            return match, validation
         before = _LAST_WORD.search(line, max(0, match.start() - 40), match.start())
         word = before[0] if before else ""
         if _OTHER_LOSS.match(word):
-            validation = validation or word.lower().startswith(("val", "eval", "test", "dev"))
+            validation = validation or word.lower().startswith(("val", "eval", "test", "dev", "held", "hold"))
         elif not word or word.endswith(" ") or _TRAINING_LOSS.fullmatch(word):
-            return float(match[1]), validation
+            return match, validation
     return None, validation
 
 
@@ -166,7 +201,8 @@ def _counter(line: str, measured: bool) -> re.Match[str] | None:
     return best
 
 
-def _from_bar(line: str, bar: re.Match[str], loss: float | None, grad_norm: float | None) -> Parsed | None:
+def _from_bar(line: str, bar: re.Match[str], values: Reading) -> Parsed | None:
+    loss = values.loss
     labels = _LABELS.match(line)
     title = line[labels.end() if labels else 0 : bar.start()].strip()
     step, total = int(bar[1]), int(bar[2])
@@ -175,7 +211,7 @@ def _from_bar(line: str, bar: re.Match[str], loss: float | None, grad_norm: floa
     if loss is None and not any(unit in bar[3] for unit in ("it/s", "s/it", "step", "batch")):
         return None
     if epoch := _EPOCH.search(title):  # the bar starts again with each epoch, but steps must go up
-        return Parsed(Reading(int(epoch[1]) * total + step, loss, grad_norm))
+        return Parsed(replace(values, step=int(epoch[1]) * total + step))
     if title and loss is None and not _TRAINING_BAR.search(title):
         return None
-    return Parsed(Reading(step, loss, grad_norm, total), untitled_bar=not title and loss is None)
+    return Parsed(replace(values, step=step, total=total), untitled_bar=not title and loss is None)

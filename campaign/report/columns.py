@@ -43,7 +43,7 @@ def is_number(cell: str) -> bool:
     return cell.isdecimal() or bool(_NUMBER.fullmatch(_bare(cell)))
 
 
-def _value(cell: str) -> float | None:
+def cell_value(cell: str) -> float | None:
     """With a decimal point or a decimal comma; None for an empty cell."""
     text = _bare(cell)
     if text in _EMPTY:
@@ -66,7 +66,7 @@ def _step(cell: str) -> int | None:
     text = _bare(cell)
     if grouped := _GROUPED.fullmatch(text):  # a step is whole, so 1.200 is twelve hundred
         text = text.replace(grouped[1], "")
-    number = _value(text)
+    number = cell_value(text)
     if number is not None and not number.is_integer():
         raise ValueError(f"the step {cell.strip()!r:.40} is not a whole number; see --step-column")
     return None if number is None else int(number)
@@ -93,7 +93,7 @@ class Columns:
         step, loss, norm = (
             "" if at is None or at >= len(cells) else cells[at] for at in (self.step, self.loss, self.norm)
         )
-        return _step(step), _value(loss), _value(norm)
+        return _step(step), cell_value(loss), cell_value(norm)
 
 
 def _words(name: str) -> list[str]:

@@ -3,47 +3,66 @@
 import codecs
 import csv
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from campaign.base.errors import BadInput
 from campaign.base.text import encoding_of
-from campaign.report.columns import Choice, Columns, NoColumn, find_columns, is_loss_or_step, is_number
+from campaign.logs.progress import ProgressReader, Reading
+from campaign.report.columns import (
+    Choice,
+    Columns,
+    NoColumn,
+    cell_value,
+    find_columns,
+    is_loss_or_step,
+    is_number,
+)
 
 _HEAD = 100  # lines in which a table's header, or the first JSON record, is sought
 _SEPARATORS = (",", ";", "\t", "|", " ")
 _BLOCK = 1 << 20
 
-Row = tuple[int | None, float | None, float | None]
+_REWARD_COLUMN = re.compile(r"(?i)(?:.*[/_ ])?(?:rewards?|returns?|rew)(?:[/_ ](?:mean|avg))?")
 
 
 @dataclass(frozen=True)
 class Curve:
+    """A run's losses as a file gives them."""
+
     readings: list[tuple[int, float | None, float | None]]  # step, loss and gradient norm
     column: str | None  # None for a log
     numbered: bool  # whether the steps are the file's own, and not a count of its rows
+    # The reward and the loss's name for each reading, if the file has any.
+    details: list[tuple[float | None, str]] = field(default_factory=list, compare=False)
 
 
 def read_curve(path: Path, choice: Choice) -> Curve:
     try:
         with open(path, "rb") as file:
             column, rows = _read(_lines(file), choice)
-            found = [row for row in rows if row[1] is not None or row[2] is not None]
+            found = [row for row in rows if (row.loss, row.grad_norm, row.reward) != (None, None, None)]
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}") from None
     except (ValueError, csv.Error) as error:
         raise BadInput(f"{path}: {error}") from None
-    if not any(loss is not None for _, loss, _ in found):
+    if not any(row.loss is not None for row in found):
         raise BadInput(
             f"{path}: no loss was found; expected a table with a loss column, JSON Lines, "
             "or a log with lines such as `step: 10  loss: 8.1`"
         )
-    if numbered := [(step, loss, norm) for step, loss, norm in found if step is not None]:
-        return Curve(numbered, column, numbered=True)
-    return Curve([(count, *row[1:]) for count, row in enumerate(found, 1)], column, numbered=False)
+    numbered = [(row.step, row) for row in found if row.step is not None]
+    rows_by_step = numbered or list(enumerate(found, 1))
+    return Curve(
+        [(step, row.loss, row.grad_norm) for step, row in rows_by_step],
+        column,
+        bool(numbered),
+        [(row.reward, row.name) for _, row in rows_by_step],
+    )
 
 
 def _lines(file: BinaryIO) -> Iterator[str]:
@@ -65,7 +84,7 @@ def _lines(file: BinaryIO) -> Iterator[str]:
     yield rest
 
 
-def _read(lines: Iterator[str], choice: Choice) -> tuple[str | None, Iterable[Row]]:
+def _read(lines: Iterator[str], choice: Choice) -> tuple[str | None, Iterable[Reading]]:
     head = list(islice(lines, _HEAD))
     everything = chain(head, lines)
     first = next((line.strip() for line in head if line.strip()), "")
@@ -87,10 +106,10 @@ def _read(lines: Iterator[str], choice: Choice) -> tuple[str | None, Iterable[Ro
             missing = missing or error
             continue
         return names[columns.loss], _from_table(
-            islice(everything, index + 1, None), index + 2, separator, columns, len(names)
+            islice(everything, index + 1, None), index + 2, separator, columns, names
         )
     rows = [] if choice.loss else list(_from_log(everything))
-    if missing and not any(loss is not None for _, loss, _ in rows):
+    if missing and not any(row.loss is not None for row in rows):
         raise missing
     return None, rows
 
@@ -132,8 +151,9 @@ def _headers(head: list[str], choice: Choice) -> Iterator[tuple[int, str, list[s
 
 
 def _from_table(
-    lines: Iterable[str], start: int, separator: str, columns: Columns, width: int
-) -> Iterator[Row]:
+    lines: Iterable[str], start: int, separator: str, columns: Columns, names: Sequence[str]
+) -> Iterator[Reading]:
+    reward = _reward_column(names)
     stripped = (" ".join(line.split()) for line in lines) if separator == " " else lines
     reader = csv.reader(stripped, delimiter=separator, skipinitialspace=True)
     for cells in reader:
@@ -142,11 +162,21 @@ def _from_table(
         if not is_number(lead) and not any(map(str.isdigit, lead[:1])):
             continue
         try:
-            if any(cell.strip() for cell in cells[width:]):
+            if any(cell.strip() for cell in cells[len(names) :]):
                 raise ValueError(f"it has more cells than the header; quote numbers that hold `{separator}`")
-            yield columns.row(cells)
+            yield _reading(cells, columns, reward)
         except ValueError as error:
             raise ValueError(f"line {start + reader.line_num - 1}: {error}") from None
+
+
+def _reward_column(names: Sequence[str]) -> int | None:
+    fitting = [index for index, name in enumerate(names) if _REWARD_COLUMN.fullmatch(name)]
+    return min(fitting, key=lambda index: len(names[index]), default=None)
+
+
+def _reading(cells: Sequence[str], columns: Columns, reward: int | None) -> Reading:
+    has_reward = reward is not None and reward < len(cells) and is_number(cells[reward])
+    return Reading(*columns.row(cells), reward=cell_value(cells[reward or 0]) if has_reward else None)
 
 
 def _json_records(lines: list[str]) -> list[dict[str, Any]]:
@@ -184,23 +214,19 @@ def _flattened(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + name, value
 
 
-def _from_records(records: list[dict[str, Any]], choice: Choice) -> tuple[str, list[Row]]:
+def _from_records(records: list[dict[str, Any]], choice: Choice) -> tuple[str, list[Reading]]:
     names = list(dict.fromkeys(name for record in records for name in record))
-    columns, rows = find_columns(names, choice), []
+    columns, reward, rows = find_columns(names, choice), _reward_column(names), []
     for count, record in enumerate(records, 1):
         try:
-            rows.append(
-                columns.row(["" if record.get(name) is None else str(record[name]) for name in names])
-            )
+            cells = ["" if record.get(name) is None else str(record[name]) for name in names]
+            rows.append(_reading(cells, columns, reward))
         except ValueError as error:
             raise ValueError(f"record {count}: {error}") from None
     return names[columns.loss], rows
 
 
-def _from_log(lines: Iterable[str]) -> Iterator[Row]:
-    from campaign.logs.progress import ProgressReader
-
+def _from_log(lines: Iterable[str]) -> Iterator[Reading]:
     reader, remaining = ProgressReader(), iter(lines)
     while batch := list(islice(remaining, 1000)):
-        for reading in reader.feed("\n".join([*batch, ""]).encode(errors="replace")):
-            yield reading.step, reading.loss, reading.grad_norm
+        yield from reader.feed("\n".join([*batch, ""]).encode(errors="replace"))

@@ -3,25 +3,43 @@
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from itertools import pairwise
+from itertools import pairwise, repeat
 from statistics import median
+from typing import NamedTuple
 
 from campaign.base.disk import Record
-from campaign.guard.watcher import LossGuard, Verdict
+from campaign.guard.named import NamedLosses
+from campaign.guard.numbering import CommonSteps
+from campaign.guard.verdict import GuardVerdict
 from campaign.report.curves import Curve
 from campaign.spec.stage import GuardSettings
-
-Reading = tuple[int, float | None, float | None]
 
 _LEVEL = 9  # readings whose median is the level of the loss
 
 
+class _Row(NamedTuple):
+    step: int
+    loss: float | None
+    grad_norm: float | None
+    reward: float | None
+    name: str
+
+
 def replay_curve(curve: Curve, settings: GuardSettings) -> Record:
-    readings = curve.readings if curve.column is None else _in_order(curve.readings)
+    """The report that `campaign replay --json` prints."""
+    details = curve.details or repeat((None, ""))
+    rows = [_Row(*values, *more) for values, more in zip(curve.readings, details, strict=False)]
+    if curve.column is None:
+        steps = CommonSteps()
+        readings = [row._replace(step=steps.take(row.name, row.step)) for row in rows]
+    else:
+        readings = _in_order(rows)
     return {
-        "verdicts": [asdict(verdict) for verdict in _verdicts(readings, settings)],
-        "readings": len(readings),
+        "verdicts": [
+            {"step": each.step, "action": each.action, "to_step": each.to_step, "reason": each.reason}
+            for each in _verdicts(readings, settings)
+        ],
+        "readings": sum(row.loss is not None or row.grad_norm is not None for row in readings),
         "first_step": readings[0][0],
         "last_step": readings[-1][0],
         "column": curve.column,
@@ -29,15 +47,15 @@ def replay_curve(curve: Curve, settings: GuardSettings) -> Record:
     }
 
 
-def _in_order(readings: list[Reading]) -> list[Reading]:
+def _in_order(readings: list[_Row]) -> list[_Row]:
     """A table may be sorted by something else. Long rising stretches are restarts, and keep their order."""
-    steps = [step for step, _, _ in readings]
+    steps = [row.step for row in readings]
     falls = sum(after < before for before, after in pairwise(steps))
     return sorted(readings, key=lambda reading: reading[0]) if falls > len(set(steps)) / 10 else readings
 
 
-def _verdicts(readings: Sequence[Reading], settings: GuardSettings) -> Iterator[Verdict]:
-    guard, index = LossGuard(settings), 0
+def _verdicts(readings: Sequence[_Row], settings: GuardSettings) -> Iterator[GuardVerdict]:
+    guard, index = NamedLosses(settings), 0
     while index < len(readings):
         verdict = guard.observe(*readings[index])
         index += 1
@@ -51,12 +69,13 @@ def _verdicts(readings: Sequence[Reading], settings: GuardSettings) -> Iterator[
         yield verdict
 
 
-def _end_of_episode(readings: Sequence[Reading], start: int, trusted: int, settings: GuardSettings) -> int:
+def _end_of_episode(readings: Sequence[_Row], start: int, trusted: int, settings: GuardSettings) -> int:
     """The recorded run was not rolled back. Find where it restarted, or came back to its old level."""
+    diverged = readings[start - 1].name
     before: list[float] = []
     for index in range(start - 1, -1, -1):
-        step, loss, _ = readings[index]
-        if step <= trusted and loss is not None and math.isfinite(loss):
+        step, loss, _, _, name = readings[index]
+        if name == diverged and step <= trusted and loss is not None and math.isfinite(loss):
             before.append(loss)
         if len(before) == 5 * _LEVEL:
             break
@@ -65,14 +84,14 @@ def _end_of_episode(readings: Sequence[Reading], start: int, trusted: int, setti
     recent: deque[bool] = deque(maxlen=_LEVEL)
     calm_since = None
     for index in range(start, len(readings)):
-        step, loss, norm = readings[index]
+        step, loss, norm, _, name = readings[index]
         if (
             step < readings[index - 1][0]
             and step <= trusted + 1 + settings.patience
             and _is_finite(loss, norm)
         ):
             return index
-        if loss is None:
+        if loss is None or name != diverged:
             continue
         recent.append(
             _is_finite(loss, norm) and not (loss > level + band or loss < level - band - abs(level) / 2)

@@ -124,3 +124,25 @@ def test_a_flood_is_sampled_but_keeps_its_last_step_and_its_nan_and_later_lines_
     assert (len(readings) < 20_000, readings[-1].step) == (True, 100_000)
     assert [reading.step for reading in readings if math.isnan(reading.loss)] == [61_234]
     assert len(reader.feed(lines(range(100_001, 101_001)), now=1005)) == 1000
+
+
+@pytest.mark.parametrize(
+    ("lines", "advances"),
+    [
+        ([bar(n, 80, "Evaluating:") for n in range(1, 6)], 4),
+        ([bar(n, 7) for n in range(1, 6)], 4),
+        ([f"Uploading a.bin: 1%|# | {n}/80G [00:01<00:01, 1GB/s]" for n in ("900M", "1.1G", "1.2G")], 2),
+        ([f"12:00:0{n} eval batch {n} of 50" for n in range(1, 4)], 2),
+        ([f"upload: {n}% done" for n in range(1, 4)], 2),
+        ([f"Evaluating: {n}it [00:01, 1.0it/s]" for n in range(1, 4)], 2),
+        ([bar(n, 2, "Evaluating:") for n in (1, 2, 1, 2)], 2),
+        ([f"Evaluating: 50%|# | 40/80 [00:0{n}<00:01, 1.0s/it]" for n in range(5)], 0),
+        ([bar(n, 80, "Evaluating:") for n in (7, 5, 7, 5, 7)], 0),
+        ([f"waiting for the eval server, try {n}/100" for n in range(5)], 0),
+        ([f"still here {n}/100, {n}% of memory used" for n in range(5)], 0),
+    ],
+)
+def test_only_a_bar_that_gets_further_advances(lines, advances):
+    reader = ProgressReader()
+    reader.feed("\n".join(["step 1/500 loss 2", *lines, ""]).encode())
+    assert reader.bar_advances == advances

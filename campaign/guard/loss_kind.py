@@ -9,7 +9,9 @@ _NEAR_ZERO = 0.01
 
 
 @dataclass
-class Character:
+class LossKind:
+    """Tells a loss that should fall from a policy's, which hovers around zero and is judged by its size."""
+
     opening: list[float] = field(default_factory=list)
     hovers: bool = False  # around zero, as a policy gradient's loss does
     negligible: float = 0.0  # a change too small to matter, however far the loss has converged
