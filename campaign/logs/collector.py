@@ -10,7 +10,7 @@ from campaign.logs.blame import SIGABRT
 from campaign.logs.exits import REPORT_LINES
 from campaign.logs.findings import Finding, Findings, quote
 from campaign.logs.floods import FloodSampler
-from campaign.logs.kinds import ACTIVITY, Kind
+from campaign.logs.kinds import ACTIVITY, CONTEXT, Kind
 from campaign.logs.labels import refine_origin, split_labels, subject_of
 from campaign.logs.lines import readable
 from campaign.logs.origin import NOWHERE, HostMap, Origin, expand, numbers
@@ -21,16 +21,15 @@ from campaign.logs.samples import is_below_title
 from campaign.logs.streams import ANY_EXCEPTION, SECONDARY, ProcessStream
 from campaign.logs.table import Rule, SignatureTable
 
-_NESTED = re.compile(
-    r"[\s|]*(?:[\w.]{1,120}(?:Error|Exception): |Traceback )"
-)  # indented, but not source code
+# Indented in a traceback, but not source code.
+_NESTED = re.compile(r"[\s|]*(?:[\w.]{1,120}(?:Error|Exception): |Traceback )")
 _ANY_COMPLAINT = Rule(Kind.ABORT_HINT, "", ())
 _ACTOR_ADDRESS = re.compile(r"\sip: ([\d.]+)$")
 _FOLDED = re.compile(r"\[repeated (\d{1,7})x across cluster\]")  # Ray prints one line for many workers
 _TRACEBACK_LINES = 500
 _SOURCE_CODE = re.compile(r"\s+(?:raise|except|assert|if|return|print|logger|warnings)\b[ (.]|\s*\++ \w")
 # A victim's messages blame no host that a sample could know, and come in floods.
-_NEVER_DOUBTED = (*ACTIVITY, *SECONDARY)
+_NEVER_DOUBTED = frozenset((*ACTIVITY, *SECONDARY))
 _OWN_FAULTS = (Kind.DEVICE, Kind.UNUSABLE, Kind.FAULT, Kind.DETACHED)
 _MAX_STREAMS = 20_000
 _MAX_NAMED = 64
@@ -138,14 +137,30 @@ class FindingCollector:
         if not (rule.custom or rule.kind in _NEVER_DOUBTED or names_itself):
             finding.in_sample = self._in_sample(place, label, body)
 
-        match rule.kind:
+        if rule.kind in CONTEXT:
+            self._note_context(finding, groups, stream, body)
+        elif rule.kind not in REPORT_LINES:
+            finding.named = _named(groups) or self._other_subject(finding, stream, place)
+            if "[repeated " in body and (folded := _FOLDED.search(body)):
+                finding.copies = int(folded[1])
+            if finding.kind is Kind.CORRUPT and self._loading_checkpoint():
+                finding.kind = Kind.CHECKPOINT
+            stream.add_error(finding, body, start, self.findings)
+        elif reported := stream.report.read(finding, groups, self.host_map):
+            if reported.status == SIGABRT:
+                self._add_last_complaint(reported.origin, place)
+            self.findings.add(reported)
+
+    def _note_context(self, line: Finding, groups: dict[str, str], stream: ProcessStream, body: str) -> None:
+        """Remember a line that is no error, but changes the meaning of a later one."""
+        match line.kind:
             case Kind.ADDRESS:
-                self.host_map.learn_address(groups["host"], origin)
+                self.host_map.learn_address(groups["host"], line.origin)
             case Kind.TRACEBACK:
-                stream.traceback, self._lines_to_follow = origin, _TRACEBACK_LINES
+                stream.traceback, self._lines_to_follow = line.origin, _TRACEBACK_LINES
                 stream.relayed = _named(groups)
-                finding.kind, finding.tentative = Kind.CRASH, True
-                self.findings.add(finding)
+                line.kind, line.tentative = Kind.CRASH, True
+                self.findings.add(line)
             case Kind.IGNORED:
                 stream.ignored = True
             case Kind.BACKGROUND:
@@ -158,25 +173,11 @@ class FindingCollector:
                 self._loaded = "load" in body.lower()
                 self.transfer = None
             case Kind.LOADING | Kind.SAVING:
-                self.transfer, self._loaded = finding, False
-                self.training &= rule.kind is Kind.SAVING
-            case kind if kind in REPORT_LINES:
-                if reported := stream.report.read(finding, groups, self.host_map):
-                    if reported.status == SIGABRT:
-                        self._add_last_complaint(reported.origin, place)
-                    self.findings.add(reported)
-            case _:
-                finding.named = _named(groups) or self._other_subject(finding, stream)
-                if finding.kind is Kind.DEAD and not finding.named:
-                    finding.named = self._actors_host(place)
-                if folded := _FOLDED.search(body):
-                    finding.copies = int(folded[1])
-                if finding.kind is Kind.CORRUPT and self._loading_checkpoint():
-                    finding.kind = Kind.CHECKPOINT
-                stream.add_error(finding, body, start, self.findings)
+                self.transfer, self._loaded = line, False
+                self.training &= line.kind is Kind.SAVING
 
     def _in_sample(self, place: int, label: Origin, body: str) -> bool:
-        return is_below_title(self.preceding.since_pause(place), label, body, self.host_map)
+        return is_below_title(self.preceding, place, label, body, self.host_map)
 
     def _add_last_complaint(self, aborted: Origin, place: int) -> None:
         """Keep the last line of a process that aborted, if it reads as an error that no signature knows."""
@@ -196,8 +197,10 @@ class FindingCollector:
         found = _ACTOR_ADDRESS.search(readable(self.preceding.since_step(place).rstrip().rpartition("\n")[2]))
         return (Origin(found[1]),) if found else ()
 
-    def _other_subject(self, finding: Finding, stream: ProcessStream) -> tuple[Origin, ...]:
+    def _other_subject(self, finding: Finding, stream: ProcessStream, place: int) -> tuple[Origin, ...]:
         """Whom a fault is about, when that is not simply whoever printed it."""
+        if finding.kind is Kind.DEAD:
+            return self._actors_host(place)
         if finding.kind not in _OWN_FAULTS or finding.rule.custom:
             return ()
         if stream.traceback and stream.relayed:

@@ -57,6 +57,10 @@ PEER_ERRORS = (Kind.ROUTE, Kind.TIMEOUT, Kind.LOST, Kind.AWAITED)
 SCHEDULER_NOTICES = (Kind.WALLTIME, Kind.PREEMPTED)
 CRASHES = (Kind.ABORT, Kind.CRASH)
 ABORT_MESSAGES = (Kind.ABORT, Kind.ABORT_HINT)
-# What a program says of its own progress. These lines are no errors, but give context to errors.
+# What a program says of its own progress.
 ACTIVITY = (Kind.ADDRESS, Kind.WORKER, Kind.SETTLED, Kind.LOADING, Kind.SAVING, Kind.FINISHED)
+# The lines that are not kept as findings, and only change the meaning of later ones.
+CONTEXT = frozenset((*ACTIVITY, Kind.TRACEBACK, Kind.IGNORED, Kind.BACKGROUND, Kind.CHAINED)) - {
+    Kind.FINISHED
+}
 OUT_OF_SPACE = (Kind.DISK_FULL, Kind.QUOTA)

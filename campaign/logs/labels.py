@@ -1,7 +1,9 @@
 """Reads who printed a line from the labels that launchers, libraries and loggers put before it."""
 
 import re
+from functools import lru_cache
 
+from campaign.logs.lines import with_zeros
 from campaign.logs.origin import NOWHERE, HostMap, Origin, is_address, is_index, is_loopback
 
 _NAME = r"[A-Za-z0-9][\w.-]{0,200}"
@@ -32,6 +34,7 @@ _OWN_RANK = re.compile(
     r"(?i)(?:[\[(]|\[PG (?:ID )?0\b[^\]]{0,60} |^)(?:global[ _])?rank[ :=_]{0,2}(\d{1,7})(?:/\d+)?[\]):]"
 )
 _TOKEN = re.compile(r"(?i)(\b(?:to|from|peer|with|master\w*|remote)\W{1,3})?(?<![\w./-])([a-z0-9][\w.-]*)")
+_LOOKALIKE = re.compile(r"\b(?:on|of|at|host|node) ([a-z_-]+\d+)")
 _RANK_IN_PROSE = re.compile(r"(?i)(?<![\[\w-])(?<!local )rank[ :=]{1,2}(\d{1,7})\b(?!\])")
 
 
@@ -42,7 +45,7 @@ def split_labels(line: str, host_map: HostMap) -> tuple[Origin, str]:
     while label := _LABEL.match(line, position):
         if name := label["host"]:
             # `gpu3:` may be a launcher's label only at the start of the line, and for a host of the job.
-            if is_index(name) and (position or not host_map.among([name])):
+            if is_index(name) and not label["pals_rank"] and (position or not host_map.among([name])):
                 position = label.end()
                 continue
             if not host_map.is_host(name) and not is_loopback(name):
@@ -67,7 +70,11 @@ def split_labels(line: str, host_map: HostMap) -> tuple[Origin, str]:
 def refine_origin(origin: Origin, body: str, message_start: int, host_map: HostMap) -> Origin:
     """Add what the program's own prefix says. Names inside the message may be peers, and are left out."""
     host, rank, task = origin
-    if (host is None or is_address(host)) and (named := _SELF_NAMED.search(body, 0, 400)):
+    if (
+        (host is None or is_address(host))
+        and _has_own_name(with_zeros(body[:400]))
+        and (named := _SELF_NAMED.search(body, 0, 400))
+    ):
         name = named[named.lastgroup or 0]
         if host_map.is_host(name):
             if host:  # Ray's label gave the address of the host that now names itself
@@ -82,15 +89,24 @@ def refine_origin(origin: Origin, body: str, message_start: int, host_map: HostM
     return Origin(host, rank, task)
 
 
+@lru_cache(maxsize=1024)
+def _has_own_name(shape: str) -> bool:
+    """Cached, since the search is slow and the lines of a flood differ only in their digits."""
+    return bool(_SELF_NAMED.search(shape))
+
+
 def subject_of(origin: Origin, message: str, host_map: HostMap) -> Origin:
     """Whose device a message is about. One rank may pass on another's error, which leaves it in doubt."""
     others = [Origin(host=host) for host in _mentioned(message, host_map)]
     others += [Origin(rank=int(rank)) for rank in _RANK_IN_PROSE.findall(message)[:8]]
     if origin != NOWHERE:
-        others.insert(0, origin)
+        # `gpu1` blames no host of that name, but it may mean that host, and so leaves the subject in doubt.
+        lookalikes = host_map.among(name for name in _LOOKALIKE.findall(message) if is_index(name))
+        others = [origin, *others, *(Origin(host=host) for host in lookalikes)]
     return others[0] if len({host_map.host_of(each) for each in others}) == 1 else NOWHERE
 
 
 def _mentioned(text: str, host_map: HostMap) -> set[str]:
     """The job's hosts in a text, except those that it calls peers and those that read as a device."""
-    return host_map.among(name for peer, name in _TOKEN.findall(text) if not peer and not is_index(name))
+    hosts = host_map.among(name for peer, name in _TOKEN.findall(text) if not peer)
+    return {host for host in hosts if not is_index(host)}

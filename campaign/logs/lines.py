@@ -10,6 +10,7 @@ COLOUR = r"(?:\x1b\[[0-9;]*m)*"
 _BLOCK = 1 << 18  # stays in the processor's cache between passes
 _KEPT = 2048  # bytes at each end of an overlong line
 _SMALL = 256  # below this, testing each line is cheaper than halving
+_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _ESCAPE = re.compile(r"\x1b(?:\[[0-9;?]*[A-Za-z]|\([A-Z])|[\x00-\x08\x0b-\x1f\x7f]")
 
 
@@ -45,6 +46,11 @@ def readable(line: str) -> str:
     if not line.isascii():
         line = line.encode("latin-1").decode("utf-8", "replace").replace("\ufeff", "")
     return (line if line.isprintable() else _ESCAPE.sub("", line)).rstrip()
+
+
+def with_zeros(text: str) -> str:
+    """The text with every digit as 0, which makes the copies of a message equal."""
+    return text.encode("utf-8", "replace").translate(_ZEROS).decode()
 
 
 class Sieve:

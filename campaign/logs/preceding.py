@@ -21,6 +21,7 @@ class PrecedingText:
         self._block = ""
         self._time = 0.0
         self._unpaused = 0  # characters between the last pause in the output and the block
+        self._clear_until: dict[Sieve, int] = {}  # the place in the block above which a sieve found nothing
 
     def begin(self, block: str, now: float) -> None:
         """Take the next block of lines, which came at the time `now`."""
@@ -31,6 +32,16 @@ class PrecedingText:
             last_line = self._earlier[self._earlier.rfind("\n", 0, -1) + 1 :]
             self._unpaused = len(last_line) if readable(last_line).endswith(":") else 0
         self._block, self._time = block, now
+        self._clear_until.clear()
+
+    def may_hold(self, sieve: Sieve, place: int) -> bool:
+        """Whether a line above matches. In a flood of errors, each line is searched only once."""
+        start = self._clear_until.get(sieve)
+        near = start is not None and place - _KEPT < start <= place
+        if sieve.matches(self._block[start:place] if near else self._above(place)):
+            return True
+        self._clear_until[sieve] = place
+        return False
 
     def since_pause(self, place: int) -> str:
         """What was printed in one go with the line, and after the last training step."""
@@ -38,6 +49,7 @@ class PrecedingText:
         return _after_steps(above[max(0, len(above) - self._unpaused - place) :], 1)
 
     def since_step(self, place: int) -> str:
+        """What was printed after the last training step."""
         return _after_steps(self._above(place), 1)
 
     def is_outlived(self, line: str, steps: int) -> bool:

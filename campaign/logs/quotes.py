@@ -7,6 +7,8 @@ one line by the text before the message; `samples.py` judges messages that stand
 import re
 from functools import lru_cache
 
+from campaign.logs.lines import with_zeros
+
 # What programs call the text that they train on or generate.
 TEXT_NAMES = (
     *("sample", "prompt", "completion", "response", "generation", "generated", "question", "answer"),
@@ -21,7 +23,10 @@ TITLE = (
 )
 # After such a name, a number is a metric: "samples: 4096 |", "'rewards/chosen': nan,".
 _MEASURE = r""" *["']?-?(?:\d[\d.e+-]*|nan|inf)["']?(?: *[|,;]|\s+[\w/]+ ?[:=])"""
-_TITLED = re.compile(rf"""(?i){TITLE}["']? ?(?:[:=>\]]|->)(?!{_MEASURE})|<\|\w+\|>|(?<![\w-])(?-i:[QA]): """)
+_LEVEL = r"[ \[]*(?-i:ERROR|FATAL|CRITICAL)\b"  # before it stands a logger's name: "[rollout] ERROR"
+_TITLED = re.compile(
+    rf"""(?i){TITLE}["']? ?(?:[:=>\]]|->)(?!{_MEASURE}|{_LEVEL})|<\|\w+\|>|(?<![\w-])(?-i:[QA]): """
+)
 # The exceptions left out are about data, and their messages quote it.
 _FAILURE = re.compile(
     r"(?i)\b(?:fail(?:ed|ure)?|fatal|critical|abort(?:ed|ing)?|assert(?:ion)?|panicked|what(?=\(\))|"
@@ -49,14 +54,13 @@ _STRING = re.compile(
     r"""|(?<!\w)b?'(?:[^'\\]|\\.?|(?<=\w)'(?=\w))*+(?:'|$())"""
 )
 _ERROR_RECORD = re.compile(r"""(?i)["'](?:level|levelname|severity)["']: ?["'](?:error|critical|fatal)""")
-_DIGITS = str.maketrans("123456789", "000000000")
 
 
 def is_quoted(body: str, position: int) -> bool:
     """Whether the message at this position of a line, given without its labels, is only quoted."""
-    if not position:
+    if not position or not _introduces_quote(with_zeros(body[:position])):
         return False
-    return _introduces_quote(body[:position].translate(_DIGITS), bool(_ERROR_RECORD.search(body)))
+    return not _ERROR_RECORD.search(body)  # a structured log has every message in quotation marks
 
 
 def has_title(before: str) -> bool:
@@ -70,10 +74,8 @@ def reports_failure(text: str) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _introduces_quote(before: str, error_record: bool) -> bool:
+def _introduces_quote(before: str) -> bool:
     """Cached, since the lines of a flood differ only in their digits."""
-    if error_record:  # a structured log has every message in quotation marks
-        return False
     if has_title(before) or _SETTING.search(before):
         return True
     advice = _ADVICE.search(before)

@@ -70,7 +70,7 @@ class RecentSteps:
         position = max(0, body.lower().rfind("loss"))
         is_key = _KEY.search(body, 0, position)
         quoted = is_quoted(body, is_key.start() if is_key else position)
-        return quoted or is_below_title(self._preceding.since_pause(start), label, body, self._host_map)
+        return quoted or is_below_title(self._preceding, start, label, body, self._host_map)
 
 
 @cache

@@ -16,6 +16,7 @@ from campaign.logs.kinds import ABORT_MESSAGES, PEER_ERRORS, SCHEDULER_NOTICES, 
 from campaign.logs.labels import split_labels
 from campaign.logs.lines import Sieve, readable
 from campaign.logs.origin import HostMap, Origin
+from campaign.logs.preceding import PrecedingText
 from campaign.logs.quotes import TEXT_NAMES, TITLE, reports_failure
 
 # A title that words follow, or nothing. "samples: 512" is a count, and "Sample: '...'" is complete.
@@ -30,8 +31,11 @@ _TIMESTAMP = re.compile(r".{0,40}?\d\d:\d\d:\d\d")
 _BLAMELESS = (Kind.SOFTWARE, Kind.SHELL, Kind.EXCEPTION, Kind.CRASH, Kind.LIBRARY, *ABORT_MESSAGES)
 
 
-def is_below_title(above: str, label: Origin, body: str, host_map: HostMap) -> bool:
-    """Whether the text above a line, as `PrecedingText.since_pause` gives it, opens a sample."""
+def is_below_title(preceding: PrecedingText, place: int, label: Origin, body: str, host_map: HostMap) -> bool:
+    """Whether a sample's title stands above the line at that place, with no step or pause between."""
+    if not preceding.may_hold(_title_sieve(), place):
+        return False
+    above = preceding.since_pause(place)
     for begin, end in _title_sieve().spans(above, backwards=True):
         title_label, title = split_labels(readable(above[begin:end]), host_map)
         if not _may_be_one_process(title_label, label):

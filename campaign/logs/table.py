@@ -38,7 +38,6 @@ _USER_KINDS = {
     "none": (Kind.HARMLESS, Kind.HARMLESS),
 }
 _WORDS = re.compile(r"[A-Za-z0-9_]+|.")
-_NO_DIGITS = str.maketrans("", "", "0123456789")
 _SHAPES_KEPT = 2048
 
 
@@ -113,7 +112,7 @@ def table_for(signatures: tuple[Signature, ...]) -> SignatureTable:
 
 def _shape(text: str) -> str:
     """The text without digits or case, which is the same for all copies of a message."""
-    return text.translate(_NO_DIGITS).lower()
+    return text.encode("utf-8", "replace").translate(None, b"0123456789").decode().lower()
 
 
 def _user_rule(signature: Signature) -> Rule:

@@ -1,5 +1,7 @@
 import re
+import tomllib
 import tracemalloc
+from importlib.resources import files
 
 import pytest
 
@@ -219,3 +221,29 @@ def test_a_host_whose_line_a_flood_may_have_swallowed_is_not_blamed_for_its_sile
     assert read(STEPS + flood([0, 1, 3], 30)).diagnose(1).blame == ("a3.site",)
     log = flood([0, 1, 3], 60_000) + flood([2], 1) + flood([0, 1, 3], 5_000)
     assert read(STEPS + log).diagnose(1).blame == ()
+
+
+@pytest.mark.parametrize(
+    ("log", "blame"),
+    [
+        (f"gpu1: {ECC}", ("gpu1",)),  # pdsh's label
+        (f"[rank3]: gpu1: {ECC}", ("gpu3",)),
+        (f"error on gpu1: {ECC}", ()),
+        (f"[rank3]: error on gpu1: {ECC}", ()),
+        (f"[rank3]: error on GPU1: {ECC}", ("gpu3",)),
+        (f"[rank3]: [rollout] ERROR {ECC}", ("gpu3",)),
+    ],
+)
+def test_hosts_that_are_named_like_devices(log, blame):
+    assert read(log, hosts=["gpu0", "gpu1", "gpu2", "gpu3"]).diagnose(1).blame == blame
+
+
+def test_the_signatures_that_the_first_release_reads_use_nothing_newer():
+    """Its running jobs read that folder, and fail on a kind or a placeholder that they do not know."""
+    newer = {Kind.DISK_FULL, Kind.ABORT, Kind.ABORT_HINT, Kind.SUMMARY_RANK}
+    assert len(Kind) - len(newer) == 40, "add the new kind to `newer`"
+    placeholders = {"<HOST>", "<HOSTS>", "<REPORTER>", "<RANK>", "<RANKS>", "<CODE>", "<SIGNAL>"}
+    for file in (files("campaign.logs") / "signatures").iterdir():
+        text = file.read_text("utf-8")
+        assert all(newer.isdisjoint(program) for program in tomllib.loads(text).values())
+        assert set(re.findall("<[A-Z]+>", text)) <= placeholders
