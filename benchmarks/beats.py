@@ -72,7 +72,7 @@ def strike(folder, attempt, fault, host):
 def measure(folder, hosts, supervisor):
     began = time.monotonic()
     wait_for(lambda: (folder / "training-1").exists(), "the launch", 300)
-    print(f"{len(hosts) - SPARES:,} nodes mustered, probed and launched in {time.monotonic() - began:.0f} s")
+    print(f"{len(hosts) - SPARES:,} nodes reached, probed and launched in {time.monotonic() - began:.0f} s")
     supervisor.cpu_percent()
     time.sleep(HEALTHY_SECONDS)
     share, undisturbed = supervisor.cpu_percent() / 100, attempts(folder)[0].ended is None

@@ -2,192 +2,267 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import hmac
-import json
+import logging
 import os
 import queue
 import select
 import signal
 import socket
-import threading
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from campaign.node import probe
+from campaign.node import diagnostics, probe, storage, threads
+from campaign.node.agent_log import logging_to_stderr
+from campaign.node.dialling import dial_supervisor
+from campaign.node.head_monitor import HeadMonitor
+from campaign.node.lease_watcher import LeaseWatcher, SupervisorContact
 from campaign.node.names import locate
-from campaign.node.ranks import Member, Ranks, merge_alike
-from campaign.node.sentry import Sentry
-from campaign.node.standby import Standby
+from campaign.node.node_cache import NodeCache
+from campaign.node.rank_process import RankProcess
+from campaign.node.ranks import NodeRanks, merge_alike
 from campaign.node.wire import Channel, Message, agent_address
+
+if TYPE_CHECKING:
+    from campaign.node import messages
+    from campaign.node.launch_files import AgentsFile
+
+ANSWER_TRIES = 3
+
+log = logging.getLogger(__name__)
+
+
+class UnknownRequest(Exception):
+    """The supervisor is of a later release, and asks for something new."""
 
 
 class Agent:
-    """The thread that beats never touches the disk; others do that for it."""
+    """The main thread serves the sockets and beats. It never touches the disk, which may be slow.
 
-    def __init__(self, job: dict[str, Any], host: str) -> None:
-        self.job = job
-        self.host = host
-        self.ranks = Ranks()
-        self.standby = Standby(host)
-        self.sentry = Sentry(job, host, self.ranks)
-        self.mark = ""  # of the attempt that the supervisor runs now
-        self.supervisor: Channel | None = None
-        self.locals: dict[Channel, Member | None] = {}
-        self.outbox: queue.SimpleQueue[Message | Channel] = queue.SimpleQueue()
-        self.wake, self.waker = socket.socketpair()
-        self.frozen = False  # by a drill
-        self.finished = False
+    Other threads dial the supervisor, watch the lease and the head, and work out each answer. They hand
+    what they have to the main thread through `_outbox`.
+    """
 
-        self.listener = socket.socket(socket.AF_UNIX)
+    def __init__(self, job: AgentsFile, host: str) -> None:
+        self._job, self._host = job, host
+        self._ranks = NodeRanks()
+        self._cache = NodeCache(host)
+        self._contact = SupervisorContact()
+        self._head_monitor = HeadMonitor(job, host, self._contact)
+        self._attempt_id = ""  # of the attempt that the supervisor runs now
+        self._supervisor: Channel | None = None
+        self._locals: dict[Channel, RankProcess | None] = {}  # None until it has shown the key
+        self._outbox: queue.SimpleQueue[messages.AgentMessage | Channel | None] = queue.SimpleQueue()
+        self._wake, self._waker = socket.socketpair()
+        self._frozen = False  # by a drill
+        self._finished = False
+
+        self._listener = socket.socket(socket.AF_UNIX)
         _clear_dead_socket(address := agent_address(job["agent"], host))
-        self.listener.bind(address)
-        self.listener.listen(256)
+        self._listener.bind(address)
+        self._listener.listen(256)
 
     def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: self.sentry.stand_down())
+        signal.signal(signal.SIGTERM, lambda *_: self._head_monitor.stop())
         for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT):
             signal.signal(number, lambda *_: None)
-        self.sentry.start()
-        self._in_background(self._dial)
+        lease_watcher = LeaseWatcher(self._ranks, self._contact, self._job["beat"])
+        threads.start_thread("lease watcher", lease_watcher.run, restart=True)
+        self._head_monitor.start()
+        self._dial()
         next_beat = 0.0
-        while not self.finished:
-            channels = [*self.locals, *filter(None, [self.supervisor])]
-            sources: list[Any] = [self.wake, self.listener, *channels]
+        while not self._finished:
+            sources: list[Any] = [self._wake, self._listener, *self._locals]
+            if self._supervisor:
+                sources.append(self._supervisor)
             for ready in _readable(sources, max(0, next_beat - time.monotonic())):
-                self._serve(ready)
+                with threads.surviving("agent's main"):
+                    self._serve(ready)
             if time.monotonic() >= next_beat:
-                next_beat = time.monotonic() + self.job["beat"]
-                self._tell({"is": "beat", "mark": self.mark, **self.ranks.summary(self.mark)})
-            if self.supervisor and self.supervisor.flush() and self.supervisor.broken:
-                self.supervisor.sock.close()
-                self.supervisor = None
-                self._in_background(self._dial)
-        self.ranks.end(member.mark for member in self.ranks.members)
-        self.standby.close()
+                next_beat = time.monotonic() + self._job["beat"]
+                self._beat()
+            if self._supervisor and self._supervisor.flush() and self._supervisor.broken:
+                log.info("The connection to the supervisor broke. Dialling again.")
+                self._supervisor.sock.close()
+                self._supervisor = None
+                self._dial()
+            threads.log_failures()
+        self._ranks.end_all()
+        self._cache.close()
+
+    def _beat(self) -> None:
+        """The beat goes out even if the ranks' counters cannot be added to it."""
+        beat: messages.BeatMessage
+        beat = {"is": "beat", "mark": self._attempt_id, "collectives": 0, "counting": 0, "waited": None}
+        with threads.surviving("agent's main"):
+            self._ranks.add_progress(beat)
+        self._tell(beat)
 
     def _serve(self, ready: Any) -> None:
-        if ready is self.listener:
-            self.locals[Channel(self.listener.accept()[0])] = None
-        elif ready is self.wake:
-            self.wake.recv(4096)
-            while not self.outbox.empty():
-                item = self.outbox.get()
-                if isinstance(item, Channel):
-                    self.supervisor = item
-                    item.send({"host": self.host, "key": self.job["key"]})
-                else:
-                    self._tell(item)
-        elif self.supervisor and ready is self.supervisor:
-            for request in ready.receive():
-                self._obey(request)
+        if ready is self._listener:
+            self._locals[Channel(self._listener.accept()[0])] = None
+        elif ready is self._wake:
+            self._wake.recv(4096)
+            self._empty_outbox()
+        elif self._supervisor and ready is self._supervisor:
+            for request in _receive(ready, "the supervisor"):
+                with threads.surviving("agent's main"):
+                    self._obey(cast("messages.AgentRequest", request), request.get("id"))
         else:
-            self._hear_rank(ready)
+            self._hear_process(ready)
 
-    def _tell(self, message: Message) -> None:
-        if self.supervisor and not self.frozen:
-            self.supervisor.send(message)
+    def _tell(self, message: messages.AgentMessage) -> None:
+        if self._supervisor and not self._frozen:
+            self._supervisor.send(message)
 
-    def _in_background(self, work: Any) -> None:
-        def deliver() -> None:
-            self.outbox.put(work())
-            self.waker.send(b".")
+    def _hand_over(self, item: messages.AgentMessage | Channel | None) -> None:
+        """From another thread: a message to send, a new connection, or None if the job is over."""
+        self._outbox.put(item)
+        self._waker.send(b".")
 
-        threading.Thread(target=deliver, daemon=True).start()
-
-    def _dial(self) -> Channel | Message:
-        """Connect to the supervisor. A refusal from an address that has answered before means it is dead."""
-        while True:
-            known = self.sentry.supervisor_address
-            for name in [known] if known else self.job["supervisor"]:
-                try:
-                    sock = socket.create_connection((name, self.job["port"]), timeout=3)
-                except OSError as error:
-                    if known and isinstance(error, ConnectionRefusedError):
-                        self.finished = True
-                        return {}
-                else:
-                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    self.sentry.supervisor_address = sock.getpeername()[0]
-                    return Channel(sock)
-            if not known and not self.sentry.report_unheard():
-                self.finished = True
-                return {}
-            time.sleep(1)
-
-    def _hear_rank(self, channel: Channel) -> None:
-        for message in channel.receive():
-            member = self.locals[channel]
-            if member is None:
-                if not hmac.compare_digest(str(message.get("key")).encode(), self.job["rank_key"].encode()):
-                    channel.broken = True
-                    break
-                member = self.locals[channel] = Member(message)
-                self.ranks.members.append(member)
-                if member.is_shim:
-                    self._tell({"is": "started", "mark": member.mark})
-            elif "forked" in message:
-                member.forked = message["forked"]
-            elif message.get("is") == "remark":
-                self._tell({**message, "mark": member.mark, "rank": member.hello["rank"]})
-            elif member.is_shim:
-                self._report_exit(member, message)
-                if self.supervisor:
-                    channel.send({})
-                channel.broken = True
+    def _empty_outbox(self) -> None:
+        while not self._outbox.empty():
+            item = self._outbox.get()
+            if item is None:
+                self._finished = True
+            elif isinstance(item, Channel):
+                hello: messages.AgentHello = {"host": self._host, "key": self._job["key"]}
+                self._supervisor = item
+                item.send(hello)
             else:
-                member.report, member.heard = message, time.monotonic()
+                self._tell(item)
+
+    def _dial(self) -> None:
+        def dial() -> None:
+            self._hand_over(dial_supervisor(self._job, self._host, self._contact))
+
+        threads.start_thread("dialling", dial, restart=True)
+
+    def _hear_process(self, channel: Channel) -> None:
+        for message in _receive(channel, "a rank"):
+            with threads.surviving("agent's main"):
+                if process := self._locals[channel]:
+                    self._hear_known(channel, process, message)
+                else:
+                    self._admit(channel, cast("messages.LocalHello", message))
+            if channel.broken and not self._locals[channel]:
+                break
         if channel.broken:
             channel.sock.close()
-            member = self.locals.pop(channel)
-            if member and member.is_shim and not member.gone and member in self.ranks.members:
-                self._report_exit(member, {"status": -signal.SIGKILL, "stderr": ""})
-            elif member:
-                self.ranks.leave(member)
+            process = self._locals.pop(channel)
+            if process and process.is_shim and not process.gone and process in self._ranks.connected:
+                self._report_exit(process, {"status": -signal.SIGKILL, "stderr": ""})
+            elif process:
+                self._ranks.leave(process)
 
-    def _report_exit(self, shim: Member, ending: Message) -> None:
-        self.ranks.leave(shim)
-        self._tell({"is": "exit", "mark": shim.mark, "rank": shim.hello["rank"], **ending})
-
-    def _obey(self, request: Message) -> None:
-        self.sentry.heard_supervisor(vouched=bool(request.get("vouched")))
-        action = request["do"]
-        if action == "note":
-            self.mark = request["mark"]
-        elif action == "quit":
-            self.finished = True
-        elif action == "warn":
-            self.ranks.warn(request["mark"], getattr(signal, request["signal"]))
-        elif action == "dump":
-            self.ranks.dump_stacks(request["mark"])
-        elif action == "measure":
-            threading.Thread(target=self.ranks.inspect, args=(request["mark"],), daemon=True).start()
-        elif action == "drill":
-            self.frozen = request["fault"] == "freeze"
-            self.ranks.rehearse(request["mark"], request["fault"])
+    def _admit(self, channel: Channel, hello: messages.LocalHello) -> None:
+        if not hmac.compare_digest(str(hello.get("key")).encode(), self._job["rank_key"].encode()):
+            log.info("Refused a process that does not have this job's key.")
+            channel.broken = True
+        elif hello["is"] == "saved":
+            self._tell({"is": "saved", "mark": hello["mark"], "stall": hello["stall"]})
         else:
-            self._in_background(lambda: {"is": "reply", "id": request["id"], "value": self._answer(request)})
+            process = self._locals[channel] = RankProcess(hello)
+            self._ranks.add(process)
+            if process.is_shim:
+                self._tell({"is": "started", "mark": process.attempt_id})
 
-    def _answer(self, request: Message) -> Any:
+    def _hear_known(self, channel: Channel, process: RankProcess, message: Message) -> None:
+        if not process.is_shim:
+            process.take_report(cast("messages.PythonReport", message))
+        elif "forked" in message:
+            process.forked = message["forked"]
+        elif message.get("is") == "remark":
+            notice = cast("messages.ShimNotice", message)
+            self._tell({**notice, "is": "remark", "mark": process.attempt_id, "rank": process.rank})
+        else:
+            self._report_exit(process, cast("messages.ShimExit", message))
+            if self._supervisor:
+                channel.send({})  # without this receipt the shim writes its exit to the disk
+            channel.broken = True
+
+    def _report_exit(self, shim: RankProcess, ending: messages.ShimExit) -> None:
+        message: messages.ExitMessage = {
+            "is": "exit",
+            "mark": shim.attempt_id,
+            "rank": shim.rank,
+            "status": ending["status"],
+            "stderr": ending["stderr"],
+        }
+        self._ranks.leave(shim)
+        self._tell(message)
+
+    def _obey(self, request: messages.AgentRequest, number: int | None) -> None:
+        self._contact.heard(lease_confirmed=request["do"] == "note" and request["vouched"])
+        if request["do"] == "note":
+            self._attempt_id = request["mark"]
+        elif request["do"] == "quit":
+            self._finished = True
+        elif request["do"] == "warn":
+            self._ranks.warn(request["mark"], getattr(signal, request["signal"]))
+        elif request["do"] == "dump":
+            self._ranks.dump_stacks(request["mark"])
+        elif request["do"] == "measure":
+            threads.start_thread("measuring", functools.partial(self._ranks.inspect, request["mark"]))
+        elif request["do"] == "drill":
+            self._frozen = request["fault"] == "freeze"
+            self._ranks.inject_fault(request["mark"], request["fault"])
+        else:
+            threads.start_thread("answering", lambda: self._reply(request, number))
+
+    def _reply(self, request: messages.AgentRequest, number: int | None) -> None:
+        """Every answer is safe to work out twice. If there is none, the supervisor is told not to wait."""
+        number = -1 if number is None else number
+        for _ in range(ANSWER_TRIES):
+            try:
+                self._hand_over({"is": "reply", "id": number, "value": self._answer(request)})
+                return
+            except UnknownRequest:
+                why = f"it does not know the request {request['do']!r}"
+                log.warning("Ignored a message, as %s.", why)
+                break
+            except Exception as error:
+                why = repr(error)
+                threads.report_failure("answering", error)
+        self._hand_over({"is": "failed", "mark": self._attempt_id, "id": number, "why": why})
+
+    def _answer(self, request: messages.AgentRequest) -> object:
         if request["do"] == "probe":
-            return probe.find_fault(self.host, request)
+            return probe.find_fault(self._host, request)
         if request["do"] == "devices":
             return probe.device_count()
         if request["do"] == "prepare":
-            return self.standby.prepare(request["plan"])
+            return self._cache.prepare(request["plan"])
         if request["do"] == "release":
-            return self.standby.close()
+            self._cache.close()
+            return None
         if request["do"] == "port":
             return probe.free_port()
         if request["do"] == "inspect":
-            return merge_alike(self.ranks.inspect(request["mark"]))
-        return self.ranks.end([request["mark"]])
+            return merge_alike(self._ranks.inspect(request["mark"]))
+        if request["do"] == "kill":
+            return self._ranks.end([request["mark"]])
+        raise UnknownRequest
+
+
+def _receive(channel: Channel, peer: str) -> list[Message]:
+    received = channel.receive()
+    if problem := channel.take_problem():
+        log.warning("An unreadable message came from %s: %s", peer, problem)
+    return received
 
 
 def _clear_dead_socket(address: str) -> None:
     """Where addresses are files, a killed agent leaves its own behind."""
-    with socket.socket(socket.AF_UNIX) as caller, contextlib.suppress(OSError, ValueError):
+    with socket.socket(socket.AF_UNIX) as caller:
         if caller.connect_ex(address):
+            _remove_socket(address)
+
+
+def _remove_socket(address: str) -> None:
+    if not address.startswith("\0"):  # an abstract address has no file
+        with diagnostics.ignoring(f"remove {address}"):
             os.unlink(address)
 
 
@@ -201,13 +276,12 @@ def _readable(sources: list[Any], timeout: float) -> list[Any]:
 
 
 def main(job_file: str, hosts: str) -> int:
-    with open(job_file, encoding="utf-8") as file:
-        job = json.load(file)
+    job: AgentsFile = storage.wait_out(lambda: storage.read_json(job_file), diagnostics.say)
     host, _ = locate(hosts.split(","), 1, job["rank_variables"] if "," in hosts else [])
-    agent = Agent(job, host)
-    try:
-        agent.run()
-    finally:
-        with contextlib.suppress(OSError, ValueError):  # an abstract address has no file
-            os.unlink(agent_address(job["agent"], host))
+    with logging_to_stderr(host):
+        agent = Agent(job, host)
+        try:
+            agent.run()
+        finally:
+            _remove_socket(agent_address(job["agent"], host))
     return 0

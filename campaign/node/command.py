@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 
+from campaign.node.storage import may_pass
+
 TYPE_CHECKING = False  # shims start often, and `typing` is slow to import
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -81,11 +83,13 @@ class PythonCall:
             if not found or word == "-" or (found[2] and not found[3] and not rest):
                 raise NotWarm(f"Python is called with {word}, and not with a script or a module")
             value = found[3] or (rest.pop(0) if found[2] else "")
-            self.options += [found[1]] * (found[1] != "-")
+            if found[1] != "-":
+                self.options.append(found[1])
             if found[2] == "m":
                 self.is_module, self.target, self.arguments = True, value, rest
                 return
-            self.options += [f"-{found[2]}", value] if found[2] else []
+            if found[2]:
+                self.options += [f"-{found[2]}", value]
         if not rest:
             raise NotWarm("Python is called with no script or module")
         self.is_module, self.target, self.arguments = False, rest[0], rest[1:]
@@ -107,7 +111,7 @@ class PythonCall:
                 capture_output=True,
             )
         except OSError as error:
-            raise NotWarm(f"bash cannot be run ({error.strerror})") from None
+            raise NotWarm(f"bash cannot be run ({error.strerror})", lasting=not may_pass(error)) from None
         count, *fields = os.fsdecode(dump.stdout).partition("\0campaign-dump\0")[2].split("\0")
         if dump.returncode or not count.isdecimal() or count == "0":
             raise NotWarm("bash cannot expand the command")

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import time
 from collections.abc import Iterable
 
-MARK = "CAMPAIGN_ATTEMPT_MARK"  # in the environment of everything that an attempt starts
+from campaign.node.diagnostics import ignoring
+from campaign.node.variables import ATTEMPT_ID_VARIABLE
 
 _HAS_PROC = os.path.exists("/proc/self/stat")
 
 
-class Process:
+class ProcessEntry:
+    """One row of the process table."""
+
     def __init__(self, parent: int, state: str, cpu: float) -> None:
         self.parent = parent
         self.state = state  # R, S, D, T and so on
         self.cpu = cpu  # seconds
 
 
-Table = dict[int, Process]
+Table = dict[int, ProcessEntry]
 
 
 def _read(pid: int | str, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read()
-    except OSError:
+    except OSError:  # not an error: this is how /proc says that the process has gone, or is another user's
         return b""
 
 
@@ -53,13 +55,15 @@ def table() -> Table:
         ticks = os.sysconf("SC_CLK_TCK")
         for pid in _pids():
             if fields := stat_fields(pid):
-                found[pid] = Process(int(fields[1]), fields[0].decode(), sum(map(int, fields[11:15])) / ticks)
+                found[pid] = ProcessEntry(
+                    int(fields[1]), fields[0].decode(), sum(map(int, fields[11:15])) / ticks
+                )
     else:
         for row in _ps("-axo", "pid=,ppid=,state=,time="):
             own, parent, state, clock = row.split()
             parts = reversed(clock.rpartition("-")[2].split(":"))
             cpu = sum(float(part) * 60**place for place, part in enumerate(parts))
-            found[int(own)] = Process(int(parent), state[0], cpu)
+            found[int(own)] = ProcessEntry(int(parent), state[0], cpu)
     return {pid: process for pid, process in found.items() if process.state != "Z"}
 
 
@@ -74,9 +78,9 @@ def family(roots: Iterable[int], processes: Table) -> list[int]:
     return list(dict.fromkeys(members))
 
 
-def marked(mark: str) -> list[int]:
-    """Processes that carry the mark, even those that left their parent and their session."""
-    entry = f"{MARK}={mark}"
+def of_attempt(attempt_id: str) -> list[int]:
+    """Processes with the attempt's id in their environment, even those that left their parent."""
+    entry = f"{ATTEMPT_ID_VARIABLE}={attempt_id}"
     if _HAS_PROC:
         return [pid for pid in _pids() if entry.encode() in _read(pid, "environ").split(b"\0")]
     return [int(row.split()[0]) for row in _ps("-axwwE", "-o", "pid=,command=") if entry in row.split()]
@@ -110,15 +114,15 @@ def catches(pid: int, number: int) -> bool:
 
 def send(pids: Iterable[int], number: int) -> None:
     for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with ignoring(f"signal process {pid}", ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
-def end_all(mark: str | None, roots: Iterable[int] = (), patience: float = 5) -> bool:
-    """Kill what carries the mark or descends from the roots. False if something would not die."""
+def end_all(attempt_id: str | None, roots: Iterable[int] = (), patience: float = 5) -> bool:
+    """Kill what carries the attempt's id or descends from the roots. False if something would not die."""
     deadline = time.monotonic() + patience
     doomed, pause = list(roots), 0.001
-    while doomed := family([*doomed, *(marked(mark) if mark else ())], table()):
+    while doomed := family([*doomed, *(of_attempt(attempt_id) if attempt_id else ())], table()):
         doomed = [pid for pid in doomed if pid != os.getpid()]
         if not doomed or time.monotonic() > deadline:
             break

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import os
 import select
 import signal
@@ -12,16 +11,20 @@ import socket
 import sys
 import time
 
-from campaign.node import processes
+from campaign.node import processes, storage
+from campaign.node.diagnostics import ignoring, say
 from campaign.node.names import locate
 from campaign.node.variables import rank_command
-from campaign.node.wire import Message, agent_address, encode
+from campaign.node.wire import agent_address, encode
 
 TYPE_CHECKING = False  # a shim's imports are part of every restart
 if TYPE_CHECKING:
+    from campaign.node.launch_files import LaunchFile
+    from campaign.node.messages import ShimExit, ShimHello, ShimNotice
     from campaign.node.warm.client import ForkedRank
 
 STDERR_TAIL = 16 << 10
+EXIT_FILE_SECONDS = 10  # to wait for the disk; after that the launcher's exit status has to tell
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # A launcher or scheduler that sends these to a process group sends them to the rank as well.
@@ -34,11 +37,11 @@ class ColdRank:
 
     news: tuple[int, ...] = ()  # SIGCHLD tells
 
-    def __init__(self, argv: list[str], env: dict[str, str], cwd: str) -> None:
+    def __init__(self, argv: list[str], env: dict[str, str]) -> None:
         self.returncode: int | None = None
         self.stderr, sink = os.pipe()
         try:
-            self.pid = _spawn(argv, env, cwd, sink)
+            self.pid = storage.wait_out(lambda: _spawn(argv, env, sink), say)
         finally:
             os.close(sink)
 
@@ -55,49 +58,53 @@ class ColdRank:
         return True
 
 
-def _spawn(argv: list[str], env: dict[str, str], cwd: str, stderr: int) -> int:
+def _spawn(argv: list[str], env: dict[str, str], stderr: int) -> int:
     """As `subprocess` would, which takes longer to import than this takes to run."""
-    os.chdir(cwd)
     actions = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0), (os.POSIX_SPAWN_DUP2, stderr, 2)]
     failure: OSError = FileNotFoundError(errno.ENOENT, "", argv[0])
     for folder in [""] if os.sep in argv[0] else env.get("PATH", os.defpath).split(os.pathsep):
-        if os.path.exists(path := os.path.join(folder, argv[0])):
-            try:
+        path = os.path.join(folder, argv[0])
+        try:
+            if storage.exists(path):
                 return os.posix_spawn(path, argv, env, file_actions=actions, setsigdef=_IGNORED_BY_PYTHON)
-            except OSError as error:
+        except OSError as error:
+            if not storage.may_pass(failure):
                 failure = error
     raise failure
 
 
 class Shim:
-    def __init__(self, plan: Message, host: str, rank: int) -> None:
+    """Starts the rank, passes signals and stderr through, and reports its exit status."""
+
+    def __init__(self, plan: LaunchFile, host: str, rank: int) -> None:
         self._plan, self._host, self._rank = plan, host, rank
         self._agent = self._connect()
         self._child: ColdRank | ForkedRank | None = None
         self._early_signals: list[int] = []
-        self._complained = 0.0
+        self._traceback_at = 0.0
 
     def _connect(self) -> socket.socket | None:
         plan, agent = self._plan, socket.socket(socket.AF_UNIX)
         agent.settimeout(5)
-        hello = {
+        hello: ShimHello = {
             "is": "shim",
             "rank": self._rank,
             "pid": os.getpid(),
             "key": plan["env"]["CAMPAIGN_AGENT_KEY"],
+            "mark": plan["mark"],
+            "next_lease": plan["next_lease"],
         }
-        try:
+        with ignoring("reach the agent"):
             agent.connect(agent_address(plan["env"]["CAMPAIGN_AGENT"], self._host))
-            agent.sendall(encode({**hello, "mark": plan["mark"], "next_lease": plan["next_lease"]}))
-        except OSError:
-            agent.close()
-            return None
-        return agent
+            agent.sendall(encode(hello))
+            return agent
+        agent.close()
+        return None
 
-    def _remark(self, news: Message) -> None:
+    def _notify(self, notice: ShimNotice) -> None:
         if self._agent:
-            with contextlib.suppress(OSError):
-                self._agent.sendall(encode({"is": "remark", **news}))
+            with ignoring("reach the agent"):
+                self._agent.sendall(encode({"is": "remark", **notice}))
 
     def run(self) -> int:
         try:
@@ -111,19 +118,19 @@ class Shim:
             status, tail = self._watch(child)
         if status < 0:
             _relay(f"{self._host}: rank {self._rank} died from signal {-status}\n".encode())
-        words = tail.decode(errors="replace") if status else ""
-        with contextlib.suppress(OSError):
-            self._report({"host": self._host, "rank": self._rank, "status": status, "stderr": words})
+        stderr_tail = tail.decode(errors="replace") if status else ""
+        self._report({"host": self._host, "rank": self._rank, "status": status, "stderr": stderr_tail})
         return 128 - status if status < 0 else status
 
     def _start(self) -> ColdRank | ForkedRank:
+        storage.wait_out(lambda: os.chdir(self._plan["cwd"]), say)
         argv, env = rank_command(self._plan, self._host, self._rank)
         before = {number: signal.getsignal(number) for number in (*_PASSED_ON, *_OUTLIVED)}
         child: ColdRank | ForkedRank | None = self._fork(argv, env) if self._plan["warm"] else None
         if child is None:
             for number, handler in before.items():
                 signal.signal(number, handler)
-            child = ColdRank(argv, env, self._plan["cwd"])
+            child = ColdRank(argv, env)
         self._child = child
         self._catch_signals()
         for early in self._early_signals:
@@ -134,16 +141,16 @@ class Shim:
         from campaign.node.command import NotWarm
         from campaign.node.warm.client import ForkedRank, ignored_signals
 
-        ignored, child = ignored_signals(), ForkedRank(self._remark, self._early_signals)
+        ignored, child = ignored_signals(), ForkedRank(self._notify, self._early_signals)
         self._catch_signals()
-        self._remark({"forked": None})
+        self._notify({"forked": None})
         try:
             child.start(self._plan, self._host, argv, env, ignored)
         except NotWarm as error:
-            self._remark({"cold": str(error), "lasting": error.lasting})
+            self._notify({"cold": str(error), "lasting": error.lasting})
             return None
         finally:
-            self._remark({"forked": child.pid})
+            self._notify({"forked": child.pid})
         return child
 
     def _catch_signals(self) -> None:
@@ -157,7 +164,7 @@ class Shim:
             signal.signal(number, take)
 
     def _watch(self, child: ColdRank | ForkedRank) -> tuple[int, bytes]:
-        """Relay the rank's stderr until it exits, and return its tail. With no agent, guard the lease."""
+        """Relay the rank's stderr until it exits, and return its tail. With no agent, watch the lease."""
         wake, waker = os.pipe()
         os.set_blocking(waker, False)
         signal.set_wakeup_fd(waker)
@@ -176,44 +183,55 @@ class Shim:
                 elif source == child.stderr:
                     _relay(data)
                     tail = (tail + data)[-STDERR_TAIL:]
-                    self._notice_complaint(tail, len(data))
+                    self._notice_traceback(tail, len(data))
             if ended:
                 last_reads = last_reads - 1 if child.stderr in ready else 0
-            elif agent not in watched and os.path.exists(self._plan["next_lease"]):
+            elif agent not in watched and self._is_superseded():
                 processes.end_all(self._plan["mark"], [child.pid])
         return child.returncode or 0, tail
 
-    def _notice_complaint(self, tail: bytes, new: int) -> None:
+    def _is_superseded(self) -> bool:
+        """A lease that cannot be read proves nothing, and is read again within a second."""
+        with ignoring("read the lease"):
+            return storage.exists(self._plan["next_lease"])
+        return False
+
+    def _notice_traceback(self, tail: bytes, new: int) -> None:
         """A Python that has printed its traceback still takes half a second to unload torch."""
         said = b"Error: " in tail[-new - 6 :] and b"Traceback (most recent call last)" in tail
-        if said and time.monotonic() - self._complained > 0.1:
-            self._complained = time.monotonic()
-            self._remark({"complained": True})
+        if said and time.monotonic() - self._traceback_at > 0.1:
+            self._traceback_at = time.monotonic()
+            self._notify({"complained": True})
 
-    def _report(self, ending: Message) -> None:
+    def _report(self, ending: ShimExit) -> None:
         """Tell the agent. A failure that it cannot pass on goes by the disk instead."""
         if self._agent:
-            with contextlib.suppress(OSError):
+            with ignoring("report the exit to the agent"):
                 self._agent.sendall(encode(ending))
                 if self._agent.recv(1):
                     return
         if ending["status"]:
-            path = os.path.join(self._plan["exits"], str(ending["rank"]))
-            with open(path, "wb") as file:
-                file.write(encode({"format": 1, **ending}))
-            os.rename(path, f"{path}.json")
+            try:
+                storage.wait_out(lambda: self._write_exit(ending), say, EXIT_FILE_SECONDS)
+            except OSError as error:
+                say(f"The exit of rank {self._rank} could not be recorded (errno {error.errno}).")
+
+    def _write_exit(self, ending: ShimExit) -> None:
+        path = os.path.join(self._plan["exits"], str(self._rank))
+        with open(path, "wb") as file:
+            file.write(encode({"format": 1, **ending}))
+        os.rename(path, f"{path}.json")
 
 
 def _relay(data: bytes) -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # there is nowhere left to report it
         sys.stderr.buffer.write(data)
         sys.stderr.buffer.flush()
 
 
 def main(plan_file: str) -> int:
-    with open(plan_file, encoding="utf-8") as file:
-        plan = json.load(file)
+    plan: LaunchFile = storage.wait_out(lambda: storage.read_json(plan_file), say)
     host, rank = locate(plan["hosts"], plan["per_node"], plan["rank_variables"])
-    if os.path.exists(plan["next_lease"]):
+    if storage.wait_out(lambda: storage.exists(plan["next_lease"]), say):
         return 1  # a launch that arrives after its attempt has ended
     return Shim(plan, host, rank).run()

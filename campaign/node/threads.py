@@ -7,10 +7,11 @@ The thread does not log it itself, since the log lies on a disk that some thread
 from __future__ import annotations
 
 import collections
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 FIRST_RESTART_SECONDS = 0.05
 LONGEST_RESTART_SECONDS = 5
@@ -47,6 +48,15 @@ def start_thread(
 def report_failure(name: str, error: Exception, *, goes_on: bool = True) -> None:
     """Hand an exception to the main loop. For a thread that catches its own, so as not to lose its place."""
     _failures.append((name, goes_on, error))
+
+
+@contextlib.contextmanager
+def surviving(name: str) -> Iterator[None]:
+    """Around one piece of a thread's work: an exception ends that piece, and the thread goes on."""
+    try:
+        yield
+    except Exception as error:
+        report_failure(name, error)
 
 
 def log_failures() -> None:

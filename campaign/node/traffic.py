@@ -8,6 +8,8 @@ import socket
 import struct
 from collections.abc import Iterator
 
+from campaign.node.diagnostics import ignoring
+
 # From Linux's netlink.h, sock_diag.h, inet_diag.h and tcp.h.
 _SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _TCP_INFO = 4, 20, 0x301, 2
 _ESTABLISHED = 1 << 1
@@ -18,7 +20,7 @@ def carried() -> dict[int, int]:
     """Bytes sent and received, by each connection's inode. Empty where the kernel does not tell."""
     counts: dict[int, int] = {}
     for family in (socket.AF_INET, socket.AF_INET6):
-        with contextlib.suppress(AttributeError, OSError, struct.error):
+        with ignoring("read the kernel's TCP counters", AttributeError, OSError, struct.error):
             for message in _connections(family):
                 counts[struct.unpack_from("=I", message, _INODE_AT)[0]] = _bytes_in(message)
     return counts
@@ -55,8 +57,8 @@ def _aligned(length: int) -> int:
 
 def sockets_of(pid: int) -> Iterator[int]:
     """Their inodes, without the standard streams, since output is not work."""
-    with contextlib.suppress(OSError):
+    with ignoring(f"list the descriptors of process {pid}"):
         for name in set(os.listdir(f"/proc/{pid}/fd")) - {"0", "1", "2"}:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # closed since the listing
                 if (target := os.readlink(f"/proc/{pid}/fd/{name}")).startswith("socket:["):
                     yield int(target[8:-1])

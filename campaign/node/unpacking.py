@@ -12,6 +12,7 @@ import tarfile
 import threading
 from typing import IO, Any
 
+from campaign.node.diagnostics import ignoring
 from campaign.node.wire import Message
 
 PREFIX = "campaign-pack-"
@@ -75,10 +76,10 @@ class LocalCopy:
         _remove_abandoned(root)
         os.mkdir(self.folder, 0o700)
         self._lock = os.open(unnamed := os.path.join(self.folder, "new"), os.O_CREAT | os.O_RDWR, 0o600)
-        with contextlib.suppress(OSError):  # a disk without locks is never swept
+        with ignoring(f"lock {self.folder}"):  # a disk without locks is never swept
             fcntl.flock(self._lock, fcntl.LOCK_EX)
             os.rename(unnamed, os.path.join(self.folder, _LOCK))
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):  # it has been renamed
             os.unlink(unnamed)
 
     def _extract(self, part: Message) -> None:
@@ -140,7 +141,7 @@ def _repoint_scripts(folder: str, origin: str, target: str) -> None:
 
 def _remove(folder: str) -> None:
     """The lock goes last, so that a removal that is cut short is finished by a later job."""
-    with contextlib.suppress(OSError):
+    with ignoring(f"list {folder}"):
         for name in set(os.listdir(folder)) - {_LOCK}:
             shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
     shutil.rmtree(folder, ignore_errors=True)
@@ -149,7 +150,7 @@ def _remove(folder: str) -> None:
 def _remove_abandoned(root: str) -> None:
     for lock in glob.glob(os.path.join(glob.escape(root), f"{PREFIX}*", _LOCK)):
         folder = os.path.dirname(lock)
-        with contextlib.suppress(OSError), open(lock, "r+b") as file:
+        with ignoring(f"take over {folder}"), open(lock, "r+b") as file:
             if os.lstat(folder).st_uid == os.getuid() and not os.path.islink(folder):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 _remove(folder)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 
-from campaign.node.processes import MARK
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from campaign.node.launch_files import CachePlan, LaunchFile, PackPlan
 
+ATTEMPT_ID_VARIABLE = "CAMPAIGN_ATTEMPT_MARK"  # in the environment of everything that an attempt starts
 
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
 
 
-def host_command(plan: dict[str, Any], host: str) -> tuple[list[str], dict[str, str]]:
+def host_command(plan: CachePlan, host: str) -> tuple[list[str], dict[str, str]]:
     """What all ranks of the node share. It leads into the node's unpacked copy, where there is one."""
     argv, env = plan["argv"], {**os.environ, **plan["env"], "PWD": plan["cwd"]}
     pack = plan.get("pack")
@@ -25,12 +24,12 @@ def host_command(plan: dict[str, Any], host: str) -> tuple[list[str], dict[str, 
     return argv, env
 
 
-def copy_folder(pack: dict[str, Any], host: str) -> str:
-    """Virtual nodes share one."""
-    return str(pack["folder"] if pack["shared"] else f"{pack['folder']}-{host}")
+def copy_folder(pack: PackPlan, host: str) -> str:
+    """Where the host's own copy is unpacked. Virtual nodes share one."""
+    return pack["folder"] if pack["shared"] else f"{pack['folder']}-{host}"
 
 
-def _use_copy(pack: dict[str, Any], argv: list[str], env: dict[str, str], host: str) -> list[str]:
+def _use_copy(pack: PackPlan, argv: list[str], env: dict[str, str], host: str) -> list[str]:
     copies = {part["kind"]: os.path.join(copy_folder(pack, host), part["name"]) for part in pack["parts"]}
     origins = {part["kind"]: part["origin"] for part in pack["parts"]}
     if not all(map(os.path.isdir, copies.values())):
@@ -52,11 +51,11 @@ def _use_copy(pack: dict[str, Any], argv: list[str], env: dict[str, str], host: 
     return with_interpreter(argv, os.path.join(copy, pack["python"]))
 
 
-def rank_command(plan: dict[str, Any], host: str, rank: int) -> tuple[list[str], dict[str, str]]:
-    """With torchrun's variables."""
+def rank_command(plan: LaunchFile, host: str, rank: int) -> tuple[list[str], dict[str, str]]:
+    """One rank's command line and environment, with torchrun's variables."""
     hosts, per_node = plan["hosts"], plan["per_node"]
     argv, env = host_command(plan, host)
-    env["CAMPAIGN_HOST"], env[MARK] = host, plan["mark"]
+    env["CAMPAIGN_HOST"], env[ATTEMPT_ID_VARIABLE] = host, plan["mark"]
     env["NODE_RANK"] = env["GROUP_RANK"] = str(rank // per_node)
     if plan["launch"] == "nodes":
         env["PET_NODE_RANK"] = env["NODE_RANK"]

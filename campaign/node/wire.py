@@ -1,4 +1,4 @@
-"""Messages between ranks, agents and the supervisor: one JSON object a line."""
+"""Messages between ranks, agents and the supervisor: one JSON object a line. `messages` has the types."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import socket
 
 TYPE_CHECKING = False  # shims import this, and `typing` is slow to import
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from typing import Any
 
-Message = dict[str, "Any"]
+Message = dict[str, "Any"]  # as it was received, before its type is known
 
 LONGEST_MESSAGE = 4 << 20
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Mapping[str, object]) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
@@ -26,13 +27,14 @@ class Channel:
         self.sock = sock
         self.longest = longest
         self.broken = False
+        self._problem: str | None = None
         self._incoming = bytearray()
         self._outgoing = b""
 
     def fileno(self) -> int:
         return self.sock.fileno()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Mapping[str, object]) -> None:
         self.write(encode(message))
 
     def write(self, line: bytes) -> bool:
@@ -61,13 +63,26 @@ class Channel:
         lines: list[bytearray] = []
         if b"\n" in data:
             *lines, self._incoming = self._incoming.split(b"\n")
-        self.broken |= not data or len(self._incoming) > self.longest
-        try:
-            messages = [json.loads(line.decode()) for line in lines]
-        except (ValueError, RecursionError):
-            self.broken = True
-            return []
-        return [message for message in messages if isinstance(message, dict)]
+        self.broken |= not data
+        if len(self._incoming) > self.longest:
+            self.broken, self._problem = True, f"it is longer than {self.longest} bytes"
+        messages = []
+        for line in lines:
+            try:
+                message = json.loads(line.decode())
+            except (ValueError, RecursionError):
+                self.broken, self._problem = True, f"it is not JSON ({len(line)} bytes)"
+                break
+            if isinstance(message, dict):
+                messages.append(message)
+            else:
+                self._problem = "it is not a JSON object"
+        return messages
+
+    def take_problem(self) -> str | None:
+        """What was wrong with a message that `receive` could not read, for the owner to log."""
+        problem, self._problem = self._problem, None
+        return problem
 
 
 def agent_address(prefix: str, host: str) -> str:

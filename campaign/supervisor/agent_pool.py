@@ -1,38 +1,44 @@
 """The job's agents: one on each node, spares included."""
 
+import logging
 import os
 import secrets
 import socket
 import sys
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from campaign.base import clock
 from campaign.base.disk import write_record
-from campaign.node import probe, sentry
-from campaign.node.wire import Message
-from campaign.supervisor.heartbeat_server import AwakeClock, Digest, HeartbeatServer
-from campaign.supervisor.launching import Machine, Processes, node_command
+from campaign.node import head_monitor, lease_watcher, messages, probe, threads
+from campaign.node.launch_files import AgentsFile, CachePlan
+from campaign.policy.hang_attribution import RankState
+from campaign.supervisor.agent_launches import MOST_LAUNCHES, AgentLaunches
+from campaign.supervisor.attempt_reports import AttemptReports
+from campaign.supervisor.awake_clock import AwakeClock
+from campaign.supervisor.heartbeat_server import Decoder, HeartbeatServer
+from campaign.supervisor.launching import LauncherMissing, Machine
 from campaign.supervisor.probing import ProbeFault, ProbeSpec
 
-MOST_LAUNCHES = (
-    64  # up to this many hosts each get their own, so that one dead node takes no other agent along
-)
 FIRST_AGENT_SECONDS = 60
 BEATS_PER_SECOND = 2500
-GUARDS = 2
+HEAD_MONITORS = 2
 REDIAL_SECONDS = 2  # for an agent that has only lost its connection
 MOST_REVIVALS = 5  # of one host's agent, in the middle of attempts
+REVIVAL_SECONDS = 10  # between the first two, and twice as long each time
+
+log = logging.getLogger(__name__)
 
 
 def describe_loss(hosts: Sequence[str]) -> str:
-    more = f" and {len(hosts) - 3} more" if hosts[3:] else ""
+    more = f" and {len(hosts) - 3} more" if len(hosts) > 3 else ""
     return f"The agent on {', '.join(hosts[:3])}{more} is gone. Starting another."
 
 
 class AgentPool:
+    """Starts the agents, replaces those that die, and is the job's only way to talk to them."""
+
     def __init__(self, machine: Machine, folder: Path, node_limit: float, rescue: Sequence[str] = ()) -> None:
         """`rescue` is the command by which another node ends the job if its head is lost."""
         hosts = machine.hosts
@@ -44,45 +50,71 @@ class AgentPool:
         self.rank_key = secrets.token_hex(16)
         self.agent_prefix = f"{'@' if sys.platform == 'linux' else '/tmp/'}campaign-{self.token}"
         self.without_heartbeat: set[str] = set()  # hosts that are used although no agent gets through
-        self._launches: list[tuple[Sequence[str], Processes]] = []
-        self._launched = 0
         self._revivals: dict[str, tuple[int, float]] = {}  # how many, and when the next may be
         key = secrets.token_hex(16)
-        self.hub = HeartbeatServer(hosts, key, "127.0.0.1" if machine.virtual else "")
         (folder / "unheard").mkdir(parents=True, exist_ok=True)
+        self._server = HeartbeatServer(hosts, key, "127.0.0.1" if machine.virtual else "")
+        self.news = self._server.news  # set when an agent or a launcher has something for the main loop
         self._file = folder / "agents.json"
+        self._launches = AgentLaunches(machine, self._file, self.news)
         here = ["127.0.0.1"] if machine.virtual else [socket.gethostname(), machine.spellings[hosts[0]]]
-        job = {
+        job: AgentsFile = {
             "file": str(self._file),
             "key": key,
             "rank_key": self.rank_key,
             "agent": self.agent_prefix,
             "supervisor": list(dict.fromkeys(here)),
-            "port": self.hub.port,
+            "port": self._server.port,
             "beat": self.beat,
             "unheard": str(folder / "unheard"),
-            "rank_variables": machine.launcher.rank_variables,
+            "rank_variables": list(machine.launcher.rank_variables),
             "head": hosts[0],
-            "guards": hosts[1 : 1 + GUARDS] if rescue and node_limit and not machine.virtual else [],
+            "guards": list(hosts[1 : 1 + HEAD_MONITORS])
+            if rescue and node_limit and not machine.virtual
+            else [],
             "echo_port": probe.free_port(),
             "head_silence": 1.5 * self.silence_limit if node_limit else 0,
-            "rescue": rescue,
+            "rescue": list(rescue),
+            "stall_seconds": head_monitor.STALLED_SUPERVISOR_SECONDS,
         }
-        write_record(self._file, job, mode=0o600)
+        try:
+            write_record(self._file, dict(job), mode=0o600)
+        except BaseException:
+            self._server.close()
+            raise
 
     @property
     def fence_seconds(self) -> float:
-        return sentry.fence_seconds(self.beat)
+        return lease_watcher.fence_seconds(self.beat)
 
     @property
     def longest_lag(self) -> float:
         """Well above the time that a rank's counters take to get here."""
         return 10 + 2 * self.beat
 
-    def ask(
-        self, hosts: Sequence[str], request: Message, timeout: float = 30, digest: Digest | None = None
+    def _ask(
+        self,
+        hosts: Collection[str],
+        request: messages.AgentRequest,
+        timeout: float = 30,
+        decode: Decoder | None = None,
     ) -> dict[str, Any]:
-        return self.hub.ask(hosts, request, timeout, self.silence_limit, digest)
+        answers = self._server.ask(hosts, request, timeout, self.silence_limit, decode)
+        self.log_problems()
+        return answers
+
+    def tell(self, hosts: Collection[str], request: messages.AgentRequest) -> None:
+        """Send a request, and wait for no answer."""
+        self._server.tell(hosts, request)
+
+    def begin_attempt(self, attempt_id: str) -> AttemptReports:
+        """Returns where the agents' reports of that attempt gather. An empty id stands for none."""
+        return self._server.begin_attempt(attempt_id)
+
+    def log_problems(self) -> None:
+        """Log what the job's other threads could not. For the main thread."""
+        self._server.log_problems()
+        threads.log_failures()
 
     def confirm_lease(self) -> None:
         """Tell the nodes that the job's main thread runs, and that the lease was ours when last read.
@@ -90,61 +122,78 @@ class AgentPool:
         Call it at least once a second, also between attempts. Without it the nodes read the lease for
         themselves, and after half an hour they take the supervisor for stuck and end the job.
         """
-        self.hub.confirm_lease()
+        self._server.confirm_lease()
 
     def connected(self) -> set[str]:
         """The hosts whose agent has a connection now, even if it has fallen silent."""
-        return set(self.hub.nodes())
+        return set(self._server.connections())
 
     def device_counts(self, hosts: Sequence[str]) -> dict[str, int]:
         """How many accelerators each host shows. Hosts that do not answer are left out."""
-        return self.ask(hosts, {"do": "devices"})
+        return self._ask(hosts, {"do": "devices"})
 
     def probe(self, hosts: Sequence[str], spec: ProbeSpec) -> dict[str, ProbeFault | None]:
         """Check the hosts' health: None for each that passes. Those with no agent connected are left out."""
-        request = {
+        request: messages.ProbeRequest = {
             "do": "probe",
             "paths": [str(path) for path in spec.paths],
             "devices": spec.devices,
-            "argv": spec.argv,
+            "argv": list(spec.argv) if spec.argv else None,
             "cwd": str(spec.cwd),
             "env": dict(spec.env),
         }
-        answers = self.ask(hosts, request, timeout=probe.USER_PROBE_SECONDS + 10 if spec.argv else 60)
+        timeout = 60 + (probe.USER_PROBE_SECONDS if spec.argv else 0)
+        answers = self._ask(hosts, request, timeout, _probe_fault)
         connected = self.connected()
-        results: dict[str, ProbeFault | None] = {}
-        for host in hosts:
-            if fault := answers.get(host):
-                results[host] = ProbeFault(
-                    probe.ProbeFaultKind(fault["kind"]), fault["why"], fault.get("status")
-                )
-            elif host in answers:
-                results[host] = None
-            elif host in connected:
-                results[host] = ProbeFault(probe.ProbeFaultKind.NO_ANSWER, "it did not answer")
-        return results
+        no_answer = ProbeFault(probe.ProbeFaultKind.NO_ANSWER, "it did not answer")
+        return {host: answers.get(host, no_answer) for host in hosts if host in answers or host in connected}
+
+    def inspect(self, hosts: Sequence[str], attempt_id: str, timeout: float) -> dict[str, list[RankState]]:
+        """The state of the attempt's ranks on each host that answers."""
+        return self._ask(hosts, {"do": "inspect", "mark": attempt_id}, timeout, _rank_states)
+
+    def kill_ranks(self, hosts: Sequence[str], attempt_id: str) -> bool:
+        """Returns whether every host has confirmed that no process of the attempt is left."""
+        answers = self._ask(hosts, {"do": "kill", "mark": attempt_id}, timeout=10)
+        return all(answers.get(host) for host in hosts)
+
+    def prepare(self, hosts: Sequence[str], plan: CachePlan) -> dict[str, messages.PrepareAnswer]:
+        """Have the hosts unpack their copies and start their warm parents."""
+        return self._ask(hosts, {"do": "prepare", "plan": plan})
+
+    def release(self, timeout: float) -> None:
+        """Have every host drop what `prepare` made."""
+        self._ask(self.connected(), {"do": "release"}, timeout)
 
     def silent(self, hosts: Sequence[str], longer_than: float | None = None) -> list[str]:
-        silent = self.hub.silent(longer_than or self.silence_limit)
+        silent = self._server.silent(longer_than or self.silence_limit)
         return [host for host in hosts if host in silent] if silent else []
 
     def hears_all(self, hosts: Sequence[str]) -> bool:
-        """And has, since the attempt began: what ranks did in a gap has to be learnt in other ways."""
-        return self.hub.hears_all(hosts)
+        """Whether these hosts' agents have been connected since the attempt began, with no gap."""
+        return self._server.hears_all(hosts)
 
     def lost_agents(self, hosts: Sequence[str], longer_than: float = 0) -> list[str]:
-        lost = self.hub.lost(longer_than)
+        lost = self._server.lost(longer_than)
         return [host for host in hosts if host in lost] if lost else []
 
     def revive(self, hosts: Sequence[str]) -> list[str]:
         """Start agents in place of those that have died, without waiting for them. Returns their hosts."""
-        now, due = time.monotonic(), []
+        now = clock.monotonic()
+        due = []
         for host in self.lost_agents(hosts, REDIAL_SECONDS):
             count, not_before = self._revivals.get(host, (0, now))
             if count < MOST_REVIVALS and now >= not_before:
-                self._revivals[host] = (count + 1, now + 10 * 2**count)
+                self._revivals[host] = (count, now + REVIVAL_SECONDS)
                 due.append(host)
-        self._launch_in_groups(due)
+        try:
+            self._launches.start(due)
+        except (OSError, LauncherMissing) as error:  # which uses up none of the revivals
+            log.warning("No agent could be started on %s for now: %s", due[0], error)
+            return []
+        for host in due:
+            count = self._revivals[host][0]
+            self._revivals[host] = (count + 1, now + REVIVAL_SECONDS * 2**count)
         return due
 
     def is_everyone(self, hosts: Sequence[str], among: Sequence[str]) -> bool:
@@ -154,88 +203,102 @@ class AgentPool:
 
     def start_agents(self, hosts: Sequence[str], interrupted: Callable[[], bool]) -> list[str]:
         """Start agents where there are none, and return the hosts on which none would start."""
-        connected = self.hub.nodes()
+        connected = self._server.connections()
         missing = [host for host in hosts if host not in connected and host not in self.without_heartbeat]
         while missing and not interrupted():
-            self._launch_in_groups(missing)
+            self._launches.start(missing)
             before, missing = len(missing), self._await(missing, interrupted)
-            self._end_launches_of(missing)
+            self._launches.end(missing)
             if before <= MOST_LAUNCHES or len(missing) == before:
                 break
         return missing
 
-    def _launch_in_groups(self, hosts: Sequence[str]) -> None:
-        size = max(1, -(-len(hosts) // MOST_LAUNCHES))
-        for first in range(0, len(hosts), size):
-            self._launch(hosts[first : first + size])
-
-    def _launch(self, hosts: Sequence[str]) -> None:
-        self._launched += 1
-        placement = replace(
-            self.machine.place(hosts, 1, self.folder / f"agents-{self._launched}.hosts"), helper=True
-        )
-        argv = node_command("agent", str(self._file), ",".join(hosts))
-        launches = self.machine.launcher.launches(placement, argv, self.machine.env)
-        with open(self.folder / "agents.log", "ab") as log:
-            self._launches.append((hosts, Processes(launches, log.fileno(), self.hub.news)))
-
     def _await(self, hosts: list[str], interrupted: Callable[[], bool]) -> list[str]:
-        """The last ones get as long as a silent node does, or thrice the time that the others took."""
-        clock, deadline = AwakeClock(), float(FIRST_AGENT_SECONDS)
+        """Wait for agents to connect, and return the hosts whose agent did not.
+
+        The last ones get as long as a silent node does, or thrice the time that the others took.
+        """
+        waited, deadline = AwakeClock(), float(FIRST_AGENT_SECONDS)
         patience = min(max(self.silence_limit, 15), FIRST_AGENT_SECONDS)
-        if self.hub.nodes():
+        if self._server.connections():
             deadline = patience
-        while clock.tick() < deadline and not interrupted():
-            self.hub.news.clear()
-            connected = self.hub.nodes()
-            self.without_heartbeat = self.without_heartbeat.union(
-                os.listdir(self.folder / "unheard")
-            ).difference(connected)
+        while waited.tick() < deadline and not interrupted():
+            self.news.clear()
+            connected = self._server.connections()
+            self.without_heartbeat = self.without_heartbeat.union(self._cannot_get_through()).difference(
+                connected
+            )
             waiting = [host for host in hosts if host not in connected and host not in self.without_heartbeat]
             if len(waiting) < len(hosts):
-                hosts, deadline = waiting, max(clock.now + patience, 3 * clock.now)
-            launching = {host for group, processes in self._launches if not processes.ended for host in group}
-            if launching.isdisjoint(hosts):
+                hosts, deadline = waiting, max(waited.now + patience, 3 * waited.now)
+            if self._launches.running().isdisjoint(hosts):
                 break
-            time.sleep(len(hosts) / 100_000)  # thousands arrive each second
-            self.hub.news.wait(0.25)
+            clock.sleep(len(hosts) / 100_000)  # thousands arrive each second
+            clock.wait(self.news, 0.25)
         return hosts
+
+    def _cannot_get_through(self) -> list[str]:
+        """The hosts whose agent runs, and has said by the disk that it cannot reach us."""
+        try:
+            return os.listdir(self.folder / "unheard")
+        except OSError as error:
+            log.debug("The agents' reports on the disk cannot be read for now: %s", error)
+            return []
 
     def launch_failed(self, hosts: Sequence[str]) -> bool:
         """Whether a launcher gave up by itself on one of the hosts, which a second try may mend."""
-        latest = {host: processes for group, processes in self._launches for host in group}
-        return any((status or 0) > 0 for host in hosts for status in latest[host].statuses)
-
-    def _end_launches_of(self, hosts: Sequence[str]) -> None:
-        ending = set(hosts)
-        for group, processes in self._launches:
-            if ending.issuperset(group):
-                processes.end()
+        return self._launches.failed(hosts)
 
     def dismiss(self, host: str) -> None:
-        self.hub.dismiss(host)
-        self._end_launches_of([host])
+        self._server.dismiss(host)
+        self._launches.end([host])
 
     def address_of(self, host: str) -> str:
         """What other ranks dial to reach this host."""
-        addresses = {node.address for node in self.hub.nodes().values()}
+        addresses = {node.address for node in self._server.connections().values()}
         on_one_machine = len(addresses) == 1 and self.hears_all([host]) and addresses.pop().startswith("127.")
         return "127.0.0.1" if self.machine.virtual or on_one_machine else self.machine.spellings[host]
 
     def addresses(self) -> dict[str, str]:
         """Address to host, for those that one host alone has."""
         owners: dict[str, list[str]] = {}
-        for host, node in self.hub.nodes().items():
+        for host, node in self._server.connections().items():
             owners.setdefault(node.address, []).append(host)
         return {address: hosts[0] for address, hosts in owners.items() if len(hosts) == 1}
 
     def free_port(self, host: str) -> int:
-        return int(self.ask([host], {"do": "port"}).get(host) or probe.random_port())
+        return int(self._ask([host], {"do": "port"}).get(host) or probe.random_port())
 
     def close(self) -> None:
-        self.hub.close()
-        self._file.unlink(missing_ok=True)
-        deadline = time.monotonic() + 1
-        for _, processes in self._launches:
-            processes.wait(deadline - time.monotonic())
-            processes.end()
+        self._server.close()
+        try:
+            self._file.unlink(missing_ok=True)
+        except OSError as error:
+            log.warning("%s could not be removed: %s", self._file, error)
+        self._launches.close()
+        self.log_problems()
+
+
+def _probe_fault(host: str, failure: messages.ProbeFailure | None) -> ProbeFault | None:
+    if failure is None:
+        return None
+    return ProbeFault(probe.ProbeFaultKind(failure["kind"]), failure["why"], failure.get("status"))
+
+
+def _rank_states(host: str, rows: list[messages.RankRow]) -> list[RankState]:
+    """Thousands of hosts tell of the same frames and groups, which are kept once."""
+    return [
+        RankState(
+            host,
+            row["rank"],
+            groups={sys.intern(group): int(count) for group, count in row["groups"].items()},
+            waiting=row["waiting"],
+            stale=row["stale"],
+            busy=row["busy"],
+            gone=row["gone"],
+            stack=tuple(map(sys.intern, row["stack"])),
+            awaits=row["awaits"],
+            size=row["size"],
+        )
+        for row in rows
+    ]

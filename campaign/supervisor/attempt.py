@@ -15,6 +15,8 @@ from campaign.supervisor.watch import TrainingProgress
 
 @dataclass(frozen=True)
 class Interruption:
+    """Why the job wants a running attempt to end."""
+
     kind: Literal["walltime", "signalled", "stopped", "updated", "superseded", "diverged", "rollback"]
     reason: str
     urgent: bool = False  # the time to save and leave is over
@@ -48,6 +50,8 @@ class JobHooks(Protocol):
 
 @dataclass(frozen=True)
 class AttemptSpec:
+    """What an attempt is to run, and where."""
+
     number: int
     stage: Stage
     hosts: tuple[str, ...]
@@ -57,9 +61,9 @@ class AttemptSpec:
     folder: Path  # for this attempt's host file and stop file
     next_lease: Path
     watchdog: Watchdog
-    faults: Sequence[tuple[int, Fault]] = ()  # still to be rehearsed, with their places in the drill
-    drilled: Sequence[str] = ()
-    ready: Record = field(default_factory=lambda: {"warm": None, "pack": None})  # from `Readiness`
+    faults: Sequence[tuple[int, Fault]] = ()  # still to be injected, with their places in the drill
+    drilled: Sequence[str] = ()  # hosts that earlier faults struck
+    ready: Record = field(default_factory=lambda: {"warm": None, "pack": None})  # from `NodePreparer`
 
     @property
     def command(self) -> Record:
@@ -68,6 +72,8 @@ class AttemptSpec:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How an attempt ended, as far as the supervisor can tell. What follows from it is for the policy."""
+
     exit_code: int  # 0 only if every rank exited with 0
     diagnosis: Diagnosis
     interruption: Interruption | None = None

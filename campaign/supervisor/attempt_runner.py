@@ -1,75 +1,80 @@
-"""One launch of the command: start it, watch it, find out why it ended, and leave nothing behind."""
+"""One launch of the command: start it, watch it, find out why it ended, and leave nothing behind.
 
-import contextlib
+An attempt passes through these states, all on the job's main thread:
+
+starting     launch.json is written, and the launcher starts the shims. An OSError here means that nothing
+             runs, so the job may try again. From then on no storage error leaves this module.
+running      Four times a second, and whenever an agent has news, the loop gathers the ranks' exits, asks
+             the job for a reason to stop, and feeds the watchdog. A silent node or a hang goes to
+             `concluding`.
+interrupted  The job wants the command to save and leave: the stop file is written and the stage's signal
+             is sent. The attempt runs on, also if a rank fails, until all ranks have ended or the job
+             calls the interruption urgent.
+settling     A rank has failed. The others get half a second to print their errors, or less if all have.
+             Once every rank has ended, the launcher gets five seconds to pass on the rest of the output.
+concluding   The ranks that are left still run, so that they can be looked at. After a failure every agent
+             is asked about them, which also finds the nodes that are gone. `policy.diagnose` then makes
+             one diagnosis of the log, the exits and those answers.
+ending       Whatever came before, the launcher and every process that carries the attempt's id are
+             killed. The outcome is `clean` if each host confirms that none is left.
+"""
+
 import logging
 import os
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from campaign.base.disk import Record, read_record, write_record
+from campaign.base import clock
+from campaign.base.diagnosis import Diagnosis
 from campaign.base.job_log import JobLog
-from campaign.logs.progress import Reading
 from campaign.logs.reader import LogReader
 from campaign.node import processes
 from campaign.policy.diagnose import NOT_FINISHED, Observations, RankExit, diagnose
 from campaign.policy.hang_attribution import RankState, holding_up
 from campaign.supervisor.agent_pool import AgentPool, describe_loss
 from campaign.supervisor.attempt import AttemptSpec, Interruption, JobHooks, Outcome
-from campaign.supervisor.heartbeat_server import AwakeClock
-from campaign.supervisor.launching import Processes, node_command
-from campaign.supervisor.output import Output
-from campaign.supervisor.watch import Watch
-from campaign_providers.launchers import Launch
+from campaign.supervisor.attempt_reports import ColdStart
+from campaign.supervisor.awake_clock import AwakeClock
+from campaign.supervisor.drill import FaultInjector
+from campaign.supervisor.exits import RankExits
+from campaign.supervisor.launch_plan import LaunchPlan
+from campaign.supervisor.launching import LauncherProcesses
+from campaign.supervisor.output import OutputReader
+from campaign.supervisor.watch import ProgressWatch
 
 log = logging.getLogger(__name__)
 
 TICK = 0.25
-SETTLE_SECONDS = 0.5  # after one rank fails, for the others' last words
+SETTLE_SECONDS = 0.5  # after one rank fails, for the others to print their errors
 LAUNCHER_SECONDS = 5  # after the last rank, for the launcher to pass on the rest of the output
+EXIT_FILES_SECONDS = 1200  # to wait for the disk, if only the shims' files can tell that no rank failed
+UNPARSED_SECONDS = 1800  # for which the watchdog gives no verdict after the log's parser has failed
 WATCHDOG_EXIT = 124
 
 
 class AttemptRunner:
-    """`on_cold` hears why a rank could not be forked."""
+    """Runs one attempt. `on_cold_start` hears why a rank could not be forked."""
 
     def __init__(
         self,
-        assignment: AttemptSpec,
+        spec: AttemptSpec,
         agents: AgentPool,
-        log: JobLog,
-        oversight: JobHooks,
-        on_cold: Callable[[str, Record], None] = lambda host, remark: None,
+        job_log: JobLog,
+        job: JobHooks,
+        on_cold_start: Callable[[ColdStart], None] = lambda _: None,
     ) -> None:
-        self._on_cold = on_cold
-        self._complaints: dict[int, float] = {}  # when each rank last printed a traceback
-        self._task, self._agents, self._log, self._oversight = assignment, agents, log, oversight
-        stage, hosts = assignment.stage, assignment.hosts
-        self._mark = f"{agents.token}-{assignment.number}"
-        self._per_node = stage.ranks_per_node if stage.launch == "ranks" else 1
-        self._places = self._shim_hosts()
-        self._world = len(self._places) * self._per_node
-        self._watch = Watch(agents, hosts, self._mark, assignment.watchdog)
-        self._faults = sorted(assignment.faults, key=lambda fault: fault[1].step)[:1]
-        self._reader = LogReader(hosts, stage.ranks_per_node, stage.signatures, agents.addresses())
+        self._spec, self._agents, self._job_log, self._job = spec, agents, job_log, job
+        self._on_cold_start = on_cold_start
+        self._plan = LaunchPlan(spec, agents)
         self._interruption: Interruption | None = None
+        self._stop_file_due = False
         self._hang: str | None = None
-
-    def _shim_hosts(self) -> tuple[str, ...]:
-        """A script that launches its own ranks runs beside the supervisor, outside any job step."""
-        task, machine = self._task, self._agents.machine
-        if task.stage.launch != "once":
-            return task.hosts
-        return task.hosts[:1] if machine.virtual or len(task.hosts) == 1 else machine.hosts[:1]
+        self._end_by = float("inf")  # on the supervising loop's clock
+        self._saves_reported = self._saves_logged = 0
+        self._storage_errors: set[str] = set()  # that have been logged
 
     def run(self) -> Outcome:
-        launches = self._prepare()
-        self._agents.hub.begin_attempt(self._mark)
-        self._output = Output(self._log, self._reader, self._take_reading, self._oversight.take_stall)
-        try:
-            self._processes = Processes(launches, self._output.sink, self._agents.hub.news)
-        finally:
-            os.close(self._output.sink)
+        self._start()
         try:
             self._supervise()
             outcome = self._conclude()
@@ -77,207 +82,220 @@ class AttemptRunner:
             clean = self._tear_down()
         return replace(outcome, clean=clean)
 
-    def _prepare(self) -> list[Launch]:
-        task, agents, machine = self._task, self._agents, self._agents.machine
-        (task.folder / "exits").mkdir(parents=True, exist_ok=True)
-        placement = machine.place(task.hosts, self._per_node, task.folder / "hostfile")
-        address, port = agents.address_of(task.hosts[0]), str(agents.free_port(task.hosts[0]))
-        env = {"MASTER_ADDR": address, "MASTER_PORT": port, "NNODES": str(len(task.hosts))}
-        if task.stage.launch == "nodes":  # torchrun takes its options from these
-            env |= {f"PET_{name}": value for name, value in env.items()}
-            env["PET_NPROC_PER_NODE"] = str(task.stage.ranks_per_node)
-        if task.stage.launch == "once" and (variable := task.stage.site.scheduler_plugin.hostfile_variable):
-            env[variable] = str(placement.hostfile)
-        env |= {
-            **task.env,
-            "CAMPAIGN_HOSTFILE": str(placement.hostfile),
-            "CAMPAIGN_STOP_FILE": str(task.folder / "stop"),
-            "CAMPAIGN_AGENT": agents.agent_prefix,
-            "CAMPAIGN_AGENT_KEY": agents.rank_key,
-        }
-        once = task.stage.launch == "once"
-        direct = once and (machine.virtual or self._places == machine.hosts[:1])
-        plan = {
-            "argv": task.argv,
-            "cwd": str(task.cwd),
-            "env": env,
-            "hosts": self._places,
-            "per_node": self._per_node,
-            "launch": task.stage.launch,
-            "starts_own_ranks": once and len(task.hosts) * task.stage.ranks_per_node > 1,
-            "rank_variables": () if direct else machine.launcher.rank_variables,
-            **task.ready,
-            "mark": self._mark,
-            "next_lease": str(task.next_lease),
-            "exits": str(task.folder / "exits"),
-        }
-        write_record(task.folder / "launch.json", plan, mode=0o600)
-        argv = node_command("shim", str(task.folder / "launch.json"))
-        if direct:
-            return [Launch(argv, machine.env)]
-        if task.stage.launch == "ranks":
-            site = task.stage.site
-            placement = replace(placement, cpu_bind=site.cpu_bind, extra_args=site.launcher_args)
-        return machine.launcher.launches(placement, argv, machine.env)
-
-    def _take_reading(self, reading: Reading) -> None:
-        self._watch.take_reading(reading)
-        self._oversight.take_reading(reading)
-        if self._faults and (reading.step or 0) >= self._faults[0][1].step:
-            index, fault = self._faults.pop()
-            fresh = [host for host in self._places if host not in self._task.drilled] or self._places
-            host = fresh[-1] if fault.node is None else self._places[fault.node % len(self._places)]
-            self._agents.hub.tell([host], {"do": "drill", "mark": self._mark, "fault": fault.fault})
-            self._oversight.record_drill(index, host)
-
-    def _exits(self) -> list[RankExit]:
-        """As the agents tell them, or else as the shims or the launcher do."""
-        exits = {ending.rank: ending for ending in self._agents.hub.exits}
-        if not self._agents.hears_all(self._places):
-            for path in sorted((self._task.folder / "exits").glob("*.json")):
-                if record := read_record(path):
-                    exits.setdefault(record["rank"], RankExit(**record))
-            statuses = self._processes.statuses
-            for rank, status in enumerate(statuses if self._agents.machine.virtual else ()):
-                if status is not None:
-                    exits.setdefault(rank, RankExit(self._places[rank // self._per_node], rank, status))
-        return list(exits.values())
+    def _start(self) -> None:
+        spec, plan, agents = self._spec, self._plan, self._agents
+        launches = plan.write()
+        self._reports = agents.begin_attempt(plan.attempt_id)
+        self._watch = ProgressWatch(agents, spec.hosts, self._reports, spec.watchdog)
+        reader = LogReader(spec.hosts, spec.stage.ranks_per_node, spec.stage.signatures, agents.addresses())
+        drill = FaultInjector(spec, plan, agents, self._job.record_drill)
+        listeners = (self._watch.take_reading, self._job.take_reading, drill.take_reading)
+        self._output = OutputReader(self._job_log, reader, listeners)
+        try:
+            self._processes = LauncherProcesses(launches, self._output.sink, agents.news)
+        except BaseException:
+            self._output.close(writers_are_dead=True)
+            raise
+        finally:
+            os.close(self._output.sink)
+        self._exits = RankExits(plan, agents, self._reports, self._processes)
 
     def _supervise(self) -> None:
         """Returns when the attempt is over, one way or another."""
-        clock, hub, oversight = AwakeClock(), self._agents.hub, self._oversight
-        end_by = float("inf")
-        while not self._processes.ended and clock.tick() < end_by:
-            hub.news.clear()
-            exits = self._exits()
-            self._take_remarks()
-            if interruption := oversight.interruption(self._watch.progress):
-                self._interrupt(interruption)
-                if interruption.urgent:
+        awake, news = AwakeClock(), self._agents.news
+        while not self._processes.ended and awake.tick() < self._end_by:
+            news.clear()
+            self._agents.log_problems()
+            try:
+                if self._is_over(awake.now):
                     return
-            if len(exits) == self._world:
-                end_by = min(end_by, clock.now + LAUNCHER_SECONDS)
-            elif not interruption and any(ending.failed for ending in exits):
-                end_by = min(end_by, clock.now + SETTLE_SECONDS)
-                if self._all_have_spoken(exits):
-                    return
-            elif self._agents.silent(self._task.hosts) or self._is_hung(clock.now):
-                return
-            hub.news.wait(max(0, min(TICK, end_by - clock.now)))
+            except OSError as error:
+                self._note_storage_error("Supervising goes on after a storage error", error)
+            clock.wait(news, max(0, min(TICK, self._end_by - awake.now)))
 
-    def _take_remarks(self) -> None:
-        while self._agents.hub.remarks:
-            host, when, remark = self._agents.hub.remarks.popleft()
-            if "cold" in remark:
-                self._on_cold(host, remark)
-            elif remark["mark"] == self._mark:
-                self._complaints[remark["rank"]] = when
+    def _is_over(self, now: float) -> bool:
+        """One turn of the supervising loop."""
+        exits = self._exits.so_far()
+        self._pass_on_reports()
+        if interruption := self._job.interruption(self._watch.progress):
+            self._interrupt(interruption)
+            if interruption.urgent:
+                return True
+        if len(exits) == self._plan.shims:
+            self._end_by = min(self._end_by, now + LAUNCHER_SECONDS)
+            return False
+        if not interruption and any(ending.failed for ending in exits):
+            self._end_by = min(self._end_by, now + SETTLE_SECONDS)
+            return self._all_have_spoken(exits)
+        return bool(self._agents.silent(self._spec.hosts)) or self._is_hung(now)
+
+    def _note_storage_error(self, what: str, error: OSError) -> None:
+        level = logging.DEBUG if what in self._storage_errors else logging.WARNING
+        self._storage_errors.add(what)
+        log.log(level, "%s: %s", what, error)
+
+    def _pass_on_reports(self) -> None:
+        reported, logged = self._reports.save_stalls, self._output.logged_stalls
+        while self._reports.cold_starts:
+            self._on_cold_start(self._reports.cold_starts.popleft())
+        # A save may be told through the agent, in the log or both, and counts when it is first told.
+        while reported:
+            stall, self._saves_reported = reported.popleft(), self._saves_reported + 1
+            if self._saves_reported > self._saves_logged:
+                self._job.take_stall(stall)
+        while logged:
+            stall, self._saves_logged = logged.popleft(), self._saves_logged + 1
+            if self._saves_logged > self._saves_reported:
+                self._job.take_stall(stall)
 
     def _all_have_spoken(self, exits: Sequence[RankExit]) -> bool:
-        """A signal has ended a rank, and each of the others has ended too or has just said why it will."""
+        """A signal has ended a rank, and each of the others has ended too or has just printed a traceback."""
         if not next(ending for ending in exits if ending.failed).signal:
             return False
-        since = time.monotonic() - SETTLE_SECONDS
-        spoken = {rank for rank, when in self._complaints.items() if when > since}
-        return len(spoken.union(ending.rank for ending in exits)) == self._world
+        since = clock.monotonic() - SETTLE_SECONDS
+        spoken = {rank for rank, when in self._reports.traceback_at.copy().items() if when > since}
+        return len(spoken.union(ending.rank for ending in exits)) == self._plan.shims
 
     def _is_hung(self, now: float) -> bool:
-        phases = [phase for phase in (self._output.announced, self._oversight.saving and "save") if phase]
-        self._watch.observe(now, self._output.bytes_read, self._oversight.checkpoints_committed, phases)
-        self._watch.observe_disk(now, self._oversight.grew_at)
-        for host, reason in self._watch.read_beats(now).items():
-            self._oversight.record_straggler(host, reason)
-        if self._watch.collectives_moved_at == now:
-            self._output.outlive(self._agents.longest_lag)
-        if lost := self._agents.revive(self._task.hosts):
+        job, watch, output = self._job, self._watch, self._output
+        phases = [output.announced] if output.announced else []
+        if job.saving:
+            phases.append("save")
+        watch.observe(now, output.bytes_read, job.checkpoints_committed, phases)
+        watch.observe_disk(now, job.grew_at)
+        for host, reason in watch.read_beats(now).items():
+            job.record_straggler(host, reason)
+        if watch.collectives_moved_at == now:
+            output.forget_errors(older_than=self._agents.longest_lag)
+        if lost := self._agents.revive(self._spec.hosts):
             log.info(describe_loss(lost))
-        self._hang = self._watch.hang(now)
+        unparsed_at = output.unparsed_at
+        if unparsed_at is not None and clock.monotonic() - unparsed_at < UNPARSED_SECONDS:
+            return False
+        self._hang = watch.hang(now)
         return self._hang is not None
 
     def _interrupt(self, interruption: Interruption) -> None:
-        first, self._interruption = self._interruption is None, interruption
-        if first and not interruption.urgent:
+        asks = self._interruption is None and not interruption.urgent
+        self._interruption = interruption
+        if asks:
             log.info(f"{interruption.reason} Asking the command to save and leave.")
-            with contextlib.suppress(OSError):
-                (self._task.folder / "stop").touch()
-            if number := self._task.stage.signal or interruption.signal:
-                self._agents.hub.tell(self._places, {"do": "warn", "mark": self._mark, "signal": number})
+        if asks or self._stop_file_due:
+            self._write_stop_file()
+        if asks and (name := self._spec.stage.signal or interruption.signal):
+            self._agents.tell(self._plan.hosts, {"do": "warn", "mark": self._plan.attempt_id, "signal": name})
+
+    def _write_stop_file(self) -> None:
+        try:
+            self._plan.stop_file.touch()
+            self._stop_file_due = False
+        except OSError as error:
+            self._stop_file_due = True
+            self._note_storage_error("The stop file could not be written, and will be tried again", error)
 
     def _exit_code(self, exits: Sequence[RankExit]) -> int:
-        """A launcher can exit with 0 although it lost a rank, so each rank has to have said so itself."""
-        if self._hang:
-            return WATCHDOG_EXIT
-        statuses = [ending.status for ending in exits]
-        if len(exits) < self._world:
-            statuses += [1 if status is None else status for status in self._processes.statuses]
-            statuses += [1] * self._agents.hears_all(self._places)
-        worst = next((status for status in statuses if status not in (0, NOT_FINISHED)), max(statuses))
-        return 128 - worst if worst < 0 else worst
+        return WATCHDOG_EXIT if self._hang else self._exits.exit_code(exits)
+
+    def _final_exits(self) -> list[RankExit]:
+        """If the launcher says that all is well, a shim's file that cannot be read may yet say otherwise."""
+        deadline = clock.monotonic() + EXIT_FILES_SECONDS
+        while True:
+            exits = self._exits.so_far()
+            in_doubt = self._exits.unreadable and len(exits) < self._plan.shims
+            seems_well = all(status == 0 for status in self._processes.statuses)
+            if not (in_doubt and seems_well) or clock.monotonic() > deadline:
+                return exits
+            self._agents.confirm_lease()
+            clock.sleep(1)
 
     def _conclude(self) -> Outcome:
-        task, agents = self._task, self._agents
+        agents, progress = self._agents, self._watch.progress
         ranks: list[RankState] = []
         silent: list[str] = []
-        exits = self._exits()
+        exits = self._final_exits()
         if self._processes.ended:
             self._output.drain(1)
         cut_short = self._interruption is not None and self._interruption.urgent
         if self._watch.hung_ranks is not None:
             ranks = self._watch.hung_ranks
         elif self._exit_code(exits) not in (0, NOT_FINISHED) and not cut_short:
-            # A roll call: ranks often notice a dead peer before its silence has lasted long enough.
-            ranks, _ = self._watch.inspect(timeout=min(agents.silence_limit, 60) + 5)
-            exits, silent = self._exits(), agents.silent(task.hosts)
-            if silent:  # nodes that were lost together are not all overdue yet
-                silent = agents.silent(task.hosts, longer_than=agents.silence_limit - 2 * agents.beat)
+            ranks, silent = self._roll_call()
+            exits = self._exits.so_far()
         code = self._exit_code(exits)
-        exits = self._output.attribute(exits) if self._world > 1 else exits
-        log = self._output.diagnose(0 if code == NOT_FINISHED else code)
+        if self._plan.shims > 1:
+            exits = self._output.attribute(exits)
+        from_log = self._output.diagnose(0 if code == NOT_FINISHED else code)
         if code in (0, NOT_FINISHED):
-            return Outcome(
-                code, log, self._interruption or self._late_interruption(code), self._watch.progress
-            )
-        everyone = agents.is_everyone(
-            agents.silent(agents.machine.hosts, 3 * agents.beat), list(agents.hub.nodes())
-        )
-        alone = bool(silent) and len(agents.hub.nodes()) <= 2 and not self._oversight.scheduler_answers()
+            return Outcome(code, from_log, self._final_interruption(code), progress)
+        diagnosis = self._diagnose(from_log, exits, ranks, silent)
+        if self._hang:
+            self._dump_stacks(ranks)
+        launched = bool(exits or self._reports.ranks_started) or not agents.hears_all(self._plan.hosts)
+        return Outcome(code, diagnosis, self._final_interruption(code), progress, launched=launched)
+
+    def _roll_call(self) -> tuple[list[RankState], list[str]]:
+        """The ranks' states and the silent hosts. Ranks often notice a dead peer before we do."""
+        agents, hosts = self._agents, self._spec.hosts
+        ranks, _ = self._watch.inspect(timeout=min(agents.silence_limit, 60) + 5)
+        if not agents.silent(hosts):
+            return ranks, []
+        # Nodes that were lost together are not all overdue yet.
+        return ranks, agents.silent(hosts, longer_than=agents.silence_limit - 2 * agents.beat)
+
+    def _diagnose(
+        self, from_log: Diagnosis, exits: list[RankExit], ranks: list[RankState], silent: list[str]
+    ) -> Diagnosis:
+        agents, connected = self._agents, list(self._agents.connected())
+        everyone = agents.is_everyone(agents.silent(agents.machine.hosts, 3 * agents.beat), connected)
+        # Of two nodes that lose each other, the one that cannot reach the scheduler is the one cut off.
+        alone = bool(silent) and len(connected) <= 2 and not self._job.scheduler_answers()
         seen = Observations(
-            hosts=task.hosts,
-            world=self._world,
-            log=log,
+            hosts=self._spec.hosts,
+            world=self._plan.shims,
+            log=from_log,
             exits=exits,
             ranks=ranks,
             silent=silent,
             isolated=everyone or alone,
             hang=self._hang,
-            wrapped=task.stage.launch != "ranks",
-            signatures=task.stage.signatures,
+            wrapped=self._spec.stage.launch != "ranks",
         )
-        diagnosis = diagnose(seen)
-        if self._hang:
-            shown = [rank.host for rank in holding_up(ranks)][:4] + [r.host for r in ranks if r.waiting][:1]
-            agents.hub.tell(shown or task.hosts[:2], {"do": "dump", "mark": self._mark})
-            time.sleep(SETTLE_SECONDS)
-        launched = bool(exits or agents.hub.ranks_started) or not agents.hears_all(self._places)
-        interruption = self._interruption or self._late_interruption(code)
-        return Outcome(code, diagnosis, interruption, self._watch.progress, launched=launched)
+        return diagnose(seen)
 
-    def _late_interruption(self, code: int) -> Interruption | None:
-        """The ranks may be quicker than we are to see a signal or the deadline."""
-        late = self._oversight.interruption(self._watch.progress)
-        return late if late and (code == NOT_FINISHED or (code and late.kind == "signalled")) else None
+    def _dump_stacks(self, ranks: Sequence[RankState]) -> None:
+        """Into the log: those of a few hosts that hold the others up, and of one that waits."""
+        holding = [rank.host for rank in holding_up(ranks)]
+        waiting = [rank.host for rank in ranks if rank.waiting]
+        hosts = holding[:4] + waiting[:1] or self._spec.hosts[:2]
+        self._agents.tell(hosts, {"do": "dump", "mark": self._plan.attempt_id})
+        clock.sleep(SETTLE_SECONDS)
+
+    def _final_interruption(self, code: int) -> Interruption | None:
+        """The ranks may be quicker than we are to see a signal or the deadline, so the job is asked again."""
+        if self._interruption:
+            return self._interruption
+        try:
+            late = self._job.interruption(self._watch.progress)
+        except OSError as error:
+            self._note_storage_error("Supervising goes on after a storage error", error)
+            return None
+        explains_the_exit = late and (code == NOT_FINISHED or (code != 0 and late.kind == "signalled"))
+        return late if explains_the_exit else None
 
     def _tear_down(self) -> bool:
-        agents = self._agents
-        hosts = list(dict.fromkeys(self._task.hosts + self._places))
-        agents.hub.begin_attempt("")
-        self._take_remarks()
+        """Returns whether no rank is left for certain."""
+        agents, plan = self._agents, self._plan
+        hosts = list(dict.fromkeys(self._spec.hosts + plan.hosts))
+        agents.begin_attempt("")
         self._processes.end(patience=0 if agents.hears_all(hosts) else 2)
-        answers = agents.ask(hosts, {"do": "kill", "mark": self._mark}, timeout=10)
-        clean = all(answers.get(host) for host in hosts)
+        clean = agents.kill_ranks(hosts, plan.attempt_id)
         if not clean:
-            clean = processes.end_all(self._mark) and agents.machine.virtual
+            clean = processes.end_all(plan.attempt_id) and agents.machine.virtual
         self._output.close(writers_are_dead=clean)
-        with contextlib.suppress(OSError):
-            (self._task.folder / "launch.json").unlink()
+        self._pass_on_reports()
+        agents.log_problems()
+        try:
+            plan.file.unlink()
+        except OSError as error:
+            self._note_storage_error(f"{plan.file} could not be removed", error)
         return clean

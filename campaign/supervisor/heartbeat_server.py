@@ -1,78 +1,68 @@
-"""The supervisor's end of the agents' connections. Its thread never touches the disk."""
+"""The supervisor's end of the agents' connections: their beats, our requests and their replies."""
 
 import collections
-import contextlib
 import hmac
 import itertools
+import logging
 import resource
 import selectors
 import socket
 import threading
-import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, cast
 
-from campaign.node.wire import LONGEST_MESSAGE, Channel, Message, encode
-from campaign.policy.diagnose import RankExit
+from campaign.base import clock
+from campaign.node import messages, threads
+from campaign.node.wire import LONGEST_MESSAGE, Channel, encode
+from campaign.supervisor.attempt_reports import AttemptReports, Beat
+from campaign.supervisor.awake_clock import AwakeClock
 
+_THREAD = "heartbeat server"
 _LONGEST_HELLO = 4096
 _HELLO_SECONDS = 30
-_VOUCH_SECONDS = 1.5
-_MOST_LAST_WORDS = 8 << 20  # characters of stderr in one attempt; a hundred thousand ranks can fail at once
+_CONFIRMATION_SECONDS = 1.5  # for which a confirmation of the lease holds
 _REST_SECONDS_PER_NODE = 2e-6  # a short rest lets many beats share one wake-up
 
-Digest = Callable[[str, Any], Any]  # from a host and its answer to what is kept of it
+log = logging.getLogger(__name__)
 
-
-class AwakeClock:
-    """Counts only the time in which its owner ran, so that its own stall is held against nobody."""
-
-    def __init__(self, longest_tick: float = 2) -> None:
-        self.now = 0.0
-        self._longest_tick = longest_tick
-        self._last = time.monotonic()
-
-    def tick(self) -> float:
-        before, self._last = self._last, time.monotonic()
-        self.now += min(self._last - before, self._longest_tick)
-        return self.now
-
-
-class Beat(NamedTuple):
-    collectives: int
-    counting: int  # ranks that count them
-    waited: float  # the least share of time that one of those spent in them
+Decoder = Callable[[str, Any], Any]  # from a host and its answer to what is kept of it
 
 
 @dataclass(slots=True)
-class Node:
+class AgentConnection:
     channel: Channel
     address: str
     heard: float
     host: str | None = None  # known once it has shown the job's key
-    beat: Beat | None = None
+
+
+@dataclass(slots=True)
+class _Question:
+    decode: Decoder | None
+    answers: dict[str, Any]
+    failed: set[str]  # hosts that have said that they have no answer
 
 
 class HeartbeatServer:
+    """Serves every agent from one thread, which never touches the disk, and so does not log.
+
+    A slow file system therefore cannot make a node look silent. What the thread has to say waits for the
+    main thread to call `log_problems`.
+    """
+
     def __init__(self, hosts: Collection[str], key: str, interface: str) -> None:
         self.news = threading.Event()  # something has happened that the main loop should see
-        self.exits: list[RankExit] = []
-        self.ranks_started = 0
-        self.remarks: collections.deque[tuple[str, float, Message]] = (
-            collections.deque()
-        )  # from shims, and when
         self._hosts, self._key = frozenset(hosts), key.encode()
-        self._mark = ""
-        self._vouched = 0.0
-        self._nodes: dict[str, Node] = {}
-        self._strangers: list[Node] = []
-        self._backlog: dict[int, Node] = {}
-        self._replies: dict[int, tuple[dict[str, Any], Digest | None]] = {}
+        self._reports = AttemptReports("")
+        self._beat_answers = _beat_answers("")
+        self._confirmed_at = float("-inf")
+        self._agents: dict[str, AgentConnection] = {}
+        self._strangers: list[AgentConnection] = []
+        self._backlog: dict[int, AgentConnection] = {}
+        self._questions: dict[int, _Question] = {}
         self._lost: dict[str, float] = {}  # when each connection broke that has not come back
-        self._interrupted: set[str] = set()  # hosts that connected in the middle of this attempt
-        self._last_words = 0
-        self._note = self._encode_note()
+        self._problems: collections.deque[tuple[int, str]] = collections.deque(maxlen=20)
         self._ids = itertools.count()
         self._clock = AwakeClock()
         self._changed = threading.Condition()
@@ -83,82 +73,87 @@ class HeartbeatServer:
         self.port: int = self._listener.getsockname()[1]
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
-        self._thread = threading.Thread(target=self._serve, name="hub", daemon=True)
-        self._thread.start()
+        threads.start_thread(_THREAD, self._serve, restart=True)
 
-    def begin_attempt(self, mark: str) -> None:
+    def begin_attempt(self, attempt_id: str) -> AttemptReports:
+        """From now on only this attempt's reports are kept. An empty id stands for none."""
         with self._changed:
-            self._mark, self.exits, self.ranks_started = mark, [], 0
-            self._interrupted, self._last_words, self._note = set(), 0, self._encode_note()
-            for node in self._nodes.values():
-                node.beat = None
-                self._send(node, self._note[False])
-
-    def _encode_note(self) -> dict[bool, bytes]:
-        return {each: encode({"do": "note", "mark": self._mark, "vouched": each}) for each in (False, True)}
+            self._reports, self._beat_answers = AttemptReports(attempt_id), _beat_answers(attempt_id)
+            for agent in self._agents.values():
+                self._send(agent, self._beat_answers[False])
+            return self._reports
 
     def confirm_lease(self) -> None:
         """The lease has just been read and is ours, so the nodes need not read it."""
-        self._vouched = time.monotonic()
+        self._confirmed_at = clock.monotonic()
 
-    def nodes(self) -> dict[str, Node]:
-        """The agents that are connected."""
+    def log_problems(self) -> None:
+        while self._problems:
+            level, text = self._problems.popleft()
+            log.log(level, "%s", text)
+
+    def connections(self) -> dict[str, AgentConnection]:
         with self._changed:
-            return dict(self._nodes)
+            return dict(self._agents)
 
     def silent(self, longer_than: float) -> set[str]:
+        """Hosts that are connected, but have sent nothing for so long."""
         with self._changed:
             since = self._clock.now - longer_than
-            return {host for host, node in self._nodes.items() if node.heard < since}
+            return {host for host, agent in self._agents.items() if agent.heard < since}
 
     def lost(self, longer_than: float) -> set[str]:
+        """Hosts whose connection has been broken for so long."""
         with self._changed:
             return {host for host, when in self._lost.items() if self._clock.now - when >= longer_than}
 
     def hears_all(self, hosts: Collection[str]) -> bool:
         with self._changed:
-            whole = len(self._nodes) == len(self._hosts) or all(host in self._nodes for host in hosts)
-            return whole and (not self._interrupted or self._interrupted.isdisjoint(hosts))
+            whole = len(self._agents) == len(self._hosts) or all(host in self._agents for host in hosts)
+            joined_late = self._reports.joined_late
+            return whole and (not joined_late or joined_late.isdisjoint(hosts))
 
-    def tell(self, hosts: Collection[str], request: Message) -> None:
-        line = encode(request)
+    def tell(self, hosts: Collection[str], request: messages.AgentRequest, number: int = -1) -> None:
+        """Send a request without waiting. Nobody awaits the reply to number -1."""
+        line = encode({**request, "id": number})
         with self._changed:
-            for host in self._nodes.keys() & hosts:
-                self._send(self._nodes[host], line)
+            for host in self._agents.keys() & hosts:
+                self._send(self._agents[host], line)
 
     def ask(
         self,
         hosts: Collection[str],
-        request: Message,
+        request: messages.AgentRequest,
         timeout: float,
         silence: float,
-        digest: Digest | None = None,
+        decode: Decoder | None = None,
     ) -> dict[str, Any]:
         """The answers of the hosts that give one. Does not wait for those that have fallen silent."""
         with self._changed:
             number = next(self._ids)
-            answers: dict[str, Any] = {}
-            self._replies[number] = (answers, digest)
-            self.tell(hosts, {**request, "id": number})
-            deadline, awaited = self._clock.now + timeout, list(hosts)
-            while awaited and self._clock.now < deadline:
-                node = self._nodes.get(awaited[-1])
-                if awaited[-1] in answers or node is None or self._clock.now - node.heard > silence:
+            question = self._questions[number] = _Question(decode, {}, set())
+            self.tell(hosts, request, number)
+            waited, awaited = AwakeClock(), list(hosts)
+            while awaited and waited.tick() < timeout:
+                host = awaited[-1]
+                agent = self._agents.get(host)
+                replied = host in question.answers or host in question.failed
+                if replied or agent is None or self._clock.now - agent.heard > silence:
                     awaited.pop()
                 else:
                     self._changed.wait(0.25)
-            return self._replies.pop(number)[0]
+            return self._questions.pop(number).answers
 
     def dismiss(self, host: str) -> None:
         """Should the agent wake up again, it ends its ranks and leaves."""
         with self._changed:
-            if node := self._nodes.get(host):
-                self._send(node, encode({"do": "quit"}))
-                self._drop(node)
+            if agent := self._agents.get(host):
+                self.tell([host], {"do": "quit"})
+                self._drop(agent)
             self._lost.pop(host, None)
 
     def close(self) -> None:
-        for host in self.nodes():
+        for host in self.connections():
             self.dismiss(host)
         self._closed = True
         self._listener.close()
@@ -167,94 +162,139 @@ class HeartbeatServer:
         while not self._closed:
             ready = self._selector.select(0.25)
             with self._changed:
-                now = self._clock.tick()
+                self._clock.tick()
                 for key, _ in ready:
                     if key.data:
                         self._read(key.data)
                     else:
                         self._accept()
-                self._backlog = {fd: node for fd, node in self._backlog.items() if not node.channel.flush()}
-                self._strangers = [
-                    node for node in self._strangers if not node.host and not node.channel.broken
-                ]
-                for node in self._strangers:
-                    if now - node.heard > _HELLO_SECONDS:
-                        self._drop(node)
+                self._backlog = {
+                    fd: agent for fd, agent in self._backlog.items() if not agent.channel.flush()
+                }
+                self._drop_slow_strangers()
                 self._changed.notify_all()
-            time.sleep(_REST_SECONDS_PER_NODE * len(self._nodes))
+            clock.sleep(_REST_SECONDS_PER_NODE * len(self._agents))
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
+        try:
             for _ in range(1000):
                 sock, (address, _) = self._listener.accept()
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                node = Node(Channel(sock, _LONGEST_HELLO), address, self._clock.now)
-                self._selector.register(sock, selectors.EVENT_READ, node)
-                self._strangers.append(node)
+                stranger = AgentConnection(Channel(sock, _LONGEST_HELLO), address, self._clock.now)
+                self._selector.register(sock, selectors.EVENT_READ, stranger)
+                self._strangers.append(stranger)
+        except BlockingIOError:
+            return  # nobody else is waiting
+        except OSError as error:
+            self._problems.append((logging.DEBUG, f"A connection could not be accepted: {error}"))
 
-    def _read(self, node: Node) -> None:
-        try:
-            for message in node.channel.receive():
-                self._handle(node, message)
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
-            node.channel.broken = True
-        if node.channel.broken:
-            self._drop(node)
+    def _drop_slow_strangers(self) -> None:
+        self._strangers = [each for each in self._strangers if not each.host and not each.channel.broken]
+        for stranger in self._strangers:
+            if self._clock.now - stranger.heard > _HELLO_SECONDS:
+                self._drop(stranger)
 
-    def _handle(self, node: Node, message: Message) -> None:
-        if node.host is None:
-            self._admit(node, message)
-            return
-        node.heard = self._clock.now
-        kind = message["is"]
-        if kind == "reply":
-            answers, digest = self._replies.get(message["id"], ({}, None))
-            answers[node.host] = digest(node.host, message["value"]) if digest else message["value"]
-        elif kind == "beat":
-            if message["mark"] == self._mark and message["counting"]:
-                node.beat = Beat(
-                    int(message["collectives"]), int(message["counting"]), float(message["waited"])
+    def _read(self, agent: AgentConnection) -> None:
+        """A lost message costs the connection. The agent dials again, and counts as having joined late."""
+        for message in agent.channel.receive():
+            try:
+                if agent.host:
+                    self._handle(agent, agent.host, cast(messages.AgentMessage, message))
+                else:
+                    self._admit(agent, cast(messages.AgentHello, message))
+            except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+                self._note_unreadable(agent, repr(error))
+                agent.channel.broken = True
+            except Exception as error:
+                threads.report_failure(_THREAD, error)
+                agent.channel.broken = True
+            if not agent.host:
+                break
+        if problem := agent.channel.take_problem():
+            self._note_unreadable(agent, problem)
+        if agent.channel.broken:
+            self._drop(agent)
+
+    def _note_unreadable(self, agent: AgentConnection, why: str) -> None:
+        level = logging.WARNING if agent.host else logging.DEBUG  # a stranger may be a port scanner
+        self._problems.append(
+            (level, f"An unreadable message came from {agent.host or agent.address}: {why:.200}")
+        )
+
+    def _handle(self, agent: AgentConnection, host: str, message: messages.AgentMessage) -> None:
+        agent.heard = self._clock.now
+        if message["is"] == "reply":
+            if question := self._questions.get(message["id"]):
+                value = message["value"]
+                question.answers[host] = question.decode(host, value) if question.decode else value
+        elif message["is"] == "failed":
+            self._problems.append(
+                (logging.WARNING, f"The agent on {host} has no answer: {message['why']:.200}")
+            )
+            if question := self._questions.get(message["id"]):
+                question.failed.add(host)
+        else:
+            if message["is"] == "beat":
+                confirmed = clock.monotonic() - self._confirmed_at < _CONFIRMATION_SECONDS
+                self._send(agent, self._beat_answers[confirmed])
+            if message["mark"] == self._reports.attempt_id:
+                self._take_report(agent, host, message)
+
+    def _take_report(self, agent: AgentConnection, host: str, message: messages.AgentMessage) -> None:
+        reports = self._reports
+        if message["is"] == "beat":
+            if counting := int(message["counting"]):
+                reports.beats[host] = Beat(
+                    int(message["collectives"]), counting, float(message["waited"] or 0)
                 )
-            self._send(node, self._note[time.monotonic() - self._vouched < _VOUCH_SECONDS])
-        elif message["mark"] != self._mark:
-            return
-        elif kind == "started":
-            self.ranks_started += 1
-        elif kind == "remark":
-            self.remarks.append((node.host, time.monotonic(), message))
+        elif message["is"] == "started":
+            reports.ranks_started += 1
+        elif message["is"] == "saved":
+            reports.save_stalls.append(float(message["stall"]))
+        elif message["is"] == "remark":
+            reports.add_notice(host, message)
             self.news.set()
-        elif kind == "exit":
-            words = str(message["stderr"]) if self._last_words < _MOST_LAST_WORDS else ""
-            self._last_words += len(words)
-            self.exits.append(RankExit(node.host, int(message["rank"]), int(message["status"]), words))
+        elif message["is"] == "exit":
+            reports.add_exit(host, message)
             self.news.set()
+        else:  # from an agent of a later release
+            self._problems.append((logging.DEBUG, f"Ignored a message of an unknown kind from {host}."))
 
-    def _admit(self, node: Node, hello: Message) -> None:
-        if not hmac.compare_digest(str(hello["key"]).encode(), self._key) or hello["host"] not in self._hosts:
+    def _admit(self, agent: AgentConnection, hello: messages.AgentHello) -> None:
+        host = hello["host"]
+        if not hmac.compare_digest(str(hello["key"]).encode(), self._key) or host not in self._hosts:
             raise ValueError("not an agent of this job")
-        if earlier := self._nodes.get(hello["host"]):
+        if earlier := self._agents.get(host):
             self._drop(earlier)
-        node.host, node.channel.longest = hello["host"], LONGEST_MESSAGE
-        self._nodes[hello["host"]] = node
-        self._lost.pop(hello["host"], None)
-        if self._mark:
-            self._interrupted.add(hello["host"])
-        self._send(node, self._note[False])
+        agent.host, agent.channel.longest = host, LONGEST_MESSAGE
+        self._agents[host] = agent
+        self._lost.pop(host, None)
+        if self._reports.attempt_id:
+            self._reports.joined_late.add(host)
+        self._send(agent, self._beat_answers[False])
         self.news.set()
 
-    def _send(self, node: Node, line: bytes) -> None:
-        if not node.channel.write(line):
-            self._backlog[node.channel.fileno()] = node
+    def _send(self, agent: AgentConnection, line: bytes) -> None:
+        if not agent.channel.write(line):
+            self._backlog[agent.channel.fileno()] = agent
 
-    def _drop(self, node: Node) -> None:
-        node.channel.broken = True
-        if node.channel.fileno() >= 0:
-            self._backlog.pop(node.channel.fileno(), None)
-            self._selector.unregister(node.channel.sock)
-            node.channel.sock.close()
-        if node.host and self._nodes.get(node.host) is node:
-            del self._nodes[node.host]
-            self._lost[node.host] = self._clock.now
+    def _drop(self, agent: AgentConnection) -> None:
+        agent.channel.broken = True
+        if agent.channel.fileno() >= 0:
+            self._backlog.pop(agent.channel.fileno(), None)
+            self._selector.unregister(agent.channel.sock)
+            agent.channel.sock.close()
+        if agent.host and self._agents.get(agent.host) is agent:
+            del self._agents[agent.host]
+            self._lost[agent.host] = self._clock.now
+
+
+def _beat_answers(attempt_id: str) -> dict[bool, bytes]:
+    """Encoded once, with the lease confirmed and without, since thousands are sent each second."""
+    return {
+        confirmed: encode(messages.BeatAnswer(do="note", mark=attempt_id, vouched=confirmed))
+        for confirmed in (False, True)
+    }
 
 
 def _allow_descriptors(count: int) -> None:

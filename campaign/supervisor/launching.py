@@ -1,24 +1,27 @@
 """Starting and ending the launcher's processes."""
 
-import contextlib
+import functools
+import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from campaign.base import clock
 from campaign.base.errors import CampaignError
-from campaign.node import names, start
+from campaign.node import names, start, storage, threads
 from campaign.spec.site import Site
 from campaign_providers.launchers import Launch, Launcher, Placement
 
+log = logging.getLogger(__name__)
+
 
 class LauncherMissing(CampaignError):
-    pass
+    """The program that starts processes on the nodes cannot be run."""
 
 
 def node_command(role: str, *arguments: str) -> tuple[str, ...]:
@@ -49,13 +52,17 @@ class Machine:
         return {**os.environ, names.VIRTUAL: "1" if self.virtual else ""}
 
     def place(self, hosts: Sequence[str], per_node: int, hostfile: Path) -> Placement:
+        """Write the host file for a launch on these hosts."""
         spelt = tuple(self.spellings[host] for host in hosts)
         hostfile.write_text("".join(f"{host}\n" for host in spelt))
         return Placement(spelt, per_node, hostfile)
 
 
-class Processes:
-    """Each in a process group of its own, but in the job's session, where PBS looks for what to end."""
+class LauncherProcesses:
+    """The processes of one launch.
+
+    Each is in a process group of its own, but in the job's session, where PBS looks for what to end.
+    """
 
     def __init__(self, launches: Sequence[Launch], output: int, news: threading.Event) -> None:
         self.children: list[subprocess.Popen[bytes]] = []
@@ -71,11 +78,13 @@ class Processes:
                 )
             except OSError as error:
                 self.end()
+                if storage.may_pass(error):
+                    raise
                 raise LauncherMissing(
                     f"Cannot run the launcher {launch.argv[0]}: {error.strerror}."
                 ) from None
             self.children.append(child)
-            threading.Thread(target=_announce_exit, args=(child, news), daemon=True).start()
+            threads.start_thread("exit waiter", functools.partial(_announce_exit, child, news), restart=True)
 
     @property
     def statuses(self) -> list[int | None]:
@@ -86,9 +95,9 @@ class Processes:
         return None not in self.statuses
 
     def wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not self.ended and time.monotonic() < deadline:
-            time.sleep(0.005)
+        deadline = clock.monotonic() + seconds
+        while not self.ended and clock.monotonic() < deadline:
+            clock.sleep(0.005)
 
     def end(self, patience: float = 0) -> None:
         """With patience, a launcher first gets the chance to end its own ranks."""
@@ -100,8 +109,10 @@ class Processes:
     def _signal(self, number: int) -> None:
         for child in self.children:
             if child.returncode is None:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
+                try:
                     os.killpg(child.pid, number)
+                except (ProcessLookupError, PermissionError) as error:
+                    log.debug("The launcher %d was not signalled: %s", child.pid, error)
 
 
 def _announce_exit(child: subprocess.Popen[bytes], news: threading.Event) -> None:

@@ -1,20 +1,22 @@
 """Has the nodes unpack their copies and start their warm parents, and tells the user where that fails."""
 
-import contextlib
 import hashlib
 import json
 import os
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from campaign.base import clock
+from campaign.base.disk import Record
 from campaign.node.command import NotWarm, check_shape
-from campaign.node.standby import Standby
+from campaign.node.launch_files import CachePlan, PackPlan, WarmPlan
+from campaign.node.messages import PrepareAnswer
+from campaign.node.node_cache import NodeCache
 from campaign.node.unpacking import PREFIX
-from campaign.node.wire import Message
 from campaign.spec.stage import Stage
 from campaign.supervisor.agent_pool import AgentPool
+from campaign.supervisor.attempt_reports import ColdStart
 
 UNPACK_SECONDS = 1800
 CLEAN_UP_SECONDS = 20
@@ -47,29 +49,34 @@ def why_cold(stage: Stage, argv: Sequence[str], env: Mapping[str, str], platform
 
 
 class NodePreparer:
-    """Serves one job. Virtual nodes share what this process keeps ready, to spare a laptop's memory."""
+    """Decides, for each attempt of a job, whether ranks are forked and which nodes use their own copy.
+
+    Virtual nodes share what this process keeps ready, to spare a laptop's memory.
+    """
 
     def __init__(self, agents: AgentPool, note: Callable[[str], None]) -> None:
         self._agents, self._note = agents, note
-        self._own = Standby("") if agents.machine.virtual else None
+        self._own = NodeCache("") if agents.machine.virtual else None
         self._said: set[str] = set()
         self._key = ""  # of what the parents import
         self._given_up: str | None = None  # such a key
-        self._asked: Message = {"warm": None, "pack": None}
+        self._asked: CachePlan = {"argv": [], "env": {}, "cwd": "", "warm": None, "pack": None}
 
     def prepare(
         self,
         stage: Stage,
         hosts: Sequence[str],
-        command: Message,
-        pack: Message | None,
+        command: Record,
+        pack: Record | None,
         interrupted: Callable[[], bool],
-    ) -> Message:
+    ) -> Record:
         """`command` holds argv, env and cwd. Returns what the attempt's shims need to know."""
-        was_idle = not any(self._asked[name] for name in ("warm", "pack"))
-        self._asked = {**command, "warm": self._warm(stage, command), "pack": pack and self._placed(pack)}
-        warm, pack = self._asked["warm"], self._asked["pack"]
-        if was_idle and not warm and not pack:
+        was_idle = not self._asked["warm"] and not self._asked["pack"]
+        warm, placed = self._warm(stage, command), self._placed(pack) if pack else None
+        self._asked = CachePlan(
+            argv=command["argv"], env=command["env"], cwd=command["cwd"], warm=warm, pack=placed
+        )
+        if was_idle and not warm and not placed:
             return {"warm": None, "pack": None}
         answers = self._ask(hosts, interrupted)
         for host, answer in answers.items():
@@ -78,16 +85,16 @@ class NodePreparer:
             if answer["not_unpacked"]:
                 self._say(f"The shared disk's copy is used{self._on(host)}", answer["not_unpacked"])
             if answer["refusal"]:
-                self.take_cold_start(host, {"cold": answer["refusal"], "lasting": True})
+                self.take_cold_start(ColdStart(host, answer["refusal"], lasting=True))
         if unanswered := [host for host in hosts if host not in answers and not interrupted()]:
             self._say(f"Nothing is kept ready{self._on(unanswered[0])}", "the node's agent does not answer")
         without = [host for host in hosts if host not in answers or answers[host]["not_unpacked"]]
         return {
             "warm": warm if self._given_up != self._key else None,
-            "pack": pack and {**pack, "without": without},
+            "pack": placed and {**placed, "without": without},
         }
 
-    def _warm(self, stage: Stage, command: Message) -> Message | None:
+    def _warm(self, stage: Stage, command: Record) -> WarmPlan | None:
         if stage.restart != "warm":
             return None
         standing = {name: value for name, value in command["env"].items() if not name.startswith("CAMPAIGN_")}
@@ -101,38 +108,39 @@ class NodePreparer:
             "key": self._key,
             "address": f"{self._agents.agent_prefix}.warm",
             "shared": self._agents.machine.virtual,
-            "preload": stage.preload,
+            "preload": list(stage.preload),
             "may_use_mpi": stage.mpi is None and not self._agents.machine.virtual,
         }
 
-    def _placed(self, pack: Message) -> Message:
+    def _placed(self, pack: Record) -> PackPlan:
         folder = str(Path(pack["disk"], f"{PREFIX}{self._agents.token}"))
-        return {**pack, "folder": folder, "shared": self._agents.machine.virtual, "without": []}
+        shared = self._agents.machine.virtual
+        return PackPlan(parts=pack["parts"], python=pack["python"], folder=folder, shared=shared, without=[])
 
-    def _ask(self, hosts: Sequence[str], interrupted: Callable[[], bool]) -> dict[str, Message]:
+    def _ask(self, hosts: Sequence[str], interrupted: Callable[[], bool]) -> dict[str, PrepareAnswer]:
         """The spares begin too, but are waited for only once they are needed."""
-        request, answers = {"do": "prepare", "plan": self._asked}, dict[str, Message]()
+        answers: dict[str, PrepareAnswer] = {}
         if not self._own:
-            self._agents.hub.tell(self._agents.hub.nodes().keys() - set(hosts), {**request, "id": -1})
-        deadline = time.monotonic() + (UNPACK_SECONDS if self._asked["pack"] else 60)
-        while hosts and time.monotonic() < deadline:
+            self._agents.tell(self._agents.connected() - set(hosts), {"do": "prepare", "plan": self._asked})
+        deadline = clock.monotonic() + (UNPACK_SECONDS if self._asked["pack"] else 60)
+        while hosts and clock.monotonic() < deadline:
             if self._own:
                 heard = dict.fromkeys(hosts, self._own.prepare(self._asked))
             else:
-                heard = self._agents.ask(hosts, request)
+                heard = self._agents.prepare(hosts, self._asked)
             answers |= {host: answer for host, answer in heard.items() if "busy" not in answer}
             hosts = [host for host in heard if host not in answers]
             if hosts and interrupted():
                 break
         return answers
 
-    def take_cold_start(self, host: str, remark: Message) -> None:
+    def take_cold_start(self, cold: ColdStart) -> None:
         """A rank could not be forked. One that never can makes every restart a cold one."""
-        if remark["lasting"]:
+        if cold.lasting:
             self._given_up = self._key
-            self._say("Ranks start cold", remark["cold"])
+            self._say("Ranks start cold", cold.reason)
         else:
-            self._say(f"Ranks start cold{self._on(host)} this time", remark["cold"])
+            self._say(f"Ranks start cold{self._on(cold.host)} this time", cold.reason)
 
     def _on(self, host: str) -> str:
         return "" if self._own else f" on {host}"
@@ -147,5 +155,4 @@ class NodePreparer:
         if self._own:
             self._own.close()
         elif self._asked["pack"]:  # an agent gets only a second to leave
-            with contextlib.suppress(OSError):
-                self._agents.ask(list(self._agents.hub.nodes()), {"do": "release"}, CLEAN_UP_SECONDS)
+            self._agents.release(CLEAN_UP_SECONDS)

@@ -1,84 +1,99 @@
-"""The job's log: the command's output as it comes, and the supervisor's notes."""
+"""Reads an attempt's output as it comes: into the job's log, and for steps, losses and errors."""
 
-import contextlib
+import collections
 import fcntl
+import logging
 import os
 import re
 import select
 import socket
 import sys
 import threading
-import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from campaign.base import clock
 from campaign.base.diagnosis import Diagnosis
 from campaign.base.job_log import JobLog
 from campaign.logs.progress import ProgressReader, Reading
 from campaign.logs.reader import LogReader
+from campaign.node import threads
 from campaign.policy.diagnose import RankExit
+from campaign.supervisor.log_writer import LogWriter
 
+_THREAD = "output"
 _CHUNK = 1 << 20
-_FLOOD = 1 << 15  # bytes that were waiting
-_STALL = re.compile(rb"; training stalled (\d{1,6}\.\d+) s")  # as our own checkpointer logs each save
+_FLUSH_SECONDS = 30
+# The checkpointer of the first release tells what a save cost only by this sentence.
+_RELEASED_SAVE = re.compile(rb"; training stalled (\d{1,6}\.\d+) s")
+
+log = logging.getLogger(__name__)
 
 
-class Output:
-    """Reads one attempt's output in a thread, and keeps what the supervisor needs of it."""
+class OutputReader:
+    """Owns the pipe into which the launcher writes, and the thread that empties it.
+
+    The trainer dies if the pipe closes, so an exception in a parser or a listener costs only that one call.
+    """
 
     def __init__(
-        self,
-        log: JobLog,
-        reader: LogReader,
-        on_reading: Callable[[Reading], None],
-        on_stall: Callable[[float], None],
+        self, job_log: JobLog, reader: LogReader, listeners: Sequence[Callable[[Reading], None]]
     ) -> None:
         self.bytes_read = 0
-        self._log, self._reader, self._on_reading = log, reader, on_reading
-        self._on_stall = on_stall
+        self.logged_stalls: collections.deque[float] = collections.deque()  # seconds, one for each save
+        self.unparsed_at: float | None = None  # when a step may have been missed, if none was read since
+        self._reader, self._listeners = reader, listeners
         self._progress = ProgressReader()
-        self._lock = threading.Lock()
+        self._writer = LogWriter(job_log.write)
+        self._lock = threading.Lock()  # over `_reader`
         self._source, self.sink = os.pipe()
         self._silenced, self._silence = socket.socketpair()
         if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # a flood is then read in few, large pieces
-                fcntl.fcntl(self.sink, fcntl.F_SETPIPE_SZ, _CHUNK)
+            try:
+                fcntl.fcntl(
+                    self.sink, fcntl.F_SETPIPE_SZ, _CHUNK
+                )  # a flood is then read in few, large pieces
+            except OSError as error:
+                log.debug("The output's pipe keeps its usual size: %s", error)
         self._poll = select.poll()
         for descriptor in (self._source, self._silenced.fileno()):
             self._poll.register(descriptor, select.POLLIN)
-        self._thread = threading.Thread(target=self._pump, name="output", daemon=True)
-        self._thread.start()
+        self._thread = threads.start_thread(_THREAD, self._pump, restart=True)
 
     @property
     def announced(self) -> str | None:
+        """The phase, such as a save, that the log says is under way."""
         return self._progress.announced
 
     def _pump(self) -> None:
-        """In a flood, one chunk is written to the log while the next is read."""
-        with open(self._source, "rb", 0) as source, self._silenced, ThreadPoolExecutor(1, "log") as writer:
-            written: Future[None] | None = None
-            while self._await_more() and (chunk := source.read(_CHUNK)):
-                self._read(chunk)
-                if written:
-                    written.result()
-                if len(chunk) > _FLOOD:
-                    written = writer.submit(self._log.write, chunk)
-                else:
-                    self._log.write(chunk)
+        while self._await_more() and (chunk := os.read(self._source, _CHUNK)):
+            self._writer.add(chunk)
+            self.bytes_read += len(chunk)
+            self._parse(chunk)
+        self._writer.close()
+        self._silenced.close()
+        os.close(self._source)
 
     def _await_more(self) -> bool:
         """False once nothing is waiting and `close` has said that nothing more can come."""
         return self._source in dict(self._poll.poll())
 
-    def _read(self, chunk: bytes) -> None:
-        with self._lock:
-            self.bytes_read += len(chunk)
-            self._reader.feed(chunk, now := time.monotonic())
-            for reading in self._progress.feed(chunk, now):
-                self._on_reading(reading)
-        for seconds in _STALL.findall(chunk):
-            self._on_stall(float(seconds))
+    def _parse(self, chunk: bytes) -> None:
+        now = clock.monotonic()
+        with threads.surviving(_THREAD), self._lock:
+            self._reader.feed(chunk, now)
+        self.logged_stalls.extend(map(float, _RELEASED_SAVE.findall(chunk)))
+        try:
+            readings = self._progress.feed(chunk, now)
+        except Exception as error:
+            threads.report_failure(_THREAD, error)
+            self._progress, self.unparsed_at = ProgressReader(), now  # its state may be what it failed on
+            return
+        for reading in readings:
+            for listener in self._listeners:
+                with threads.surviving(_THREAD):
+                    listener(reading)
+            self.unparsed_at = None
 
     def drain(self, seconds: float) -> None:
         """Wait for the end of the output, which a process left behind can put off for ever."""
@@ -90,25 +105,22 @@ class Output:
             self.drain(1)
         self._silence.close()
         self.drain(1)
+        self._writer.flush(_FLUSH_SECONDS)
 
-    def outlive(self, seconds: float) -> None:
-        """Training has made progress within the last `seconds`, so older errors did not end it."""
+    def forget_errors(self, older_than: float) -> None:
+        """Training has made progress within so many seconds, so older errors did not end it."""
         with self._lock:
-            self._reader.outlive(time.monotonic() - seconds)
+            self._reader.outlive(clock.monotonic() - older_than)
 
     def attribute(self, exits: list[RankExit]) -> list[RankExit]:
-        """Match the failed ranks' last words with the log. Returns the exits without words that are old."""
+        """Tell the log's reader which failed rank wrote which errors. Drops a tail with only old ones."""
         with self._lock:
-            return [
-                replace(ending, stderr="")
-                if ending.failed
-                and ending.stderr
-                and not self._reader.attribute(
-                    ending.rank, ending.stderr, ending.signal is not None, ending.host
-                )
-                else ending
-                for ending in exits
-            ]
+            return [replace(ending, stderr="") if self._is_outdated(ending) else ending for ending in exits]
+
+    def _is_outdated(self, ending: RankExit) -> bool:
+        if not ending.failed or not ending.stderr:
+            return False
+        return not self._reader.attribute(ending.rank, ending.stderr, ending.signal is not None, ending.host)
 
     def diagnose(self, exit_code: int | None) -> Diagnosis:
         with self._lock:

@@ -1,16 +1,14 @@
 """Feeds an attempt's signs of life to the watchdog, and looks at the ranks when they stop coming."""
 
 import collections
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from campaign.logs.progress import Reading
-from campaign.node.wire import Message
 from campaign.policy.hang_attribution import RankState, Stragglers
 from campaign.policy.watchdog import Watchdog
 from campaign.supervisor.agent_pool import AgentPool
-from campaign.supervisor.heartbeat_server import Beat
+from campaign.supervisor.attempt_reports import AttemptReports
 
 MEASURE_SECONDS = 5  # between two looks at the ranks, over which their CPU and disk use is judged
 FIRST_MEASURE_SECONDS = 30  # longer, so that work that comes in bursts is seen
@@ -18,24 +16,29 @@ FIRST_MEASURE_SECONDS = 30  # longer, so that work that comes in bursts is seen
 
 @dataclass
 class TrainingProgress:
+    """The latest that the log has told of this attempt."""
+
     step: int | None = None
     total: int | None = None
     loss: float | None = None
     first_step: int | None = None
 
 
-class Watch:
-    def __init__(self, agents: AgentPool, hosts: Sequence[str], mark: str, watchdog: Watchdog) -> None:
+class ProgressWatch:
+    """Gathers one attempt's steps, beats and disk activity, and asks the watchdog whether it hangs."""
+
+    def __init__(
+        self, agents: AgentPool, hosts: Sequence[str], reports: AttemptReports, watchdog: Watchdog
+    ) -> None:
         self.progress = TrainingProgress()
         self.watchdog = watchdog
-        self._agents, self._hosts, self._mark = agents, hosts, mark
+        self._agents, self._hosts, self._reports = agents, hosts, reports
         self._readings: collections.deque[Reading] = collections.deque(maxlen=64)
         self._stragglers = Stragglers()
         self._collectives = self._output = self._checkpoints = 0
         self._grew_at: float | None = None
         self._looked: float | None = None
         self._beats_read = 0.0
-        self._beats: dict[str, Beat] = {}
         self.collectives_moved_at: float | None = None
         self.hung_ranks: list[RankState] | None = None  # as the verdict saw them, if every host answered
 
@@ -74,25 +77,25 @@ class Watch:
         if now - self._beats_read < self._agents.beat:
             return {}
         self._beats_read = now
-        nodes = self._agents.hub.nodes()
-        fresh = {host: beat for host in self._hosts if host in nodes and (beat := nodes[host].beat)}
-        self._beats |= fresh  # a host whose agent is away keeps its count, so that its return is no progress
-        before, self._collectives = self._collectives, sum(beat.collectives for beat in self._beats.values())
-        self.watchdog.saw_collectives(
-            now, self._collectives, sum(beat.counting for beat in self._beats.values())
-        )
+        # A host whose agent is away keeps its count, so that its return is no progress.
+        beats = self._reports.beats.copy()
+        before, self._collectives = self._collectives, sum(beat.collectives for beat in beats.values())
+        self.watchdog.saw_collectives(now, self._collectives, sum(beat.counting for beat in beats.values()))
         if self._collectives <= before:
             return {}
         self.collectives_moved_at = now
-        return self._stragglers.observe(now, {host: beat.waited for host, beat in fresh.items()})
+        connected = self._agents.connected()
+        waited = {host: beat.waited for host, beat in beats.items() if host in connected}
+        return self._stragglers.observe(now, waited)
 
     def hang(self, now: float) -> str | None:
+        """Why the attempt hangs, if it does. Shortly before the limit, agents begin to measure the ranks."""
         left = self.watchdog.seconds_left(now)
         if left > (FIRST_MEASURE_SECONDS if self.watchdog.limits.step is None else MEASURE_SECONDS):
             self._looked = None
         elif self._looked is None:
             self._looked = now
-            self._agents.hub.tell(self._hosts, {"do": "measure", "mark": self._mark})
+            self._agents.tell(self._hosts, {"do": "measure", "mark": self._reports.attempt_id})
         elif left <= 0 and (now - self._looked >= MEASURE_SECONDS or self.watchdog.limits.step is not None):
             self._looked = now
             ranks, answered = self.inspect(timeout=MEASURE_SECONDS)
@@ -104,15 +107,7 @@ class Watch:
 
     def inspect(self, timeout: float) -> tuple[list[RankState], set[str]]:
         """The state of every rank that can be seen, and the hosts that answered."""
-        answers = self._agents.ask(self._hosts, {"do": "inspect", "mark": self._mark}, timeout, _rank_states)
+        answers = self._agents.inspect(self._hosts, self._reports.attempt_id, timeout)
         # A new agent that shows no rank may only not have met them.
         answered = {host for host, ranks in answers.items() if ranks or self._agents.hears_all([host])}
         return [rank for host in self._hosts for rank in answers.get(host, ())], answered
-
-
-def _rank_states(host: str, rows: list[Message]) -> list[RankState]:
-    """Thousands of hosts tell of the same frames and groups, which are kept once."""
-    for row in rows:
-        row["stack"] = tuple(map(sys.intern, row["stack"]))
-        row["groups"] = {sys.intern(group): int(count) for group, count in row["groups"].items()}
-    return [RankState(host, **row) for row in rows]

@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from campaign.base.errors import BadInput, CampaignError
+from campaign.node.trainer_reports import report_save
 from campaign.train import faults
 from campaign.train.cadence import Cadence
 from campaign.train.errors import CheckpointFailed, CheckpointMismatch, CheckpointUnreadable, one_line
@@ -241,6 +242,8 @@ class Checkpointer:
                 path = self._commit(step, trial, released)
                 seconds = self._cadence.save_seconds = time.monotonic() - started
                 self.saves.append(Save(step, path, stall, seconds))
+                if self._ranks.rank == 0:
+                    report_save(stall)
                 self._ranks.say(f"saved {path.name} in {seconds:.2f} s; training stalled {stall:.3f} s")
         except BaseException as error:
             why = "it failed its probe: " * isinstance(error, Unsound) + one_line(error)

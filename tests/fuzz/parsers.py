@@ -103,14 +103,14 @@ def command(text):
 
 
 def beats(text):
-    """Whatever one agent sends, the hub goes on to serve the next."""
-    with contextlib.closing(HeartbeatServer(["a"], "key", "127.0.0.1")) as hub:
-        hub.begin_attempt("m")
+    """Whatever one agent sends, the server goes on to serve the next."""
+    with contextlib.closing(HeartbeatServer(["a"], "key", "127.0.0.1")) as server:
+        server.begin_attempt("m")
         for said in (_bytes(text), b""):
-            with socket.create_connection(("127.0.0.1", hub.port), timeout=60) as agent:
+            with socket.create_connection(("127.0.0.1", server.port), timeout=60) as agent:
                 agent.sendall(encode({"host": "a", "key": "key"}))
                 assert agent.recv(1)
-                with contextlib.suppress(OSError):  # the hub may hang up first
+                with contextlib.suppress(OSError):  # the server may hang up first
                     agent.sendall(said)
                     agent.shutdown(socket.SHUT_WR)
                     while agent.recv(1 << 16):

@@ -103,10 +103,10 @@ def test_beats_are_accepted_only_from_this_job(hello):
     hub = HeartbeatServer(["a"], "key", "127.0.0.1")
     with socket.create_connection(("127.0.0.1", hub.port)) as stranger:
         stranger.sendall(hello)
-        assert (stranger.recv(1), hub.nodes()) == (b"", {})
+        assert (stranger.recv(1), hub.connections()) == (b"", {})
     with socket.create_connection(("127.0.0.1", hub.port)) as agent:
         agent.sendall(encode({"host": "a", "key": "key"}))
-        wait_for(lambda: "a" in hub.nodes())
+        wait_for(lambda: "a" in hub.connections())
     hub.close()
 
 

@@ -9,7 +9,8 @@ import pytest
 
 from campaign.job.write_activity import WriteActivity
 from campaign.node import processes, traffic
-from campaign.node.ranks import Member, merge_alike
+from campaign.node.rank_process import RankProcess
+from campaign.node.ranks import merge_alike
 from tests.support.waiting import wait_for
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -28,7 +29,7 @@ def start(server):
     def start(code):
         dial = f"import os, socket, time; peer = socket.create_connection({server.getsockname()})"
         children.append(subprocess.Popen([sys.executable, "-S", "-c", f"{dial}\n{code}"]))
-        return Member({"is": "python", "pid": children[-1].pid, "mark": ""}), server.accept()[0]
+        return RankProcess({"is": "python", "pid": children[-1].pid, "mark": ""}), server.accept()[0]
 
     yield start
     processes.end_all(None, [child.pid for child in children])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import resource
 import select
@@ -11,13 +10,17 @@ import socket
 import time
 
 from campaign.node.command import NotWarm, PythonCall
+from campaign.node.diagnostics import ignoring
 from campaign.node.processes import stat_fields
 from campaign.node.warm import link
-from campaign.node.wire import Channel, Message
+from campaign.node.wire import Channel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+    from campaign.node.launch_files import LaunchFile
+    from campaign.node.messages import ShimNotice
 
 IMPORT_SECONDS = 600
 LOST_PARENT = "campaign: the warm parent died, so this rank's exit status is not known\n"
@@ -26,22 +29,24 @@ _MPI_OFFERS = ("PMI_FD", "PMI_PORT", "PMI_RANK", "PMIX_RANK", "PALS_RANKID")
 
 
 class ForkedRank:
-    """`remark` passes news on to the supervisor. A signal in `received` ends the wait for the parent."""
+    """`notify` passes news on to the supervisor. A signal in `received` ends the wait for the parent."""
 
-    def __init__(self, remark: Callable[[Message], None], received: list[int]) -> None:
+    def __init__(self, notify: Callable[[ShimNotice], None], received: list[int]) -> None:
         self.pid = 0
         self.returncode: int | None = None
         self.stderr = -1
-        self._remark, self._received = remark, received
+        self._notify, self._received = notify, received
         self._leaving_with: int | None = None
         self._gone_at: float | None = None
         self._refusal: NotWarm | None = None
 
     def start(
-        self, plan: Message, host: str, argv: list[str], env: dict[str, str], ignored: list[int]
+        self, plan: LaunchFile, host: str, argv: list[str], env: dict[str, str], ignored: list[int]
     ) -> None:
+        warm = plan["warm"]
+        assert warm
         offered = next((name for name in _MPI_OFFERS if name in env), None)
-        if offered and plan["warm"]["may_use_mpi"]:
+        if offered and warm["may_use_mpi"]:
             raise NotWarm(
                 f"the launcher sets {offered}, so MPI may have to know each rank's process "
                 "(if the trainer does not use MPI, set `mpi: false`)"
@@ -62,7 +67,7 @@ class ForkedRank:
         self.stderr, sink = os.pipe()
         parent, stdin = socket.socket(socket.AF_UNIX), os.open(os.devnull, os.O_RDWR)
         try:
-            parent.connect(link.address(plan["warm"], host))
+            parent.connect(link.address(warm, host))
             if not link.is_own_user(parent):
                 raise NotWarm("another user holds the warm parent's address")
             link.send_request(parent, request, [stdin, 1, sink])
@@ -98,7 +103,7 @@ class ForkedRank:
             if "refusal" in message:
                 self._refusal = NotWarm(message["refusal"], message["lasting"])
             if "cold" in message:
-                self._remark(message)
+                self._notify({"cold": message["cold"], "lasting": message["lasting"]})
 
     @property
     def news(self) -> list[int]:
@@ -121,7 +126,7 @@ class ForkedRank:
 
     def send_signal(self, number: int) -> None:
         if self.pid and self.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
+            with ignoring("signal the rank", ProcessLookupError):
                 os.kill(self.pid, number)
 
     def shares_signals(self) -> bool:

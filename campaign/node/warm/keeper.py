@@ -2,46 +2,51 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import select
 import socket
 import subprocess
-import threading
 
+from campaign.node import threads
 from campaign.node.command import NotWarm, PythonCall
+from campaign.node.diagnostics import ignoring
 from campaign.node.processes import stat_fields
 from campaign.node.variables import host_command
 from campaign.node.warm import link
-from campaign.node.wire import Message, encode
+from campaign.node.wire import encode
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from campaign.node.launch_files import CachePlan, WarmPlan
 
 _PARENT = os.path.join(os.path.dirname(__file__), "parent.py")
 _ROOM = "CAMPAIGN_ROOM"  # see `rank.Room`
 _ROOM_BYTES = 16 << 10
 
 
-class Keeper:
-    """Shims can connect at once, and wait in the listener's queue while the parent imports."""
+class WarmParentKeeper:
+    """Owns the parent's address, so that shims can connect at once and wait while the parent imports."""
 
-    def __init__(self, plan: Message, host: str) -> None:
+    def __init__(self, plan: CachePlan, host: str) -> None:
+        warm = plan["warm"]
+        assert warm
         self.reason: str | None = None  # why there is no parent
         self.lasting = False  # whether another would fare no better
         self._parent: subprocess.Popen[bytes] | None = None
         self._closed, self._close = os.pipe()
         self._listener = socket.socket(socket.AF_UNIX)
         try:
-            self._listener.bind(link.address(plan["warm"], host))
+            self._listener.bind(link.address(warm, host))
             self._listener.listen(1024)
-            self._start(plan, host)
+            self._start(plan, warm, host)
         except NotWarm as error:
-            self.reason, self.lasting = str(error), True
+            self.reason, self.lasting = str(error), error.lasting
         except OSError as error:
             self.reason = f"the warm parent cannot be started ({error})"
-        self._thread = threading.Thread(target=self._stand_in, daemon=True)
-        self._thread.start()
+        self._thread = threads.start_thread("warm parent's keeper", self._stand_in, restart=True)
 
-    def _start(self, plan: Message, host: str) -> None:
+    def _start(self, plan: CachePlan, warm: WarmPlan, host: str) -> None:
         call = PythonCall.of(*host_command(plan, host), plan["cwd"])
         env = {name: value for name, value in call.env.items() if name not in ("CAMPAIGN_AGENT", _ROOM)}
         listener, room = self._listener.fileno(), " " * min(len(" ".join(call.argv)) + 256, _ROOM_BYTES)
@@ -56,15 +61,16 @@ class Keeper:
             bufsize=0,
         )
         assert self._parent.stdin
-        self._parent.stdin.write(encode({"argv": call.argv, "preload": plan["warm"]["preload"]}))
+        self._parent.stdin.write(encode({"argv": call.argv, "preload": warm["preload"]}))
 
     def _stand_in(self) -> None:
-        if self._parent:
+        """Once the parent has gone, tell each shim that calls why it has to start cold."""
+        if self._parent and not self.reason:
             self._await_end(self._parent)
         poll = select.poll()
         for source in (self._closed, self._listener.fileno()):
             poll.register(source, select.POLLIN)
-        with contextlib.suppress(OSError):
+        with ignoring("answer a shim in the warm parent's place"):
             while self._closed not in dict(poll.poll()):
                 with self._listener.accept()[0] as shim:
                     if received := link.receive_request(shim):
@@ -82,7 +88,7 @@ class Keeper:
             self.lasting, self.reason = farewell["lasting"], farewell["reason"]
         except (ValueError, KeyError, TypeError):
             how = f"died from signal {-status}" if status < 0 else f"exited with {status}"
-            self.reason = f"the warm parent {how}" + f" ({last[:200]})" * bool(last)
+            self.reason = f"the warm parent {how} ({last[:200]})" if last else f"the warm parent {how}"
 
     def loss(self) -> str | None:
         """What has become of a parent that another one could replace."""
@@ -100,3 +106,6 @@ class Keeper:
         for pipe in (self._parent.stdin, self._parent.stdout) if self._parent else ():
             assert pipe
             pipe.close()
+
+
+Keeper = WarmParentKeeper  # agents of the first release import this module late, and ask for this name

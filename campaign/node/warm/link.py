@@ -8,12 +8,17 @@ import resource
 import socket
 import struct
 
+from campaign.node.diagnostics import debug
 from campaign.node.wire import Message, agent_address, encode
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from campaign.node.launch_files import WarmPlan
 
 LIMITS = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
 
 
-def address(warm: Message, host: str) -> str:
+def address(warm: WarmPlan, host: str) -> str:
     """Virtual nodes share one parent."""
     return agent_address(warm["address"], "all" if warm["shared"] else host)
 
@@ -38,7 +43,8 @@ def receive_request(peer: socket.socket) -> tuple[Message, list[int]] | None:
             stdio = socket.recv_fds(peer, 1, 3)[1]
             with peer.makefile("rb") as lines:
                 return json.loads(lines.readline()), stdio
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        debug(f"Could not read a shim's request: {error!r}")
         for descriptor in stdio:
             os.close(descriptor)
     return None
@@ -47,6 +53,7 @@ def receive_request(peer: socket.socket) -> tuple[Message, list[int]] | None:
 def tell(peer: socket.socket, message: Message) -> bool:
     try:
         peer.sendall(encode(message), socket.MSG_NOSIGNAL)
-    except OSError:
+    except OSError as error:
+        debug(f"Could not answer a shim: {error!r}")
         return False
     return True

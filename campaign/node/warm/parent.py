@@ -1,6 +1,6 @@
 """The warm parent, under the trainer's own Python: `python [OPTIONS] parent.py LISTENER ROOM`.
 
-It reads its orders from stdin, imports, and forks a rank for each shim that asks. It leaves once stdin
+It reads what to import from stdin, imports, and forks a rank for each shim that asks. It leaves once stdin
 has closed and its ranks have ended.
 """
 
@@ -11,7 +11,8 @@ import sys
 
 if __name__ == "__main__":
     _HAS_OWN_FOLDER = sys.path[0] == os.path.dirname(os.path.realpath(__file__))  # not with -I or -P
-    del sys.path[:_HAS_OWN_FOLDER]
+    if _HAS_OWN_FOLDER:
+        del sys.path[0]
     sys.path.insert(0, os.path.abspath(os.path.join(__file__, *[os.pardir] * 4)))
 
 import contextlib
@@ -32,6 +33,8 @@ _OUTLIVED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signa
 
 
 class Parent:
+    """Forks a rank for each shim whose command it can stand in for, and tells the shim how the rank ended."""
+
     def __init__(self, listener: socket.socket, call: PythonCall, preloaded: Preloaded) -> None:
         self._listener, self._call, self._preloaded = listener, call, preloaded
         self._identity = _identity(call, os.getcwd())
@@ -107,7 +110,7 @@ class Parent:
         os.close(self._waker)
 
     def _report_exits(self) -> None:
-        with contextlib.suppress(ChildProcessError):
+        with contextlib.suppress(ChildProcessError):  # no rank is left
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if shim := self._shims.pop(ended[0], None):
                     link.tell(shim, {"status": os.waitstatus_to_exitcode(ended[1])})
@@ -143,7 +146,7 @@ def _identity(call: PythonCall, cwd: str) -> tuple[object, ...]:
 
 def _leave(reason: str, lasting: bool = False) -> NoReturn:
     """The last line of output tells the parent's keeper why."""
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # the keeper has gone
         os.write(1, b"\n" + encode({"reason": reason, "lasting": lasting}))
     os._exit(0)
 
@@ -153,17 +156,19 @@ def main(has_own_folder: bool) -> None:
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.set_inheritable(False)
     with open(0, "rb", closefd=False) as lines:
-        orders = json.loads(lines.readline())
+        plan = json.loads(lines.readline())
     room = rank.Room.take()
-    call = PythonCall(orders["argv"], os.environ)
+    call = PythonCall(plan["argv"], os.environ)
     # The trainer finds this package where a cold one would, if at all.
     for name in [name for name in sys.modules if name.partition(".")[0] == "campaign"]:
         del sys.modules[name]
-    sys.path[:1] = [_first_import_path(call)] * has_own_folder
+    del sys.path[0]
+    if has_own_folder:
+        sys.path.insert(0, _first_import_path(call))
     sys.argv[:] = ["-m" if call.is_module else call.target, *call.arguments]
     preloaded = Preloaded()
     try:
-        preloaded.load(orders["preload"])
+        preloaded.load(plan["preload"])
     except NotWarm as error:
         _leave(str(error), lasting=True)
     state = random.getstate()

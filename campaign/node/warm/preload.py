@@ -34,6 +34,8 @@ _FORKABLE_THREADS = ("jemalloc_bg_thd",)
 
 
 class Preloaded:
+    """Imports the libraries, and decides whether a given rank would have imported them alike."""
+
     def __init__(self) -> None:
         self.env = dict(os.environ)  # before the imports
         self.reads: dict[str, str] = {}  # each variable that an import read, to the package that was loading
@@ -179,7 +181,7 @@ def _changeable_paths() -> list[str]:
 def _open_files() -> set[tuple[str, str]]:
     found = set()
     for number in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # the descriptor of the listing itself
             found.add((number, os.readlink(f"/proc/self/fd/{number}")))
     return found
 

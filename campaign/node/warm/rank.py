@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 import ctypes
 import functools
 import importlib
@@ -18,9 +17,12 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from campaign.node import storage
 from campaign.node.command import PythonCall
+from campaign.node.diagnostics import ignoring, say
 from campaign.node.hook import sitecustomize
-from campaign.node.processes import MARK, stat_fields
+from campaign.node.processes import stat_fields
+from campaign.node.variables import ATTEMPT_ID_VARIABLE
 from campaign.node.warm import late_variables, link, rendezvous
 from campaign.node.warm.preload import Preloaded
 from campaign.node.wire import Message, encode
@@ -63,7 +65,7 @@ class _Shim:
         self._own = (os.getpid(), os.fstat(self._descriptor).st_ino)
 
     def tell(self, message: Message) -> bool:
-        with contextlib.suppress(OSError):
+        with ignoring("reach the shim"):
             if (os.getpid(), os.fstat(self._descriptor).st_ino) == self._own:
                 return bool(os.write(self._descriptor, encode(message)))
         return False
@@ -77,10 +79,12 @@ def become(
     for number, descriptor in enumerate(stdio):
         os.dup2(descriptor, number)
         os.close(descriptor)
-    own = sorted((name for name in call.env if call.env[name] != preloaded.env.get(name)), key=MARK.__ne__)
+    own = [name for name in call.env if call.env[name] != preloaded.env.get(name)]
+    own.sort(key=lambda name: name != ATTEMPT_ID_VARIABLE)  # first, since the teardown looks for it
     room.show(call.argv, (f"{name}={call.env[name]}" for name in own))
     _take_place(request)
-    if os.path.exists(request["next_lease"]) or not shim.tell({"pid": os.getpid()}):
+    superseded = storage.wait_out(lambda: storage.exists(request["next_lease"]), say)
+    if superseded or not shim.tell({"pid": os.getpid()}):
         os._exit(1)  # the attempt ended while the parent was importing
     _take_variables({**call.env, **preloaded.writes})
     for number, said in enumerate(preloaded.output, 1):
@@ -105,7 +109,7 @@ def _take_place(request: Message) -> None:
     os.umask(request["umask"])
     os.sched_setaffinity(0, request["cpus"])
     for limit, values in zip(link.LIMITS, request["limits"]):
-        with contextlib.suppress(ValueError, OSError):
+        with ignoring(f"set resource limit {limit}", ValueError, OSError):
             resource.setrlimit(limit, values)
     for number in request["ignored"]:
         signal.signal(number, signal.SIG_IGN)

@@ -12,7 +12,7 @@ import sys
 import time
 from typing import Any
 
-MAX_TIMEOUT_SECONDS = 10  # seconds; after that, torch's own retries are as good
+LONGEST_WAIT_SECONDS = 10  # after that, torch's own retries are as good
 
 
 def dial_when_listening() -> None:
@@ -34,7 +34,7 @@ def dial_when_listening() -> None:
 def _await_listener(hostname: str, port: int) -> None:
     began = time.monotonic()
     with contextlib.suppress(OSError, OverflowError):  # torch has better words for any other failure
-        while (waited := time.monotonic() - began) < MAX_TIMEOUT_SECONDS:
+        while (waited := time.monotonic() - began) < LONGEST_WAIT_SECONDS:
             try:
                 socket.create_connection((hostname, port), timeout=1).close()
                 return

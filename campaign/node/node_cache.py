@@ -4,34 +4,38 @@ from __future__ import annotations
 
 import threading
 
+from campaign.node import threads
 from campaign.node.wire import Message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from campaign.node.launch_files import CachePlan, PackPlan
+    from campaign.node.messages import PrepareAnswer
     from campaign.node.unpacking import LocalCopy
-    from campaign.node.warm.keeper import Keeper
+    from campaign.node.warm.keeper import WarmParentKeeper
 
 ANSWER_SECONDS = 0.5
 
 
-class Standby:
+class NodeCache:
+    """Unpacks and starts what a plan asks for, and drops what the last plan needed and this one does not."""
+
     def __init__(self, host: str) -> None:
         self._host = host
         self._copy: LocalCopy | None = None
-        self._keeper: Keeper | None = None
+        self._keeper: WarmParentKeeper | None = None
         self._parts: list[Message] | None = None  # that were last asked for
         self._warmed: object = None  # what the parent was started for
         self._not_unpacked: str | None = None
         self._lost: str | None = None
-        self._work: tuple[Message, threading.Thread] | None = None
+        self._work: tuple[CachePlan, threading.Thread] | None = None
         self._lock = threading.Lock()
 
-    def prepare(self, plan: Message) -> Message:
+    def prepare(self, plan: CachePlan) -> PrepareAnswer:
         """Unpacking takes long, so the answer may be `busy`: ask again."""
         with self._lock:
             if not self._work or not self._work[1].is_alive():
-                self._work = (plan, threading.Thread(target=self._prepare, args=(plan,), daemon=True))
-                self._work[1].start()
+                self._work = (plan, threads.start_thread("preparing", lambda: self._prepare(plan)))
             asked, thread = self._work
         thread.join(ANSWER_SECONDS)
         if thread.is_alive() or asked != plan:
@@ -44,8 +48,9 @@ class Standby:
         keeper = self._keeper
         return keeper.reason if keeper and keeper.lasting else None
 
-    def _prepare(self, plan: Message) -> None:
-        parts, warm = plan["pack"] and plan["pack"]["parts"], plan["warm"]
+    def _prepare(self, plan: CachePlan) -> None:
+        parts = plan["pack"]["parts"] if plan["pack"] else None
+        warm = plan["warm"]
         wanted = warm and (warm["key"], parts)
         if self._keeper and (wanted != self._warmed or self._keeper.loss()):
             self._lost = self._keeper.loss() if wanted == self._warmed else None
@@ -55,12 +60,14 @@ class Standby:
             self._parts = parts
             self._unpack(plan["pack"])
         if warm and not self._keeper:
-            from campaign.node.warm.keeper import Keeper
+            from campaign.node.warm.keeper import WarmParentKeeper
 
             self._warmed = wanted
-            self._keeper = Keeper({**plan, "pack": None} if self._not_unpacked else plan, self._host)
+            self._keeper = WarmParentKeeper(
+                {**plan, "pack": None} if self._not_unpacked else plan, self._host
+            )
 
-    def _unpack(self, pack: Message | None) -> None:
+    def _unpack(self, pack: PackPlan | None) -> None:
         from campaign.node.unpacking import LocalCopy, NotUnpacked
         from campaign.node.variables import copy_folder
 
@@ -81,4 +88,4 @@ class Standby:
         with self._lock:
             if self._work:
                 self._work[1].join(30)
-            self._prepare({"pack": None, "warm": None})
+            self._prepare({"argv": [], "env": {}, "cwd": "", "pack": None, "warm": None})

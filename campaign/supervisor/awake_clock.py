@@ -1,0 +1,17 @@
+"""A clock for timeouts that must not run while the supervisor itself stands still."""
+
+from campaign.base import clock
+
+
+class AwakeClock:
+    """Counts only the time in which its owner ran, so that its own stall is held against nobody."""
+
+    def __init__(self, longest_tick: float = 2) -> None:
+        self.now = 0.0
+        self._longest_tick = longest_tick
+        self._last = clock.monotonic()
+
+    def tick(self) -> float:
+        before, self._last = self._last, clock.monotonic()
+        self.now += min(self._last - before, self._longest_tick)
+        return self.now
