@@ -111,13 +111,14 @@ def test_beats_are_accepted_only_from_this_job(hello):
 
 
 def test_node_code_needs_only_the_standard_library_of_python_3_9():
+    added_since = {"tomllib", "annotationlib", "compression"}
+    removed_since = {"asynchat", "asyncore", "cgi", "crypt", "distutils", "imp", "pipes", "telnetlib"}
+    standard = sys.stdlib_module_names - added_since - removed_since
     for path in Path(node.__file__).parent.rglob("*.py"):
         for statement in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
             names = [alias.name for alias in statement.names] if isinstance(statement, ast.Import) else []
             names += [statement.module] if isinstance(statement, ast.ImportFrom) else []
-            assert all(
-                n.startswith("campaign.node") or n.split(".")[0] in sys.stdlib_module_names for n in names
-            )
+            assert all(n.startswith("campaign.node") or n.split(".")[0] in standard for n in names)
 
 
 def test_the_hook_runs_the_environments_own_sitecustomize_too(tmp_path):
