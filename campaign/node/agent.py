@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hmac
 import logging
@@ -18,6 +19,7 @@ from campaign.node.agent_log import logging_to_stderr
 from campaign.node.dialling import dial_supervisor
 from campaign.node.head_monitor import HeadMonitor
 from campaign.node.lease_watcher import LeaseWatcher, SupervisorContact
+from campaign.node.main_scripts import WRAPPER_SECONDS, MainScripts
 from campaign.node.names import locate
 from campaign.node.node_cache import NodeCache
 from campaign.node.rank_process import RankProcess
@@ -47,6 +49,7 @@ class Agent:
     def __init__(self, job: AgentsFile, host: str) -> None:
         self._job, self._host = job, host
         self._ranks = NodeRanks()
+        self._scripts = MainScripts()
         self._cache = NodeCache(host)
         self._contact = SupervisorContact()
         self._head_monitor = HeadMonitor(job, host, self._contact)
@@ -62,6 +65,7 @@ class Agent:
         _clear_dead_socket(address := agent_address(job["agent"], host))
         self._listener.bind(address)
         self._listener.listen(256)
+        self._listener.setblocking(False)
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: self._head_monitor.stop())
@@ -97,11 +101,13 @@ class Agent:
         beat = {"is": "beat", "mark": self._attempt_id, "collectives": 0, "counting": 0, "waited": None}
         with threads.surviving("agent's main"):
             self._ranks.add_progress(beat)
+            if exiting := self._scripts.exiting(self._attempt_id):
+                beat["exiting"] = {str(rank): program for rank, program in exiting.items()}
         self._tell(beat)
 
     def _serve(self, ready: Any) -> None:
         if ready is self._listener:
-            self._locals[Channel(self._listener.accept()[0])] = None
+            self._accept()
         elif ready is self._wake:
             self._wake.recv(4096)
             self._empty_outbox()
@@ -109,8 +115,13 @@ class Agent:
             for request in _receive(ready, "the supervisor"):
                 with threads.surviving("agent's main"):
                     self._obey(cast("messages.AgentRequest", request), request.get("id"))
-        else:
+        elif ready in self._locals:
             self._hear_process(ready)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(BlockingIOError):  # nobody else is waiting
+            while True:
+                self._locals[Channel(self._listener.accept()[0])] = None
 
     def _tell(self, message: messages.AgentMessage) -> None:
         if self._supervisor and not self._frozen:
@@ -154,6 +165,7 @@ class Agent:
             if process and process.is_shim and not process.gone and process in self._ranks.connected:
                 self._report_exit(process, {"status": -signal.SIGKILL, "stderr": ""})
             elif process:
+                self._scripts.leave(process.pid)
                 self._ranks.leave(process)
 
     def _admit(self, channel: Channel, hello: messages.LocalHello) -> None:
@@ -162,7 +174,11 @@ class Agent:
             channel.broken = True
         elif hello["is"] == "saved":
             self._tell({"is": "saved", "mark": hello["mark"], "stall": hello["stall"]})
+        elif hello["is"] == "exiting":
+            self._scripts.take(hello["mark"], hello["pid"], hello["main"], stays_connected=False)
         else:
+            if hello["is"] == "python" and "main" in hello:
+                self._scripts.take(hello["mark"], hello["pid"], hello["main"], stays_connected=True)
             process = self._locals[channel] = RankProcess(hello)
             self._ranks.add(process)
             if process.is_shim:
@@ -190,8 +206,21 @@ class Agent:
             "status": ending["status"],
             "stderr": ending["stderr"],
         }
+        if "hidden" in ending:
+            message["hidden"] = ending["hidden"]
+        if ending["status"] or "hidden" in ending:
+            self._hear_newcomers()
+            if program := self._scripts.exiting(shim.attempt_id, WRAPPER_SECONDS).get(shim.rank):
+                message["exiting"] = program
         self._ranks.leave(shim)
         self._tell(message)
+
+    def _hear_newcomers(self) -> None:
+        """A rank says that it is on its way out before its shim reports, but on a connection of its own."""
+        self._accept()
+        for channel in [channel for channel, process in self._locals.items() if process is None]:
+            if channel in self._locals:
+                self._hear_process(channel)
 
     def _obey(self, request: messages.AgentRequest, number: int | None) -> None:
         self._contact.heard(lease_confirmed=request["do"] == "note" and request["vouched"])

@@ -49,6 +49,15 @@ def _split(text: str) -> tuple[str, str, str]:
     return text[: named[0].start()], first[0], text[first.end() :]
 
 
+def is_one_call(text: str) -> bool:
+    """Whether bash would run one program for this text, with no pipe, redirection or substitution."""
+    try:
+        _split(text)
+    except NotWarm:
+        return False
+    return True
+
+
 def with_interpreter(argv: Sequence[str], python: str) -> list[str]:
     """The same plain call, of another Python."""
     if not _is_shell(argv):

@@ -61,7 +61,8 @@ class WrapperPlan(TypedDict):
     """What the supervisor could make out of a command that may hide its trainer's exit status."""
 
     sees_all: bool  # bash reports on every program that it starts itself
-    kills: bool  # the command ends processes of its own
+    kills: bool  # the command may end processes of its own
+    pipes_to_tee: bool  # each of its pipelines only logs a program's output
     tolerates: bool  # it may go on after a failure on purpose, as with `||`
 
 

@@ -101,15 +101,38 @@ class RankRow(TypedDict):
 ShimHello = TypedDict(
     "ShimHello", {"is": Literal["shim"], "key": str, "mark": str, "pid": int, "rank": int, "next_lease": str}
 )
-PythonHello = TypedDict(
-    "PythonHello", {"is": Literal["python"], "key": str, "mark": str, "pid": int, "stack_signal": int}
+_PythonHello = TypedDict(
+    "_PythonHello", {"is": Literal["python"], "key": str, "mark": str, "pid": int, "stack_signal": int}
 )
-# The only message on its connection. An agent of the first release takes it for a `PythonHello`.
+
+
+class MainScriptState(TypedDict):
+    rank: int  # of the shim above it
+    program: str  # the name of its script or module
+    exiting: bool  # the script has ended well, and the interpreter is shutting down
+
+
+class PythonHello(_PythonHello, total=False):
+    main: MainScriptState  # not from a launcher, or from a process that a trainer started
+
+
+# These two are alone on their connection. An agent of the first release takes them for a `PythonHello`.
+ExitingHello = TypedDict(
+    "ExitingHello",
+    {
+        "is": Literal["exiting"],
+        "key": str,
+        "mark": str,
+        "pid": int,
+        "stack_signal": int,
+        "main": MainScriptState,
+    },
+)
 SaveHello = TypedDict(
     "SaveHello",
     {"is": Literal["saved"], "key": str, "mark": str, "pid": int, "stack_signal": int, "stall": float},
 )
-LocalHello = Union[ShimHello, PythonHello, SaveHello]
+LocalHello = Union[ShimHello, PythonHello, ExitingHello, SaveHello]
 
 
 class PythonReport(TypedDict, total=False):
@@ -120,8 +143,6 @@ class PythonReport(TypedDict, total=False):
     waited: float  # the share of the last second in which it was
     stack: list[str]
     rank: str | None
-    program: str  # the name of its script or module
-    exiting: bool  # its main script has ended well, and the interpreter is shutting down
 
 
 class ShimNotice(TypedDict, total=False):

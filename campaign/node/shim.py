@@ -14,11 +14,12 @@ import time
 from campaign.node import processes, storage
 from campaign.node.diagnostics import ignoring, say
 from campaign.node.names import locate
-from campaign.node.variables import rank_command
+from campaign.node.variables import EXIT_PIPE_VARIABLE, rank_command
 from campaign.node.wire import agent_address, encode
 
 TYPE_CHECKING = False  # a shim's imports are part of every restart
 if TYPE_CHECKING:
+    from campaign.node.hidden_failures import ExitPipe
     from campaign.node.launch_files import LaunchFile
     from campaign.node.messages import ShimExit, ShimHello, ShimNotice
     from campaign.node.warm.client import ForkedRank
@@ -80,6 +81,7 @@ class Shim:
         self._plan, self._host, self._rank = plan, host, rank
         self._agent = self._connect()
         self._child: ColdRank | ForkedRank | None = None
+        self._exit_pipe: ExitPipe | None = None
         self._early_signals: list[int] = []
         self._traceback_at = 0.0
 
@@ -119,7 +121,15 @@ class Shim:
         if status < 0:
             _relay(f"{self._host}: rank {self._rank} died from signal {-status}\n".encode())
         stderr_tail = tail.decode(errors="replace") if status else ""
-        self._report({"host": self._host, "rank": self._rank, "status": status, "stderr": stderr_tail})
+        ending: ShimExit = {"host": self._host, "rank": self._rank, "status": status, "stderr": stderr_tail}
+        if (
+            not status
+            and self._child
+            and self._exit_pipe
+            and (hidden := self._exit_pipe.failure(self._child.pid))
+        ):
+            ending["hidden"], ending["stderr"] = hidden, tail.decode(errors="replace")
+        self._report(ending)
         return 128 - status if status < 0 else status
 
     def _start(self) -> ColdRank | ForkedRank:
@@ -130,6 +140,11 @@ class Shim:
         if child is None:
             for number, handler in before.items():
                 signal.signal(number, handler)
+            if wrapper := self._plan.get("wrapper"):
+                from campaign.node.hidden_failures import ExitPipe
+
+                self._exit_pipe = ExitPipe(wrapper)
+                env[EXIT_PIPE_VARIABLE] = self._exit_pipe.address
             child = ColdRank(argv, env)
         self._child = child
         self._catch_signals()
@@ -171,11 +186,14 @@ class Shim:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         agent = self._agent.fileno() if self._agent else None
         watched = [wake, child.stderr] + ([agent] if agent else [])
+        exit_pipe = [self._exit_pipe.source] if self._exit_pipe else []
         tail = b""
         last_reads = 64  # what the rank left behind may go on writing
         while last_reads:
             ended = child.poll() is not None
-            ready = select.select([*watched, *child.news], [], [], 0 if ended else 1)[0]
+            ready = select.select([*watched, *child.news, *exit_pipe], [], [], 0 if ended else 1)[0]
+            if self._exit_pipe and self._exit_pipe.source in ready:
+                self._exit_pipe.read()
             for source in set(ready).intersection(watched):
                 data = b"" if source == agent else os.read(source, 1 << 16)
                 if not data:
@@ -210,7 +228,7 @@ class Shim:
                 self._agent.sendall(encode(ending))
                 if self._agent.recv(1):
                     return
-        if ending["status"]:
+        if ending["status"] or "hidden" in ending:
             try:
                 storage.wait_out(lambda: self._write_exit(ending), say, EXIT_FILE_SECONDS)
             except OSError as error:

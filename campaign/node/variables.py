@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from campaign.node.launch_files import CachePlan, LaunchFile, PackPlan
 
 ATTEMPT_ID_VARIABLE = "CAMPAIGN_ATTEMPT_MARK"  # in the environment of everything that an attempt starts
+# The hook spells these out too, since it imports nothing of ours.
+EXIT_PIPE_VARIABLE = "CAMPAIGN_EXIT_PIPE"  # see `hidden_failures`
+SHIM_RANK_VARIABLE = "CAMPAIGN_SHIM_RANK"
+MAIN_PID_VARIABLE = "CAMPAIGN_MAIN_PID"  # set by the hook, for the processes that a trainer starts
 
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
 
@@ -56,6 +60,8 @@ def rank_command(plan: LaunchFile, host: str, rank: int) -> tuple[list[str], dic
     hosts, per_node = plan["hosts"], plan["per_node"]
     argv, env = host_command(plan, host)
     env["CAMPAIGN_HOST"], env[ATTEMPT_ID_VARIABLE] = host, plan["mark"]
+    env[SHIM_RANK_VARIABLE] = str(rank)
+    env.pop(MAIN_PID_VARIABLE, None)
     env["NODE_RANK"] = env["GROUP_RANK"] = str(rank // per_node)
     if plan["launch"] == "nodes":
         env["PET_NODE_RANK"] = env["NODE_RANK"]

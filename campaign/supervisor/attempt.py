@@ -10,6 +10,7 @@ from campaign.base.disk import Record
 from campaign.logs.progress import Reading
 from campaign.policy.watchdog import Watchdog
 from campaign.spec.stage import Fault, Stage
+from campaign.supervisor.attempt_reports import HiddenFailure
 from campaign.supervisor.watch import TrainingProgress
 
 
@@ -80,3 +81,16 @@ class Outcome:
     progress: TrainingProgress = field(default_factory=TrainingProgress)
     clean: bool = True  # every host confirmed that no rank is left
     launched: bool = True  # False if the launcher started no rank
+
+    # The first failure that a wrapper hid. `exit_code` is then 0, unless other ranks failed or had to be
+    # killed. Helpers, the trainer's own workers and steps that the command lets fail are left out.
+    hidden_failure: HiddenFailure | None = None
+    # Some Python of the attempt, which may have been a mere helper, ended with an uncaught exception.
+    uncaught_exception: bool = False
+    # Something failed or hung, but only after every rank's main script had returned or called `exit(0)`:
+    # each rank exited with 0, or was killed by a signal or hung while Python shut down. False in any doubt,
+    # and for other programs. A script's other threads may still have been at work.
+    on_way_out: bool = False
+    # Work may follow the program that failed or hung, as in `train && convert`, a loop or a shell script.
+    # With `on_way_out` it is False if that program is seen to be the command's last. False if nothing failed.
+    rest_may_not_have_run: bool = False

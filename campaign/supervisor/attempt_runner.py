@@ -11,6 +11,7 @@ interrupted  The job wants the command to save and leave: the stop file is writt
              is sent. The attempt runs on, also if a rank fails, until all ranks have ended or the job
              calls the interruption urgent.
 settling     A rank has failed. The others get half a second to print their errors, or less if all have.
+             A rank that dies after its main script has ended well does not start this.
              Once every rank has ended, the launcher gets five seconds to pass on the rest of the output.
 concluding   The ranks that are left still run, so that they can be looked at. After a failure every agent
              is asked about them, which also finds the nodes that are gone. `policy.diagnose` then makes
@@ -28,7 +29,7 @@ from campaign.base import clock
 from campaign.base.diagnosis import Diagnosis
 from campaign.base.job_log import JobLog
 from campaign.logs.reader import LogReader
-from campaign.node import processes
+from campaign.node import processes, storage
 from campaign.policy.diagnose import NOT_FINISHED, Observations, RankExit, diagnose
 from campaign.policy.hang_attribution import RankState, holding_up
 from campaign.supervisor.agent_pool import AgentPool, describe_loss
@@ -124,9 +125,9 @@ class AttemptRunner:
         if len(exits) == self._plan.shims:
             self._end_by = min(self._end_by, now + LAUNCHER_SECONDS)
             return False
-        if not interruption and any(ending.failed for ending in exits):
+        if not interruption and (failures := self._exits.failures(exits)):
             self._end_by = min(self._end_by, now + SETTLE_SECONDS)
-            return self._all_have_spoken(exits)
+            return failures[0].signal is not None and self._all_have_spoken(exits)
         return bool(self._agents.silent(self._spec.hosts)) or self._is_hung(now)
 
     def _note_storage_error(self, what: str, error: OSError) -> None:
@@ -149,9 +150,7 @@ class AttemptRunner:
                 self._job.take_stall(stall)
 
     def _all_have_spoken(self, exits: Sequence[RankExit]) -> bool:
-        """A signal has ended a rank, and each of the others has ended too or has just printed a traceback."""
-        if not next(ending for ending in exits if ending.failed).signal:
-            return False
+        """Whether each rank has ended, or has just printed a traceback."""
         since = clock.monotonic() - SETTLE_SECONDS
         spoken = {rank for rank, when in self._reports.traceback_at.copy().items() if when > since}
         return len(spoken.union(ending.rank for ending in exits)) == self._plan.shims
@@ -222,16 +221,36 @@ class AttemptRunner:
             ranks, silent = self._roll_call()
             exits = self._exits.so_far()
         code = self._exit_code(exits)
+        exits = self._exits.unmasked(exits)
         if self._plan.shims > 1:
             exits = self._output.attribute(exits)
         from_log = self._output.diagnose(0 if code == NOT_FINISHED else code)
         if code in (0, NOT_FINISHED):
-            return Outcome(code, from_log, self._final_interruption(code), progress)
+            return self._explained(Outcome(code, from_log, self._final_interruption(code), progress), exits)
         diagnosis = self._diagnose(from_log, exits, ranks, silent)
         if self._hang:
             self._dump_stacks(ranks)
         launched = bool(exits or self._reports.ranks_started) or not agents.hears_all(self._plan.hosts)
-        return Outcome(code, diagnosis, self._final_interruption(code), progress, launched=launched)
+        outcome = Outcome(code, diagnosis, self._final_interruption(code), progress, launched=launched)
+        return self._explained(outcome, exits)
+
+    def _explained(self, outcome: Outcome, exits: Sequence[RankExit]) -> Outcome:
+        """With what the exit code does not show."""
+        hidden = next(iter(self._exits.hidden.values()), None)
+        outcome = replace(outcome, hidden_failure=hidden, uncaught_exception=self._has_crash_file())
+        if outcome.exit_code == 0 and not hidden:
+            return outcome
+        programs, command = self._exits.programs_on_way_out(exits), self._plan.command
+        goes_on = any(map(command.may_go_on_after, programs)) if programs else command.may_go_on_after(None)
+        return replace(outcome, on_way_out=bool(programs), rest_may_not_have_run=goes_on)
+
+    def _has_crash_file(self) -> bool:
+        """The hook leaves it. If the disk cannot tell, the answer is yes, so that the log decides."""
+        try:
+            return storage.exists(str(self._spec.folder / "crashed"))
+        except OSError as error:
+            self._note_storage_error("It is not known whether a Python crashed", error)
+            return True
 
     def _roll_call(self) -> tuple[list[RankState], list[str]]:
         """The ranks' states and the silent hosts. Ranks often notice a dead peer before we do."""

@@ -15,7 +15,7 @@ from typing import Any, cast
 from campaign.base import clock
 from campaign.node import messages, threads
 from campaign.node.wire import LONGEST_MESSAGE, Channel, encode
-from campaign.supervisor.attempt_reports import AttemptReports, Beat
+from campaign.supervisor.attempt_reports import AttemptReports
 from campaign.supervisor.awake_clock import AwakeClock
 
 _THREAD = "heartbeat server"
@@ -238,15 +238,12 @@ class HeartbeatServer:
                 confirmed = clock.monotonic() - self._confirmed_at < _CONFIRMATION_SECONDS
                 self._send(agent, self._beat_answers[confirmed])
             if message["mark"] == self._reports.attempt_id:
-                self._take_report(agent, host, message)
+                self._take_report(host, message)
 
-    def _take_report(self, agent: AgentConnection, host: str, message: messages.AgentMessage) -> None:
+    def _take_report(self, host: str, message: messages.AgentMessage) -> None:
         reports = self._reports
         if message["is"] == "beat":
-            if counting := int(message["counting"]):
-                reports.beats[host] = Beat(
-                    int(message["collectives"]), counting, float(message["waited"] or 0)
-                )
+            reports.add_beat(host, message)
         elif message["is"] == "started":
             reports.ranks_started += 1
         elif message["is"] == "saved":

@@ -7,6 +7,7 @@ from campaign.node.launch_files import LaunchFile
 from campaign.supervisor.agent_pool import AgentPool
 from campaign.supervisor.attempt import AttemptSpec
 from campaign.supervisor.launching import node_command
+from campaign.supervisor.shell_command import ShellCommand
 from campaign_providers.launchers import Launch, Placement
 
 
@@ -19,6 +20,7 @@ class LaunchPlan:
         self.hosts = self._shim_hosts()
         self.per_node = spec.stage.ranks_per_node if spec.stage.launch == "ranks" else 1
         self.shims = len(self.hosts) * self.per_node
+        self.command = ShellCommand(spec.argv)
         self.file = spec.folder / "launch.json"
         self.stop_file = spec.folder / "stop"
         self.exits_folder = spec.folder / "exits"
@@ -38,7 +40,7 @@ class LaunchPlan:
         once = stage.launch == "once"
         needs_no_launcher = once and (machine.virtual or self.hosts == machine.hosts[:1])
         contents: LaunchFile = {
-            "argv": list(spec.argv),
+            "argv": self.command.argv,
             "cwd": str(spec.cwd),
             "env": self._environment(placement),
             "hosts": list(self.hosts),
@@ -52,6 +54,8 @@ class LaunchPlan:
             "next_lease": str(spec.next_lease),
             "exits": str(self.exits_folder),
         }
+        if wrapper := self.command.wrapper():
+            contents["wrapper"] = wrapper
         write_record(self.file, dict(contents), mode=0o600)
         argv = node_command("shim", str(self.file))
         if needs_no_launcher:

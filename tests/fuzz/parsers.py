@@ -16,6 +16,7 @@ from campaign.node.wire import encode
 from campaign.policy.exit_code_trust import ends_as_its_trainer
 from campaign.spec.hostfile import read_hosts
 from campaign.supervisor.heartbeat_server import HeartbeatServer
+from campaign.supervisor.shell_command import ShellCommand
 from campaign_providers.pbs import replies as pbs
 from campaign_providers.slurm import replies as slurm
 from tests.diagnosis.test_cases import CASES
@@ -98,6 +99,10 @@ def hosts(text):
 
 def command(text):
     ends_as_its_trainer(text)
+    shell = ShellCommand(["bash", "-c", text])
+    assert text in shell.argv[2]
+    shell.wrapper()
+    shell.may_go_on_after("a")
     with contextlib.suppress(NotWarm):
         check_shape(["bash", "-c", text])
 

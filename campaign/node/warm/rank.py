@@ -92,6 +92,8 @@ def become(
     if os.isatty(1) and not sys.stdout.write_through:  # type: ignore[union-attr]
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     _reseed(preloaded.seeded)
+    sys.argv[:] = ["-m" if call.is_module else call.target, *call.arguments]
+    sys.orig_argv = call.argv
     if "sitecustomize" in sys.modules and not sys.flags.ignore_environment:
         sitecustomize._start()
     rendezvous.dial_when_listening()
@@ -144,8 +146,6 @@ def _run(call: PythonCall, shim: _Shim) -> None:
     main: Any = types.ModuleType("__main__")
     main.__builtins__, main.__annotations__ = builtins, {}
     sys.modules["__campaign_parent__"], sys.modules["__main__"] = sys.modules["__main__"], main
-    sys.argv[:] = ["-m" if call.is_module else call.target, *call.arguments]
-    sys.orig_argv = call.argv
     importlib.invalidate_caches()
     try:
         if call.is_module:
