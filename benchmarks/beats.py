@@ -50,7 +50,7 @@ def start(folder, hosts):
 
 
 def attempts(folder):
-    return State(RunDir(folder / "run")).history.stages["launch"].attempts
+    return State(RunDir(folder / "run")).history.stage("launch").attempts
 
 
 def strike(folder, attempt, fault, host):

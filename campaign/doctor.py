@@ -94,7 +94,7 @@ def examine(
         _wait(state, time.monotonic() + timeout)
         checks = _checks(state)
     finally:
-        if any(job.state != "ended" for job in query_jobs(state.run, state.links(STAGE)).values()):
+        if any(job.state != "ended" for job in query_jobs(state.run, state.slots(STAGE)).values()):
             control.stop(state, None, now=True)
             control.clear_queue(state, None, cancel_running=True)
     healthy = all(check["ok"] for check in checks)
@@ -109,31 +109,31 @@ def _wait(state: State, give_up: float) -> None:
     """Steps in only when no job is left, so that what the jobs can do by themselves shows."""
     pause = 0.2
     while time.monotonic() < give_up:
-        jobs = query_jobs(state.run, state.links(STAGE))
+        jobs = query_jobs(state.run, state.slots(STAGE))
         if all(job.state == "ended" for job in jobs.values()) and not reconcile(state).submitted:
             state.refresh()
-            if all(link.ending is not None for link in state.links(STAGE)):
+            if all(slot.ending is not None for slot in state.slots(STAGE)):
                 return
         time.sleep(pause := min(1.2 * pause, 15))
 
 
 def _checks(state: State) -> list[Record]:
     state.refresh()
-    declared, links = state.declared[STAGE], state.links(STAGE)
-    attempts, (word, reason) = state.attempts(declared), state.standing(STAGE)
-    started = [link for link in links if link.fate == "started"]
-    by_jobs = [link for link in links if link.intent["claimer"]["link"]]
-    chained = any(link.job for link in by_jobs)
-    refusal = next((link.error for link in by_jobs if link.error), None)
-    if not may_chain(declared.stage):
+    version, slots = state.plans.stages[STAGE], state.slots(STAGE)
+    attempts, (word, reason) = state.history.attempts(version), state.status(STAGE)
+    started = [slot for slot in slots if slot.outcome == "started"]
+    by_jobs = [slot for slot in slots if slot.intent["claimer"]["link"]]
+    chained = any(slot.job for slot in by_jobs)
+    refusal = next((slot.error for slot in by_jobs if slot.error), None)
+    if not may_chain(version.stage):
         refusal = "the site forbids it in this queue"
-    departures = state.history.stages[STAGE].departures
+    job_exits = state.history.stage(STAGE).job_exits
     failure = next((attempt.reason for attempt in attempts if attempt.scope != "none"), reason)
     checks = [
         (
             "this machine can submit a job",
-            any(link.job for link in links),
-            links[-1].error if links else reason,
+            any(slot.job for slot in slots),
+            slots[-1].error if slots else reason,
         ),
         ("a job starts, and sees the run directory", bool(started), reason or "none had started in time"),
         (
@@ -143,24 +143,24 @@ def _checks(state: State) -> list[Record]:
         ),
         (
             "a job can ask for its deadline",
-            any((link.outcome or {}).get("deadline") for link in started),
+            any((slot.outcome_record or {}).get("deadline") for slot in started),
             "it is counted from the job's start instead",
         ),
         ("the launcher starts ranks", any(attempt.progressed for attempt in attempts), failure),
         (
             "heartbeats get through",
-            bool(attempts) and not any(attempt.unheard for attempt in attempts),
+            bool(attempts) and not any(attempt.without_heartbeat for attempt in attempts),
             "hangs are caught from the log alone",
         ),
         (
             "the successor waits its turn",
-            len(started) > 1 and all(left["kind"] != "yielded" for left in departures.values()),
+            len(started) > 1 and all(left.kind != "yielded" for left in job_exits.values()),
             "it did not start after the first job",
         ),
         ("the successor resumes and commits", word == "done", failure or "it had not finished in time"),
         (
             "no job is left in the queue",
-            all(link.ending is not None for link in links),
+            all(slot.ending is not None for slot in slots),
             "they are being cancelled",
         ),
     ]

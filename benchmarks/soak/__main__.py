@@ -60,12 +60,12 @@ def await_progress(scene):
     def found():
         state.refresh()
         for name in STEPS_A_FAULT:
-            for attempt in state.history.stages[name].attempts[-1:]:
-                saved = state.generation(state.declared[name]).committed_at.values()
+            for attempt in state.history.stage(name).attempts[-1:]:
+                saved = state.history.generation(state.plans.stages[name]).committed_at.values()
                 if attempt.ended is None and attempt.progressed and max(saved) > since:
                     scene.stage, scene.attempt = name, attempt
                     return "progress"
-        return not state.standing("grpo").can_go_on and "end"
+        return not state.status("grpo").can_go_on and "end"
 
     return scene.project.wait(found, "progress", PATIENCE_SECONDS) == "progress"
 

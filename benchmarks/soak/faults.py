@@ -29,15 +29,15 @@ class Scene:
 
     def hosts(self):
         """Those of the job, the head first."""
-        return self.project.state().links(self.stage)[self.attempt.link - 1].outcome["hosts"]
+        return self.project.state().slots(self.stage)[self.attempt.slot - 1].outcome_record["hosts"]
 
     def await_next_attempt(self):
         state = self.project.state()
 
         def moved_on():
             state.refresh()
-            attempts = state.history.stages[self.stage].attempts
-            return len(attempts) > self.attempt.number or not state.standing(self.stage).can_go_on
+            attempts = state.history.stage(self.stage).attempts
+            return len(attempts) > self.attempt.number or not state.status(self.stage).can_go_on
 
         self.project.wait(moved_on, "the next attempt", timeout=600)
 
@@ -102,7 +102,7 @@ def tear_a_checkpoint(scene):
     for rank in ranks:
         rank.suspend()
     state = scene.project.state()
-    folder = state.checkpoint_folder(state.declared[scene.stage])
+    folder = state.run.checkpoint_folder(state.plans.stages[scene.stage])
     whole = sorted((path.parent for path in folder.glob("step-*/.complete")), key=lambda p: int(p.name[5:]))
     if torn := len(whole) > 2:
         scene.damaged.add((scene.stage, int(whole[-1].name[5:])))

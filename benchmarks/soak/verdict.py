@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from benchmarks.soak.witness import WAKING_SECONDS
-from campaign.journal.event_log import Journal
+from campaign.journal.event_log import EventLog
 
 
 def weights(status):
@@ -44,7 +44,7 @@ def second_writers(events, witness, damaged):
 
 def judge(scene, witness, undisturbed):
     project, status = scene.project, scene.project.status()
-    events = Journal(project.dir / "journal").read_new()
+    events = EventLog(project.dir / "journal").read_new()
     reasons = [f"{name}: {stage['reason']}" for name, stage in status["stages"].items() if stage["reason"]]
     verified = project.cli("artifacts", "verify", code=None)
     found = weights(status)

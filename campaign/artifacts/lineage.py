@@ -18,7 +18,7 @@ def lineage_key(manifest: Record) -> str:
     )
 
 
-def descent(inputs: Iterable[tuple[str, str, Record | None]]) -> Record:
+def input_lineage(inputs: Iterable[tuple[str, str, Record | None]]) -> Record:
     """The part of a provenance that its inputs give. Each has a name, a location and perhaps a manifest."""
     parents = []
     ancestors: Record = {}

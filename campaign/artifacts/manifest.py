@@ -1,19 +1,31 @@
 """Manifests: what an artifact holds, and where it came from."""
 
 import json
-import os
-import shutil
-import time
+import stat
 from collections.abc import Mapping
 from pathlib import Path
 
 import xxhash
 
-from campaign.artifacts.checksums import Sums, file_names, sum_files
+from campaign.artifacts.checksums import LOCAL_HASHER, Hasher, Sums, file_names, sum_files
 from campaign.artifacts.types import TYPES, Artifact
-from campaign.base.disk import Record, read_record, sync, write_record
+from campaign.base import clock, liveness
+from campaign.base.disk import (
+    FORMAT,
+    Record,
+    copy,
+    make_folder,
+    read_record,
+    remove,
+    rename,
+    sync,
+    write_record,
+)
+from campaign.base.files import entries_in, exists, status_of
+from campaign.base.storage import retrying
 
 SUFFIX = ".manifest.json"
+FORMAT_WITH_PARTS = 2
 
 
 def manifest_path(artifact: Path) -> Path:
@@ -24,37 +36,57 @@ def manifest_path(artifact: Path) -> Path:
 def describe(artifact: Artifact, sums: Sums, provenance: Record) -> Record:
     where = {"name": artifact.name, "type": artifact.type, "stage": artifact.stage, "step": artifact.step}
     identity = xxhash.xxh3_128_hexdigest(json.dumps(sums, sort_keys=True).encode())
-    return {"id": identity, **where, "created": time.time(), "provenance": provenance, "files": sums}
+    return {"id": identity, **where, "created": clock.now(), "provenance": provenance, "files": sums}
+
+
+def write_manifest(path: Path, manifest: Record) -> None:
+    """Format 1 unless a file was hashed in parts, which the first release would take for damage."""
+    in_parts = any("parts" in entry for entry in manifest["files"].values())
+    write_record(path, {"format": FORMAT_WITH_PARTS if in_parts else FORMAT, **manifest})
+
+
+def read_manifest(path: Path) -> Record | None:
+    return read_record(path, newest=FORMAT_WITH_PARTS)
 
 
 def make_durable(root: Path) -> None:
     names = file_names(root)
     for path in {*(root / name for name in names), *((root / name).parent for name in names)}:
         sync(path)
+        liveness.tick()
 
 
-def _settle_links(root: Path) -> None:
+@retrying
+def _links_under(root: Path) -> list[tuple[Path, Path]]:
+    """Each symbolic link that leads somewhere, with its target."""
+    status = status_of(root, follow_symlinks=False)
+    if status and stat.S_ISLNK(status.st_mode):
+        return [(root, root.resolve(strict=True))] if exists(root) else []
+    inside = [entry for entry in entries_in(root) if not entry.is_file(follow_symlinks=False)]
+    return [link for entry in inside for link in _links_under(Path(entry.path))]
+
+
+def _replace_links(root: Path) -> None:
     """Replace links by what they point at, which may be deleted later or be missed after a rename."""
-    inside = (Path(folder, name) for folder, dirs, files in os.walk(root) for name in dirs + files)
-    for link in [root] if root.is_symlink() else [path for path in inside if path.is_symlink()]:
-        target = link.resolve()
-        if target.exists() and not link.is_relative_to(target):
-            link.unlink()
-            (shutil.copytree if target.is_dir() else shutil.copy2)(target, link)
+    for link, target in _links_under(root):
+        if not link.is_relative_to(target):
+            remove(link)
+            copy(target, link)
 
 
-def seal_outputs(outputs: Mapping[str, Artifact], folder: Path, provenance: Record) -> None:
+def seal_outputs(
+    outputs: Mapping[str, Artifact], folder: Path, provenance: Record, hasher: Hasher = LOCAL_HASHER
+) -> None:
     """Move each output into `folder` beside its manifest, ready to be committed by one rename."""
-    folder.mkdir()
+    make_folder(folder)
     for artifact in outputs.values():
-        _settle_links(artifact.path)
+        _replace_links(artifact.path)
     for output, artifact in outputs.items():
         path = folder / artifact.name
-        os.rename(artifact.path, path)
+        rename(artifact.path, path)
         make_durable(path)
-        write_record(
-            manifest_path(path), {"output": output, **describe(artifact, sum_files(path), provenance)}
-        )
+        manifest = describe(artifact, sum_files(path, hasher=hasher), provenance)
+        write_manifest(manifest_path(path), {"output": output, **manifest})
     contents = {
         output: {"name": artifact.name, "type": artifact.type, "stage": artifact.stage, "step": artifact.step}
         for output, artifact in outputs.items()

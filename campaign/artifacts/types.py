@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from campaign.base.files import exists, is_file, is_folder
+from campaign.base.storage import retrying
+
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".msgpack", ".h5"}
 
 
@@ -31,11 +34,12 @@ class Artifact:
     def name(self) -> str:
         return self.path.name
 
+    @retrying
     def flaw(self) -> str | None:
         """Why what lies at the path is not an artifact of this type, if it is not."""
-        if not self.path.exists():
+        if not exists(self.path):
             return "does not exist"
-        if self.path.is_dir() and not any(self.path.iterdir()):
+        if is_folder(self.path) and not any(self.path.iterdir()):
             return "is an empty folder"
         return self._type_flaw()
 
@@ -47,14 +51,14 @@ class File(Artifact):
     type = "file"
 
     def _type_flaw(self) -> str | None:
-        return None if self.path.is_file() else "is not a file"
+        return None if is_file(self.path) else "is not a file"
 
 
 class Directory(Artifact):
     type = "directory"
 
     def _type_flaw(self) -> str | None:
-        return None if self.path.is_dir() else "is not a folder"
+        return None if is_folder(self.path) else "is not a folder"
 
 
 class Dataset(Artifact):
@@ -93,7 +97,7 @@ class HFCheckpoint(Directory):
     type = "hf-checkpoint"
 
     def _type_flaw(self) -> str | None:
-        if not any((self.path / name).is_file() for name in ("config.json", "adapter_config.json")):
+        if not any(is_file(self.path / name) for name in ("config.json", "adapter_config.json")):
             return "has no config.json"
         if not any(file.suffix in _WEIGHTS for file in self.path.iterdir()):
             return "has no weights file, such as model.safetensors"

@@ -25,6 +25,7 @@ class Cause(StrEnum):
     SOFTWARE = "software"  # out of memory, an import, arguments, an exception
     LONE_RANK = "lone-rank"  # one rank alone was killed or aborted, or the others wait for it
     UNEXPLAINED = "unexplained"  # a crash, hang, device or fabric error that names nobody
+    INTERNAL = "internal"  # our own code failed
 
 
 @dataclass(frozen=True)
@@ -38,3 +39,8 @@ class Diagnosis:
     evidence: tuple[str, ...] = ()  # log lines, the deciding one first
     quote: str = ""  # the message that `reason` quotes, if it quotes one
     disk_full: bool = False  # with QUOTA: the disk is full, which others may cure, and not the user's quota
+
+
+def is_most(failed: int, total: int) -> bool:
+    """Whether so many hosts fail that their evidence points at none of them."""
+    return failed > max(1, total // 2)

@@ -1,6 +1,7 @@
 """Durable writes and claims, built on `mkdir` and `rename` alone.
 
-Parallel file systems may lack locks and hard links, so nothing here uses them.
+Parallel file systems may lack locks and hard links, so nothing here uses them. In a job, each function
+waits out a storage outage (see `storage.py`).
 """
 
 import contextlib
@@ -9,17 +10,88 @@ import json
 import os
 import secrets
 import shutil
+import stat
 from pathlib import Path
 from typing import Any
 
+from campaign.base import liveness
 from campaign.base.errors import CampaignError
+from campaign.base.files import entries_in, exists, is_folder, names_in, status_of
+from campaign.base.storage import optional, retrying
 
 FORMAT = 1
 RECORD = "record.json"
 
+_COPY_BLOCK = 8 << 20
+
 Record = dict[str, Any]
 
 
+@retrying
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True)
+    except FileExistsError:
+        if not is_folder(path):
+            raise
+
+
+def rename(source: Path, target: Path) -> None:
+    """`os.rename`. A server may carry one out and then fail to answer, so a second try looks first."""
+    tries = 0
+
+    @retrying
+    def attempt() -> None:
+        nonlocal tries
+        tries += 1
+        if tries == 1 or status_of(source, follow_symlinks=False) or not status_of(target, False):
+            os.replace(source, target)
+
+    attempt()
+
+
+@retrying
+def remove(path: Path) -> None:
+    """Delete a file, a link or a folder with all that it holds, if it is there."""
+    while status := status_of(path, follow_symlinks=False):
+        with contextlib.suppress(FileNotFoundError):  # another process is deleting it too
+            if stat.S_ISDIR(status.st_mode):
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
+def copy(source: Path, target: Path) -> None:
+    """Copy a file or a folder with its times and modes. Links are followed, and broken ones left out."""
+    if not is_folder(source):
+        _copy_file(source, target)
+        return
+    target_mode = retrying(source.stat)().st_mode & 0o777 | stat.S_IRWXU
+    retrying(target.mkdir)(target_mode, exist_ok=True)
+    for entry in entries_in(source):
+        if not entry.is_symlink() or exists(Path(entry.path)):
+            copy(Path(entry.path), target / entry.name)
+
+
+@retrying
+def _copy_file(source: Path, target: Path) -> None:
+    target.unlink(missing_ok=True)  # an earlier try's, which may be read-only
+    with open(source, "rb") as reading:
+        status = os.fstat(reading.fileno())
+        with open(os.open(target, os.O_WRONLY | os.O_CREAT, status.st_mode & 0o777), "wb") as writing:
+            while block := reading.read(_COPY_BLOCK):
+                writing.write(block)
+                liveness.tick()
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def discard(scratch: Path) -> None:
+    """Delete a temporary file or folder if that can be done now."""
+    with optional(f"delete {scratch}"):
+        remove(scratch)
+
+
+@retrying
 def sync(path: Path) -> None:
     """Flush a file or a folder's entries to the disk, where the file system can."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -37,6 +109,7 @@ def scratch_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(6)}")
 
 
+@retrying
 def write_text(path: Path, text: str, mode: int = 0o666) -> None:
     """Replace `path` so that a reader sees the old text or the new, even after a power loss."""
     scratch = scratch_name(path)
@@ -47,8 +120,7 @@ def write_text(path: Path, text: str, mode: int = 0o666) -> None:
         sync(scratch)
         os.replace(scratch, path)
     except BaseException:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+        discard(scratch)
         raise
     sync(path.parent)
 
@@ -58,22 +130,23 @@ def write_record(path: Path, record: Record, mode: int = 0o666) -> None:
     write_text(path, json.dumps({"format": FORMAT, **record}, indent=1) + "\n", mode)
 
 
-def check_format(record: Any, path: Path) -> Record:
+def check_format(record: Any, path: Path, newest: int = FORMAT) -> Record:
     """Return `record` without its version, or refuse one that this release cannot read."""
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise CampaignError(f"{path} is damaged: it has no format version")
     version = record.pop("format")
-    if version > FORMAT:
+    if version > newest:
         raise CampaignError(
-            f"{path} has format {version} and this release reads up to {FORMAT}: upgrade parsl-campaign"
+            f"{path} has format {version} and this release reads up to {newest}: upgrade parsl-campaign"
         )
     return record
 
 
-def read_record(path: Path) -> Record | None:
+@retrying
+def read_record(path: Path, newest: int = FORMAT) -> Record | None:
     """Read what `write_record` wrote; None if there is no such file."""
     try:
-        return check_format(json.loads(path.read_bytes()), path)
+        return check_format(json.loads(path.read_bytes()), path, newest)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError as error:
@@ -86,12 +159,12 @@ def claim(folder: Path, record: Record) -> bool:
     Renaming a folder onto one that is not empty fails, so a claim appears whole or not at all.
     """
     scratch = scratch_name(folder)
-    scratch.mkdir(parents=True)
+    make_folder(scratch)
     try:
         write_record(scratch / RECORD, record)
-        os.rename(scratch, folder)
+        rename(scratch, folder)
     except OSError as error:
-        shutil.rmtree(scratch, ignore_errors=True)
+        discard(scratch)
         if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
             return False
         raise
@@ -113,10 +186,7 @@ class Numbered:
         return self.folder / f"{number:06d}"
 
     def numbers(self) -> list[int]:
-        try:
-            return sorted(int(name) for name in os.listdir(self.folder) if name.isdecimal())
-        except FileNotFoundError:
-            return []
+        return sorted(int(name) for name in names_in(self.folder) if name.isdecimal())
 
     def last(self) -> int:
         return max(self.numbers(), default=0)

@@ -1,40 +1,37 @@
-"""Sitting out a full disk. Without room a job can record nothing, not even that it has failed."""
+"""Waiting out a full disk. Without space a job can record nothing, not even that it has failed."""
 
-import contextlib
-import errno
+import logging
 import threading
-import time
-from collections.abc import Callable
 from pathlib import Path
 
-from campaign.base.disk import scratch_name
+from campaign.base import clock
+from campaign.base.disk import discard, scratch_name
+from campaign.base.storage import is_full
 
-PATIENCE_SECONDS = 300
+LONGEST_WAIT_SECONDS = 300
 LEAST_BYTES = 256 << 10
 
-
-def is_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+log = logging.getLogger(__name__)
 
 
-def _has_room(folder: Path) -> bool:
-    probe = scratch_name(folder / "room")
+def _has_space(folder: Path) -> bool:
+    trial = scratch_name(folder / "space")
     try:
-        probe.write_bytes(bytes(LEAST_BYTES))
+        trial.write_bytes(bytes(LEAST_BYTES))
     except OSError as error:
+        log.debug("Cannot write in %s: %s", folder, error)
         return not is_full(error)
     finally:
-        with contextlib.suppress(OSError):
-            probe.unlink()
+        discard(trial)
     return True
 
 
-def wait_for_disk_space(
-    folder: Path, note: Callable[[str], None], signalled: threading.Event, patience: float = PATIENCE_SECONDS
-) -> None:
-    began, pause = time.monotonic(), 0.25
-    while not _has_room(folder):
-        if time.monotonic() - began > patience or signalled.wait(pause := min(2 * pause, 10)):
+def wait_for_disk_space(folder: Path, signalled: threading.Event) -> None:
+    """Returns once a small file fits in `folder`, the job is signalled, or the wait has lasted too long."""
+    began, pause = clock.monotonic(), 0.25
+    while not _has_space(folder):
+        pause = min(2 * pause, 10)
+        if clock.monotonic() - began > LONGEST_WAIT_SECONDS or clock.wait(signalled, pause):
             return
     if pause > 0.25:
-        note(f"The disk was full for {time.monotonic() - began:.0f} s.")
+        log.info("The disk was full for %.0f s.", clock.monotonic() - began)

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from campaign.base.files import exists
+from campaign.journal.layout import RunDir
 from campaign.journal.stage_version import StageVersion
-from campaign.journal.state import State
 from campaign.node import call
 from campaign.spec.stage import Stage
 
@@ -31,13 +32,13 @@ def command_line(stage: Stage) -> tuple[str, ...]:
     return (stage.site.python or sys.executable, call.__file__, stage.function, json.dumps(stage.arguments))
 
 
-def workdir(state: State, declared: StageVersion) -> Path:
-    return state.run.path / declared.workdir
+def workdir(run: RunDir, version: StageVersion) -> Path:
+    return run.path / version.workdir
 
 
-def standing_environment(state: State, declared: StageVersion) -> dict[str, str]:
+def stage_environment(run: RunDir, version: StageVersion) -> dict[str, str]:
     """What the command and the stage's probe both get, in every attempt."""
-    stage = declared.stage
+    stage = version.stage
     defaults = {"PYTHONUNBUFFERED": "1"}
     if stage.site.scheduler == "local":
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
@@ -48,19 +49,18 @@ def standing_environment(state: State, declared: StageVersion) -> dict[str, str]
     env |= stage.env
     if path := env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
         frozen = (
-            _frozen(entry, Path(declared.folder), workdir(state, declared))
-            for entry in path.split(os.pathsep)
+            _frozen(entry, Path(version.folder), workdir(run, version)) for entry in path.split(os.pathsep)
         )
         env["PYTHONPATH"] = os.pathsep.join(frozen)
     if stage.site.node_local:
         env["CAMPAIGN_NODE_LOCAL"] = os.path.expandvars(stage.site.node_local)
-    return env | {"CAMPAIGN_STAGE": stage.name, "CAMPAIGN_DIR": str(state.run.path)}
+    return env | {"CAMPAIGN_STAGE": stage.name, "CAMPAIGN_DIR": str(run.path)}
 
 
 def _frozen(entry: str, folder: Path, copy: Path) -> str:
     """An import path into the campaign's folder has to lead into its frozen copy."""
     inside = copy / Path(entry).relative_to(folder) if Path(entry).is_relative_to(folder) else None
-    return str(inside) if inside and inside.exists() else entry
+    return str(inside) if inside and exists(inside) else entry
 
 
 def path_variables(inputs: Mapping[str, Path], outputs: Mapping[str, Path]) -> dict[str, str]:

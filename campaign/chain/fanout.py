@@ -6,13 +6,13 @@ from campaign.journal.state import State
 
 def declare_runs_per_checkpoint(state: State) -> None:
     while runs := _missing_runs(state):
-        state.declare(runs)
+        state.write_plan(runs)
 
 
 def _missing_runs(state: State) -> dict[str, StageVersion]:
     runs = {}
-    for name, template in state.declared.items():
-        for step in state.steps_without_a_run(template):
+    for name, template in state.plans.stages.items():
+        for step in state.snapshot.steps_without_a_run(template):
             inputs = {
                 key: source.model_copy(update={"kind": "checkpoint", "step": step})
                 if source.kind == "every"
@@ -24,7 +24,7 @@ def _missing_runs(state: State) -> dict[str, StageVersion]:
             stage = template.stage.model_copy(
                 update={"name": run, "inputs": inputs, "checkpoints": checkpoints}
             )
-            generation = state.last_generations.get(run, 0) + 1
+            generation = state.plans.last_generations.get(run, 0) + 1
             runs[run] = template.model_copy(
                 update={"stage": stage, "origin": "every", "generation": generation}
             )

@@ -1,6 +1,7 @@
 """The module that every job script runs. Queued scripts name it, so it stays here for good."""
 
-import runpy
+import importlib
+import sys
 
 if __name__ == "__main__":
-    runpy.run_module("campaign.job.main", run_name="__main__")
+    sys.exit(importlib.import_module("campaign.job.main").main(*sys.argv[1:]))

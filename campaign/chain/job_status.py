@@ -1,16 +1,17 @@
-"""What the scheduler says of the chains' links."""
+"""What the scheduler says of the chains' slots."""
 
-import contextlib
+import logging
 import os
 import socket
-import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
 import psutil
 
+from campaign.base import clock
 from campaign.base.disk import Record
+from campaign.base.storage import retrying
 from campaign.journal.layout import RunDir
 from campaign.journal.slots import JobSlot
 from campaign_providers.clients import scheduler_client
@@ -18,22 +19,24 @@ from campaign_providers.jobs import JobInfo, Scheduler, SchedulerError
 
 SUBMISSION_SECONDS = 300  # after which a claim with no job is abandoned, whoever holds it
 SECOND_LOOK_SECONDS = 2.0  # a controller that has just woken may answer before it has read its backlog
-LATE_JOB_SECONDS = 120  # for which a job is still looked for after its link was withdrawn
+LATE_JOB_SECONDS = 120  # for which a job is still looked for after its slot was withdrawn
 
 JobStates = dict[tuple[str, int], JobInfo]
 
+log = logging.getLogger(__name__)
 
-def scheduler_of(run: RunDir, link: JobSlot) -> Scheduler:
-    return scheduler_client(link.intent["scheduler"], run.local_jobs, link.intent["account"])
+
+def scheduler_of(run: RunDir, slot: JobSlot) -> Scheduler:
+    return scheduler_client(slot.intent["scheduler"], run.local_jobs, slot.intent["account"])
 
 
 def this_process() -> Record:
     return {"host": socket.gethostname(), "pid": os.getpid(), "since": psutil.Process().create_time()}
 
 
-def _still_submitting(link: JobSlot) -> bool:
-    claimer = link.intent["claimer"]
-    if link.submission or abs(time.time() - link.intent["time"]) > SUBMISSION_SECONDS:
+def _still_submitting(slot: JobSlot) -> bool:
+    claimer = slot.intent["claimer"]
+    if slot.submission or abs(clock.now() - slot.intent["time"]) > SUBMISSION_SECONDS:
         return False
     if claimer["host"] != socket.gethostname():
         return True
@@ -44,84 +47,87 @@ def _still_submitting(link: JobSlot) -> bool:
         return False
 
 
+@retrying
 def query_jobs(
-    run: RunDir, links: Iterable[JobSlot], own: JobSlot | None = None, *, settle: bool = True
+    run: RunDir, slots: Iterable[JobSlot], own: JobSlot | None = None, *, record_ended: bool = True
 ) -> JobStates:
-    """Ask about every link that has not ended, in one query per scheduler.
+    """Ask about every slot that has not ended, in one query per scheduler.
 
-    With `settle`, what is learnt is written down, so that nobody asks again. `own` is known to run.
+    With `record_ended`, what is learnt is written down, so that nobody asks again. `own` is known to run.
     """
     found: JobStates = {}
     batches: defaultdict[str, list[JobSlot]] = defaultdict(list)
-    links = list(links)
-    for link in links:
-        if link.ending is not None:
-            found[link.stage, link.number] = JobInfo(link.job or "", "ended", **link.ending)
-        elif own and own.folder == link.folder:
-            found[link.stage, link.number] = JobInfo(link.job or "", "running")
-        elif link.job:
-            batches[link.intent["scheduler"]].append(link)
+    slots = list(slots)
+    for slot in slots:
+        if slot.ending is not None:
+            found[slot.stage, slot.number] = slot.ended_job()
+        elif own and own.folder == slot.folder:
+            found[slot.stage, slot.number] = JobInfo(slot.job or "", "running")
+        elif slot.job:
+            batches[slot.intent["scheduler"]].append(slot)
         else:
-            orphaned = any(_claimed_by(link, other) and _has_ended(other, own) for other in links)
-            found[link.stage, link.number] = _look_for(run, link, settle, orphaned)
+            orphaned = any(_claimed_by(slot, other) and _has_ended(other, own) for other in slots)
+            found[slot.stage, slot.number] = _look_for(run, slot, record_ended, orphaned)
     for batch in batches.values():
-        answers = scheduler_of(run, batch[0]).status([link.job or "" for link in batch])
-        for link in batch:
-            info = answers[link.job or ""]
-            if info.name not in (None, link.name):  # the id has gone to a stranger's job
+        answers = scheduler_of(run, batch[0]).status([slot.job or "" for slot in batch])
+        for slot in batch:
+            info = answers[slot.job or ""]
+            if info.name not in (None, slot.name):  # the id has gone to a stranger's job
                 info = JobInfo(info.id, "ended")
-            found[link.stage, link.number] = info
-    if settle:
-        with contextlib.suppress(PermissionError):  # a teammate may look without the right to write here
-            _settle([link for batch in batches.values() for link in batch], links, found)
+            found[slot.stage, slot.number] = info
+    if record_ended:
+        try:
+            _record_ended([slot for batch in batches.values() for slot in batch], slots, found)
+        except PermissionError as error:  # a teammate may look without the right to write here
+            log.debug("Cannot record which jobs have ended: %s", error)
     return found
 
 
-def _claimed_by(link: JobSlot, other: JobSlot) -> bool:
-    return bool(link.intent["claimer"].get("link") == [other.stage, other.number])
+def _claimed_by(slot: JobSlot, other: JobSlot) -> bool:
+    return bool(slot.intent["claimer"].get("link") == [other.stage, other.number])
 
 
-def _has_ended(link: JobSlot, own: JobSlot | None) -> bool:
+def _has_ended(slot: JobSlot, own: JobSlot | None) -> bool:
     """A job of a chain knows that those before it have ended, once it has taken the lease."""
-    return link.ending is not None or bool(own and own.stage == link.stage and own.number > link.number)
+    return slot.ending is not None or bool(own and own.stage == slot.stage and own.number > slot.number)
 
 
-def _settle(asked: list[JobSlot], links: list[JobSlot], found: JobStates) -> None:
-    for link in asked:
-        info = found[link.stage, link.number]
+def _record_ended(asked: list[JobSlot], slots: list[JobSlot], found: JobStates) -> None:
+    for slot in asked:
+        info = found[slot.stage, slot.number]
         if info.state != "ended":
             continue
-        # A successor that vanishes while its predecessor runs is no sign of a futile chain.
+        # A successor that vanishes while its predecessor runs costs none of the retry budget.
         covered = any(
-            old.stage == link.stage
-            and old.number < link.number
+            old.stage == slot.stage
+            and old.number < slot.number
             and found[old.stage, old.number].state != "ended"
-            for old in links
+            for old in slots
         )
-        link.seal("withdrawn" if covered else "lost")
-        link.record_ending(ending=info.ending, exit_code=info.exit_code, reason=info.reason)
+        slot.set_outcome("withdrawn" if covered else "lost")
+        slot.record_ending(ending=info.ending, exit_code=info.exit_code, reason=info.reason)
 
 
-def _look_for(run: RunDir, link: JobSlot, settle: bool, orphaned: bool) -> JobInfo:
-    """A link with no job id: its submission is under way, timed out, or was cut short by a kill."""
-    if not orphaned and _still_submitting(link):
+def _look_for(run: RunDir, slot: JobSlot, record_ended: bool, orphaned: bool) -> JobInfo:
+    """A slot with no job id: its submission is under way, timed out, or was cut short by a kill."""
+    if not orphaned and _still_submitting(slot):
         return JobInfo("", "queued", reason="being submitted")
-    scheduler = scheduler_of(run, link)
+    scheduler = scheduler_of(run, slot)
     try:
-        jobs = scheduler.find(link.name)
-        if not jobs and settle and link.fate is None:
-            time.sleep(SECOND_LOOK_SECONDS)
-            jobs = scheduler.find(link.name)
+        jobs = scheduler.find(slot.name)
+        if not jobs and record_ended and slot.outcome is None:
+            clock.sleep(SECOND_LOOK_SECONDS)
+            jobs = scheduler.find(slot.name)
     except SchedulerError as error:
-        return JobInfo("", "ended" if link.fate else "unknown", reason=str(error))
-    if not settle:
+        return JobInfo("", "ended" if slot.outcome else "unknown", reason=str(error))
+    if not record_ended:
         return jobs[0] if jobs else JobInfo("", "ended")
     if jobs:
-        link.record_submission(job=jobs[0].id, excluded=None)
+        slot.record_submission(job=jobs[0].id, excluded=None)
         return jobs[0]
-    link.seal("withdrawn", time=time.time())
-    if link.job:  # its job has started meanwhile
-        return replace(scheduler.status([link.job])[link.job], name=None)
-    if time.time() - (link.outcome or {}).get("time", 0) > LATE_JOB_SECONDS:
-        link.record_ending()
+    slot.set_outcome("withdrawn", time=clock.now())
+    if slot.job:  # its job has started meanwhile
+        return replace(scheduler.status([slot.job])[slot.job], name=None)
+    if clock.now() - (slot.outcome_record or {}).get("time", 0) > LATE_JOB_SECONDS:
+        slot.record_ending()
     return JobInfo("", "ended")

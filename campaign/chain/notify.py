@@ -1,58 +1,96 @@
 """Telling the user what has happened, through their command or webhook. No hook can harm the run."""
 
 import contextlib
+import functools
 import json
+import logging
 import os
 import signal
 import subprocess
-import sys
-import threading
-import time
-from typing import Any
+from collections.abc import Callable
 
+from campaign.base import clock
 from campaign.base.disk import Record
-from campaign.chain.environment import as_argv, standing_environment, workdir
+from campaign.base.storage import optional
+from campaign.chain.environment import as_argv, stage_environment, workdir
+from campaign.journal import events
+from campaign.journal.layout import RunDir
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
+from campaign.node.threads import start_thread
 
 HOOK_SECONDS = 15  # and so the longest that a job outstays its work
 
-_EVENTS = {"done": "finished", "failed": "failed", "rollback": "rollback", "host": "excluded"}
-_DETAILS = ("reason", "job", "attempt", "host", "step", "to_step", "outputs", "evidence")
+# Whoever wants to hear of the second also hears of the first.
+_ALSO_SENT_WITH = {"stalled": "failed"}
+_DETAILS = ("reason", "job", "attempt", "host", "step", "to_step", "outputs", "evidence", "warning")
+
+log = logging.getLogger(__name__)
+
+Hook = Callable[[RunDir, StageVersion, Record], None]
 
 
-def announce(state: State, declared: StageVersion, kind: str, /, **fields: Any) -> None:
-    """Record an event, and call the stage's hooks if it is one that they want."""
-    state.record(kind, declared, **fields)
-    hooks, event = declared.stage.notify, _EVENTS.get(kind)
-    if event not in hooks.on or (kind == "host" and fields["verdict"] != "exclude"):
+def announce(state: State, version: StageVersion, event: events.Event) -> None:
+    """Record an event, and notify the user if it is of a kind that they want."""
+    state.record(version, event)
+    if name := _notification_for(event):
+        stored = events.encode(event)
+        notify(
+            state.run, version, name, {key: stored[key] for key in _DETAILS if stored.get(key) is not None}
+        )
+
+
+def _notification_for(event: events.Event) -> str | None:
+    match event:
+        case events.StageDone():
+            return "finished"
+        case events.StageFailure():
+            return "failed"
+        case events.RollbackOrdered():
+            return "rollback"
+        case events.HostIncident(verdict="exclude"):
+            return "excluded"
+    return None
+
+
+def notify(run: RunDir, version: StageVersion, name: str, details: Record) -> None:
+    """Call the stage's hooks in the background, if they want this event. It needs no storage."""
+    hooks = version.stage.notify
+    if name not in hooks.on and _ALSO_SENT_WITH.get(name) not in hooks.on:
         return
-    subject = f"{fields['host']} is excluded" if kind == "host" else f"{declared.stage.name}: {event}"
+    subject = f"{details['host']} is excluded" if name == "excluded" else f"{version.stage.name}: {name}"
     message = {
         "version": 1,
-        "event": event,
-        "campaign": state.run.name,
-        "dir": str(state.run.path),
-        "stage": declared.stage.name,
-        "time": time.time(),
-        "text": f"{state.run.name}: {subject}. {fields.get('reason', '')}".strip(),
-        **{key: fields[key] for key in _DETAILS if fields.get(key) is not None},
+        "event": name,
+        "campaign": run.name,
+        "dir": str(run.path),
+        "stage": version.stage.name,
+        "time": clock.now(),
+        "text": f"{run.name}: {subject}. {details.get('reason') or details.get('warning', '')}".strip(),
+        **details,
     }
-    for hook, call in ((hooks.command, _run_command), (hooks.webhook, _post)):
-        if hook:
-            threading.Thread(target=_deliver, args=(call, state, declared, message), daemon=False).start()
+    for wanted, hook in ((hooks.command, _run_command), (hooks.webhook, _call_webhook)):
+        if wanted:
+            start_thread(
+                "notification", functools.partial(_deliver, hook, run, version, message), daemon=False
+            )
 
 
-def _deliver(call: Any, state: State, declared: StageVersion, message: Record) -> None:
+def _deliver(hook: Hook, run: RunDir, version: StageVersion, message: Record) -> None:
     try:
-        call(state, declared, message)
+        hook(run, version, message)
     except Exception as error:  # whatever the hook does, it is only worth a line
-        print(f"campaign: the hook for `{message['event']}` failed: {error}", file=sys.stderr)
+        log.warning("The hook for `%s` failed: %s", message["event"], error)
 
 
-def _run_command(state: State, declared: StageVersion, message: Record) -> None:
-    env = {**os.environ, **standing_environment(state, declared), "CAMPAIGN_EVENT": message["event"]}
-    argv, cwd = as_argv(declared.stage.notify.command or ()), workdir(state, declared)
+def _run_command(run: RunDir, version: StageVersion, message: Record) -> None:
+    env, cwd = {**os.environ, **version.stage.env}, os.sep  # for when the storage is what has failed
+    with optional("run the hook in the stage's folder"):
+        env |= stage_environment(run, version)
+        os.listdir(workdir(run, version))
+        cwd = str(workdir(run, version))
+    env["CAMPAIGN_EVENT"] = message["event"]
+    argv = as_argv(version.stage.notify.command or ())
     with subprocess.Popen(argv, cwd=cwd, env=env, stdin=subprocess.PIPE, stdout=2, process_group=0) as hook:
         try:
             hook.communicate(json.dumps(message).encode() + b"\n", timeout=HOOK_SECONDS)
@@ -64,11 +102,11 @@ def _run_command(state: State, declared: StageVersion, message: Record) -> None:
         raise RuntimeError(f"it exited with {hook.returncode}")
 
 
-def _post(state: State, declared: StageVersion, message: Record) -> None:
+def _call_webhook(run: RunDir, version: StageVersion, message: Record) -> None:
     """A socket's timeout holds for each read, so a thread bounds the whole."""
     import urllib.request
 
-    url, errors = os.path.expandvars(declared.stage.notify.webhook or ""), []
+    url, errors = os.path.expandvars(version.stage.notify.webhook or ""), []
 
     def send() -> None:
         try:
@@ -79,8 +117,7 @@ def _post(state: State, declared: StageVersion, message: Record) -> None:
         except Exception as error:
             errors.append(str(error).replace(url, "the webhook"))  # its address is often a secret
 
-    sender = threading.Thread(target=send, daemon=True)
-    sender.start()
+    sender = start_thread("webhook", send)
     sender.join(HOOK_SECONDS)
     if errors or sender.is_alive():
         raise RuntimeError(errors[0] if errors else f"it did not answer in {HOOK_SECONDS} s")

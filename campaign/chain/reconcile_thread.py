@@ -1,64 +1,70 @@
 """Keeps a job's successor queued and current. It has a thread, since a scheduler may take minutes."""
 
+import logging
 import threading
-from collections.abc import Callable
 
-from campaign.base.errors import CampaignError
-from campaign.chain.reconcile import FIRST_RETRY_SECONDS, reconcile
+from campaign.base import clock
+from campaign.chain.reconcile import reconcile
 from campaign.journal.slots import JobSlot
 from campaign.journal.state import State
-from campaign.spec.requests import may_chain
+from campaign.node.threads import report_failure, start_thread
+from campaign.policy.chain_length import FIRST_RETRY_SECONDS
 
 ROUND_SECONDS = 120  # between two looks at the queue while all is well
 
+log = logging.getLogger(__name__)
+
 
 class ReconcileThread:
-    def __init__(self, state: State, own: JobSlot, note: Callable[[str], None]) -> None:
-        self._state, self._own, self._note = state, own, note
-        self._wanted = threading.Event()
+    """Reconciles the queue on request and every two minutes, and sooner after a failure."""
+
+    def __init__(self, state: State, own: JobSlot) -> None:
+        self.has_successor = False  # as of the last round
+        self._state, self._own = state, own
+        self._requested = threading.Event()
         self._closing = False
-        self._complaints: set[str] = set()
-        self._pause: float = ROUND_SECONDS
-        self._thread = threading.Thread(target=self._run, name="chain", daemon=True)
+        self._logged: set[str] = set()
+        self._failures = 0  # rounds in a row
 
     def __enter__(self) -> None:
-        if not may_chain(self._state.declared[self._own.stage].stage):
-            self._note("Jobs may not submit others here. `campaign run --repair` continues the chain.")
-        self._thread.start()
+        self._thread = start_thread("reconcile", self._run, restart=True)
 
     def __exit__(self, *_: object) -> None:
         self._closing = True
-        self._wanted.set()
+        self._requested.set()
         self._thread.join()
 
-    def tend_soon(self) -> None:
-        self._wanted.set()
+    def request(self) -> None:
+        """Ask for a round soon, without waiting for it."""
+        self._requested.set()
 
-    def tend_now(self) -> None:
-        report = reconcile(self._state, own=self._own, patient=True)
-        for link in report.submitted:
-            whose = "its successor" if link.stage == self._own.stage else f"the first of {link.stage}"
-            self._note(f"Queued job {link.job}, {whose}.")
-        for stage, error in report.errors.items():
-            self._complain(f"Could not queue a job for {stage}, and will try again: {error}")
-        troubled = report.errors or report.unanswered
-        retry = (
-            FIRST_RETRY_SECONDS if self._pause == ROUND_SECONDS else min(2 * self._pause, ROUND_SECONDS - 1)
+    def run_once(self) -> None:
+        self._failures += 1
+        result = reconcile(self._state, own=self._own, patient=True)
+        for slot in result.submitted:
+            whose = "its successor" if slot.stage == self._own.stage else f"the first of {slot.stage}"
+            log.info("Queued job %s, %s.", slot.job, whose)
+        for stage, error in result.errors.items():
+            text = f"Could not queue a job for {stage}, and will try again: {error}"
+            log.log(logging.DEBUG if text in self._logged else logging.WARNING, "%s", text)
+            self._logged.add(text)
+        self.has_successor = any(
+            stage == self._own.stage and number > self._own.number and job.id and job.state == "queued"
+            for (stage, number), job in result.jobs.items()
         )
-        self._pause = retry if troubled else ROUND_SECONDS
+        if not result.errors and not result.unanswered:
+            self._failures = 0
 
-    def _complain(self, text: str) -> None:
-        if text not in self._complaints:
-            self._complaints.add(text)
-            self._note(text)
+    def _pause(self) -> float:
+        retry = FIRST_RETRY_SECONDS << min(self._failures - 1, 4) if self._failures else ROUND_SECONDS
+        return 1 + min(retry, ROUND_SECONDS)  # just past the backoff that `reconcile` keeps
 
     def _run(self) -> None:
-        while True:
-            self._wanted.wait(self._pause + 1)
-            self._wanted.clear()
-            if self._closing:
-                return
+        while not self._closing:
+            clock.wait(self._requested, self._pause())
+            self._requested.clear()
             try:
-                self.tend_now()
-            except (OSError, CampaignError) as error:
-                self._complain(f"Cannot tend the chain just now: {error}")
+                if not self._closing:
+                    self.run_once()
+            except Exception as error:
+                report_failure("reconcile", error)

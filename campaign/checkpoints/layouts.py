@@ -1,22 +1,26 @@
 """Finds the checkpoints in a folder, and tells whole ones from torn ones.
 
-There are two steps: `list_candidates` goes by names, and `judge` looks inside one candidate. `scan` does
+There are two steps: `_walk` lists candidates by their names, and `judge` looks inside one. `scan` does
 both. What a framework's checkpoints look like is in `campaign.frameworks`. An `OSError` other than
 "not found" propagates from every function here, since it says nothing about any checkpoint.
 """
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from campaign.artifacts.checksums import COMPLETE
-from campaign.base.disk import write_text
-from campaign.checkpoints.series import TEMPORARY_NAME, main_series, series_of
+from campaign.base.disk import remove, write_text
+from campaign.base.files import entries_in, exists, is_folder_entry, names_in, read_if_there
+from campaign.base.storage import retrying
+from campaign.checkpoints.series import TEMPORARY_NAME, main_series, series_of, series_rank
 from campaign.frameworks import registry
 from campaign.frameworks.common import last_number
-from campaign.frameworks.files import entries_in, exists, is_folder, names_in, read_if_there
+from campaign.journal.folder_owners import claims_name
+from campaign.journal.layout import IDENTITY, is_run_directory
 
 log = logging.getLogger(__name__)
 
@@ -50,52 +54,70 @@ class FoundCheckpoint:
         return registry.find_layout(self.layout).artifact_type
 
 
-def scan(folder: Path, layout: str = AUTO, known: Iterable[FoundCheckpoint] = ()) -> list[FoundCheckpoint]:
-    """The main series of checkpoints under `folder`, oldest first. Reads names and small text files only.
+class FolderScan(NamedTuple):
+    """The main series of checkpoints in a folder, oldest first."""
 
-    Those in `known` that are still there are returned as they are, and cost no call to the file system.
-    """
-    judged = {checkpoint.path: checkpoint for checkpoint in known}
-    candidates = list_candidates(folder, judged.values())
-    relative = {each.path: each.path.relative_to(folder).as_posix() for each in candidates}
-    marked = {
-        series_of(name)
-        for path, name in relative.items()
-        if (judged[path].layout == MARKER if path in judged else exists(path / COMPLETE))
+    committed: list[CheckpointCandidate]  # not looked into
+    others: list[FoundCheckpoint]
+    unlisted: set[str]  # the committed paths that were not seen
+
+
+def scan(folder: Path, layout: str = AUTO) -> list[FoundCheckpoint]:
+    """The main series of checkpoints under `folder`, oldest first. Reads names and small text files only."""
+    return scan_around(folder, layout, {}).others
+
+
+@retrying
+def scan_around(folder: Path, layout: str, committed: Mapping[int, str]) -> FolderScan:
+    """As `scan`, but the `committed` paths are taken for whole and cost no call to the file system."""
+    steps = {f"{folder}/{name}": step for step, name in committed.items()}
+    listed = sorted(_walk(folder, _DEPTH, steps))
+    candidates = {str(each.path)[len(str(folder)) + 1 :]: each for each in listed}
+    whole = {name: True for name, each in candidates.items() if str(each.path) in steps}
+    # Exports and copies of the best checkpoint are never committed, so they would be judged again and again.
+    best_rank = min(map(series_rank, whole), default=None)
+    new = {
+        name for name in candidates.keys() - whole.keys() if not best_rank or series_rank(name) <= best_rank
     }
-    found: dict[str, FoundCheckpoint] = {}
+    newest = {series_of(name): name for name in whole} if new else {}
+    marked = {series_of(name) for name in (*newest.values(), *new) if exists(folder / name / COMPLETE)}
+    judged: dict[str, FoundCheckpoint] = {}
     last_whole: dict[str, Path] = {}
-    for candidate in candidates:
-        series = series_of(relative[candidate.path])
-        checkpoint = judged.get(candidate.path) or judge(
-            candidate, layout, previous=last_whole.get(series), series_has_markers=series in marked
-        )
-        if checkpoint:
-            found[relative[candidate.path]] = checkpoint
-            if not checkpoint.flaw:
-                last_whole[series] = checkpoint.path
-    chosen = main_series([(name, not checkpoint.flaw) for name, checkpoint in found.items()])
-    return sorted((found[name] for name in chosen), key=lambda checkpoint: checkpoint.step)
+    for name, candidate in candidates.items() if new else ():
+        series = series_of(name)
+        if name in new and (found := judge(candidate, layout, last_whole.get(series), series in marked)):
+            judged[name], whole[name] = found, not found.flaw
+        if whole.get(name):
+            last_whole[series] = candidate.path
+    chosen = sorted(main_series(list(whole.items())), key=lambda name: candidates[name].step)
+    return FolderScan(
+        committed=[candidates[name] for name in chosen if name not in judged],
+        others=[judged[name] for name in chosen if name in judged],
+        unlisted=set(committed.values()) - candidates.keys(),
+    )
 
 
-def list_candidates(folder: Path, known: Iterable[FoundCheckpoint] = ()) -> list[CheckpointCandidate]:
-    """All that is named like a checkpoint under `folder`, of any series, oldest first.
+def judge_committed(path: Path, step: int, layout: str = AUTO) -> FoundCheckpoint | None:
+    """Look into a checkpoint that `scan_around` passed over. None if it has gone."""
+    candidate = _by_name(path) or next(_look_inside(path, 1, {}), None)
+    if not exists(path):
+        return None
+    return judge(CheckpointCandidate(step, path, candidate.layouts if candidate else (MARKER,)), layout)
 
-    It lists no folder that is in `known`, or whose name says that it is a checkpoint.
-    """
-    return sorted(_walk(folder, _DEPTH, {checkpoint.path: checkpoint for checkpoint in known}))
 
-
-def _walk(folder: Path, depth: int, known: Mapping[Path, FoundCheckpoint]) -> Iterator[CheckpointCandidate]:
-    for entry in entries_in(folder):
-        path = Path(entry.path)
-        if path in known:
-            yield CheckpointCandidate(known[path].step, path, (known[path].layout,))
-        elif entry.name.startswith("."):
+def _walk(folder: Path, depth: int, known: Mapping[str, int]) -> Iterator[CheckpointCandidate]:
+    """All that is named like a checkpoint, of any series. It stays out of other stages' folders."""
+    entries = entries_in(folder)
+    hidden = {entry.name for entry in entries if entry.name.startswith(".")}
+    for entry in entries:
+        path = folder / entry.name
+        if entry.path in known:
+            yield CheckpointCandidate(known[entry.path], path, ())
+        elif entry.name in hidden or claims_name(entry.name) in hidden:
             continue
         elif candidate := _by_name(path):
             fitting = tuple(name for name in candidate.layouts if registry.layouts()[name].single_file)
-            if is_folder(entry):
+            if is_folder_entry(entry):
                 yield candidate
             elif fitting:
                 yield CheckpointCandidate(candidate.step, path, fitting)
@@ -118,9 +140,7 @@ def _is_save_in_progress(path: Path) -> bool:
     return any(_by_name(Path(piece)) for piece in pieces)
 
 
-def _look_inside(
-    folder: Path, depth: int, known: Mapping[Path, FoundCheckpoint]
-) -> Iterator[CheckpointCandidate]:
+def _look_inside(folder: Path, depth: int, known: Mapping[str, int]) -> Iterator[CheckpointCandidate]:
     """A folder of any other name is a checkpoint with a name of the user's choice, or may hold some."""
     try:
         names = names_in(folder)
@@ -132,10 +152,11 @@ def _look_inside(
         step = last_number(folder.name)
         if step is not None and not folder.name.startswith("_") and not TEMPORARY_NAME.search(folder.name):
             yield CheckpointCandidate(step, folder, fitting)
-    elif depth > 1:
+    elif depth > 1 and not (IDENTITY in names and is_run_directory(folder)):
         yield from _walk(folder, depth - 1, known)
 
 
+@retrying
 def judge(
     candidate: CheckpointCandidate,
     layout: str = AUTO,
@@ -183,13 +204,15 @@ def point_at(checkpoint: FoundCheckpoint) -> None:
 def point_at_nothing(removed: FoundCheckpoint) -> None:
     """Delete the pointer beside a checkpoint that was the last one there."""
     if name := registry.find_layout(removed.layout).pointer_name:
-        removed.path.with_name(name).unlink(missing_ok=True)
+        remove(removed.path.with_name(name))
 
 
+@retrying
 def aliases(checkpoint: FoundCheckpoint) -> list[Path]:
     """Such as Lightning's `last.ckpt`: what lies beside it under a name that says "the newest"."""
     return sorted(
         Path(entry.path)
         for entry in entries_in(checkpoint.path.parent)
-        if _ALIAS.fullmatch(entry.name) and ("." in entry.name or entry.is_symlink() or is_folder(entry))
+        if _ALIAS.fullmatch(entry.name)
+        and ("." in entry.name or entry.is_symlink() or is_folder_entry(entry))
     )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from campaign.artifacts.checksums import file_names
+from campaign.base.storage import retrying
 
 LARGEST_SEARCH = 1 << 30  # bytes; past this, only the start of each tensor is read, since NaN spreads
 
@@ -34,7 +35,9 @@ def _has_nan(data: bytes, width: int, top: int, second: int) -> bool:
     return bool((tops := marks(1, top)) and tops & marks(2, second))
 
 
+@retrying
 def find_nan(checkpoint: Path) -> str | None:
+    """Which tensor holds NaN, if one does."""
     files = [checkpoint / name for name in file_names(checkpoint) if name.endswith(".safetensors")]
     whole = sum(file.stat().st_size for file in files) <= LARGEST_SEARCH
     for file in files:

@@ -1,41 +1,46 @@
-"""Deleting old checkpoints, and moving bad ones out of a trainer's sight."""
+"""Pruning a stage's checkpoints and setting bad ones aside. `policy/retention.py` decides what may go."""
 
-import itertools
-import os
-import shutil
+import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from campaign.base.disk import scratch_name, sync
+from campaign.artifacts.checksums import find_damage
+from campaign.artifacts.manifest import read_manifest
+from campaign.base.disk import remove, rename
+from campaign.base.files import exists, names_in
+from campaign.chain.stage_run import StageRun
+from campaign.checkpoints.removal import SET_ASIDE_FOLDER, delete_checkpoint, finish_deletions, move_aside
 from campaign.checkpoints.series import series_of
-from campaign.journal.stage_version import StageVersion
+from campaign.journal.events import CheckpointLost, CheckpointTorn
+from campaign.journal.folder_owners import owner_above
+from campaign.journal.progress_file import read_progress
 from campaign.journal.state import State
-from campaign.policy.retention import expendable
+from campaign.policy.retention import RetentionFacts, deletable
 
-PRUNED = "it was pruned"
+_UNDECIDED = ".pruning."  # before the name of a checkpoint that is out of sight while it is decided on
+
+log = logging.getLogger(__name__)
 
 
-def awaited_steps(state: State, owner: StageVersion, steps: Iterable[int]) -> set[int]:
+def awaited_steps(run: StageRun, steps: Iterable[int]) -> set[int]:
     """Those of the steps whose checkpoint a stage reads or waits for."""
-    steps, awaited = set(steps), set()
-    folder, paths = state.checkpoint_folder(owner), state.generation(owner).checkpoints
-    for name, reader in state.declared.items():
+    steps, awaited, stages = set(steps), set(), run.state.plans.stages
+    folder, paths = run.checkpoint_folder, run.generation.checkpoints
+    for name, reader in stages.items():
         for source in reader.stage.inputs.values():
             if source.kind == "path":
                 place = Path(source.location or "")
-                awaited |= {
-                    step for step in steps & paths.keys() if place.is_relative_to(folder / paths[step])
-                }
-            elif source.stage != owner.stage.name:
+                committed = steps & paths.keys() if place.is_relative_to(folder) else ()
+                awaited |= {step for step in committed if place.is_relative_to(folder / paths[step])}
+            elif source.stage != run.name:
                 continue
             elif source.kind == "every":
-                awaited |= {
-                    s for s in steps if s % (source.step or 1) == 0 and f"{name}@{s}" not in state.declared
-                }
-            elif source.kind == "checkpoint" and (
-                reader.origin != "every" or state.standing(name).state != "done"
-            ):
-                awaited |= steps & {source.step}
+                awaited |= {s for s in steps if s % (source.step or 1) == 0 and f"{name}@{s}" not in stages}
+            elif source.kind == "checkpoint" and source.step in steps:
+                is_finished_run = reader.origin == "every" and run.state.status(name).state == "done"
+                if not is_finished_run:
+                    awaited.add(source.step)
     return awaited
 
 
@@ -45,65 +50,135 @@ def pin_name(stage: str, generation: int, step: int) -> str:
 
 def is_pinned(state: State, stage: str, generation: int, step: int) -> bool:
     name = pin_name(stage, generation, step)
-    return state.orders.number("pin", name) > state.orders.number("unpin", name)
+    return state.commands.number("pin", name) > state.commands.number("unpin", name)
 
 
-def prunable(state: State, declared: StageVersion, keep: int | None = None) -> list[int]:
+def needed_steps(run: StageRun, steps: Iterable[int]) -> set[int]:
+    """Those of the steps that are pinned, or that another stage reads."""
+    steps = list(steps)
+    pinned = {step for step in steps if is_pinned(run.state, run.name, run.version.generation, step)}
+    return awaited_steps(run, steps) | pinned
+
+
+def prunable(run: StageRun, keep: int | None = None, guard_doubts: bool | None = None) -> list[int]:
     """The steps that may go. `keep` takes the place of the stage's own setting."""
-    state.refresh()
-    paths, settings = state.generation(declared).checkpoints, declared.stage.checkpoints
-    newest = series_of(paths[max(paths)]) if paths else None
-    steps = [step for step, path in paths.items() if series_of(path) == newest]
-    needed = awaited_steps(state, declared, steps) | {
-        step for step in steps if is_pinned(state, declared.stage.name, declared.generation, step)
-    }
-    needed |= {
-        attempt.resumed_from or 0
-        for attempt in state.attempts(declared)[-1:]
-        if attempt.ended is None and not attempt.progressed
-    }
-    return expendable(steps, keep or settings.keep, settings.keep_every, needed)
-
-
-def prune(state: State, declared: StageVersion, keep: int | None = None) -> list[int]:
-    """Each is first renamed out of sight, so that a kill leaves no half-deleted checkpoint.
-
-    Pins and branches are looked at again after the rename, since either can come at any moment.
-    """
-    pruned = []
-    for step in prunable(state, declared, keep):
-        path = state.checkpoint_folder(declared) / state.generation(declared).checkpoints.get(
-            step, f"step-{step}"
-        )
-        doomed = scratch_name(path.with_name("pruned"))
-        try:
-            os.rename(path, doomed)
-        except FileNotFoundError:
-            continue
-        if step not in prunable(state, declared, keep):
-            os.rename(doomed, path)
-            continue
-        state.record("checkpoint-lost", declared, step=step, reason=PRUNED)
-        state.run.checkpoint_manifest(declared.stage.name, declared.generation, step).unlink(missing_ok=True)
-        shutil.rmtree(doomed) if doomed.is_dir() else doomed.unlink()
-        pruned.append(step)
-    return pruned
-
-
-def set_aside(state: State, declared: StageVersion, step: int, path: Path, why: str) -> Path:
-    """Move a checkpoint where no trainer looks. It is never deleted."""
-    folder = state.checkpoint_folder(declared)
-    shelf = (
-        folder / ".set-aside"
-        if declared.stage.checkpoints.path
-        else state.run.stage(declared.stage.name) / "set-aside"
+    run.state.refresh()
+    generation, settings = run.generation, run.stage.checkpoints
+    paths, keep = generation.checkpoints, keep or settings.keep
+    if keep is None or not paths:
+        return []
+    newest = max(paths)
+    steps = [step for step, path in paths.items() if series_of(path) == series_of(paths[newest])]
+    loading = [last for last in run.attempts[-1:] if last.ended is None and not last.progressed]
+    facts = RetentionFacts(
+        steps=steps,
+        keep=keep,
+        keep_every=settings.keep_every,
+        needed=needed_steps(run, steps).union(attempt.resumed_from or 0 for attempt in loading),
+        not_ours=_claimed_by_others(run, steps).union(generation.adopted),
+        in_doubt=is_in_doubt(run, guard_doubts),
     )
-    shelf.mkdir(exist_ok=True)
-    names = (path.name if turn == 1 else f"{path.name}.{turn}" for turn in itertools.count(1))
-    place = next(shelf / name for name in names if not os.path.lexists(shelf / name))
-    os.rename(path, place)
-    sync(path.parent)
-    trusted = state.generation(declared).checkpoints.get(step) == path.relative_to(folder).as_posix()
-    kind = "checkpoint-lost" if trusted else "checkpoint-torn"
-    state.record(kind, declared, step=step, reason=why, place=state.run.shorten(place))
+    if deletable(facts):  # only then is the newest worth a look
+        facts = replace(facts, newest_is_whole=_is_in_place(run, newest))
+    return deletable(facts)
+
+
+def is_in_doubt(run: StageRun, guard_doubts: bool | None = None) -> bool:
+    """Whether a rollback is under way, or may come.
+
+    A job knows whether its guard doubts the latest steps. Others go by what the last attempt reported.
+    """
+    if run.generation.pending_rollback is not None:
+        return True
+    if guard_doubts is not None:
+        return guard_doubts
+    attempts = run.attempts
+    if not attempts or attempts[-1].action in ("finish", "rollback"):
+        return False
+    progress = read_progress(run.dir.progress_file(run.name), attempts[-1].number)
+    return progress is not None and progress.trusted_until is not None
+
+
+def _claimed_by_others(run: StageRun, steps: list[int]) -> set[int]:
+    folders = {step: (run.checkpoint_folder / run.generation.checkpoints[step]).parent for step in steps}
+    foreign = {folder for folder in set(folders.values()) if _is_claimed_by_another(run, folder)}
+    return {step for step, folder in folders.items() if folder in foreign}
+
+
+def _is_claimed_by_another(run: StageRun, folder: Path) -> bool:
+    """Whether another stage, of any campaign, was the last to take this folder for its checkpoints."""
+    owner = owner_above(folder / "checkpoint") if run.stage.checkpoints.path else None
+    return owner is not None and (owner.run.path, owner.stage) != (run.dir.path, run.name)
+
+
+def _is_in_place(run: StageRun, step: int) -> bool:
+    """Whether every file of a committed checkpoint is there, at its size."""
+    manifest, path = (
+        read_manifest(run.manifest_file(step)),
+        run.checkpoint_folder / run.generation.checkpoints[step],
+    )
+    return manifest is not None and exists(path) and not find_damage(path, manifest["files"], read=False)
+
+
+def prune(run: StageRun, keep: int | None = None, guard_doubts: bool | None = None) -> list[int]:
+    """Delete the checkpoints that may go, and return their steps.
+
+    A pin or a branch can come at any moment, so the decision is made again once they are out of sight.
+    """
+    folder, hidden = run.checkpoint_folder, {}
+    for step in prunable(run, keep, guard_doubts):
+        path = folder / run.generation.checkpoints[step]
+        try:
+            rename(path, _undecided(path))
+            hidden[step] = path
+        except FileNotFoundError:
+            log.debug("%s has gone already.", path)
+    if not hidden:
+        return []
+    still_prunable = set(prunable(run, keep, guard_doubts))
+    for step, path in hidden.items():
+        try:
+            if step in still_prunable:
+                run.record(CheckpointLost(step=step, reason="it was pruned", pruned=True))
+                remove(run.manifest_file(step))
+                delete_checkpoint(_undecided(path))
+            else:
+                rename(_undecided(path), path)
+        except FileNotFoundError:
+            log.debug("Another process has dealt with %s.", path)
+    return sorted(still_prunable & hidden.keys())
+
+
+def _undecided(path: Path) -> Path:
+    return path.with_name(_UNDECIDED + path.name)
+
+
+def is_being_pruned(path: Path) -> bool:
+    return exists(_undecided(path))
+
+
+def finish_pruning(run: StageRun) -> None:
+    """After a prune that was killed: put back what it had not decided on, and delete the rest."""
+    root = run.checkpoint_folder
+    committed = {root / name for name in run.generation.checkpoints.values()}
+    for folder in {root, *(path.parent for path in committed)}:
+        finish_deletions(folder)
+        for name in names_in(folder):
+            path = folder / name.removeprefix(_UNDECIDED)
+            if not name.startswith(_UNDECIDED):
+                continue
+            if path in committed and not exists(path):
+                rename(folder / name, path)
+            elif not _is_claimed_by_another(run, folder):
+                delete_checkpoint(folder / name)
+
+
+def set_aside(run: StageRun, step: int, path: Path, why: str) -> Path:
+    """Move a checkpoint where no trainer looks, and record that. It is never deleted."""
+    folder = run.checkpoint_folder
+    shelf = folder / SET_ASIDE_FOLDER if run.stage.checkpoints.path else run.dir.set_aside(run.name)
+    place = move_aside(path, shelf)
+    was_committed = run.generation.checkpoints.get(step) == path.relative_to(folder).as_posix()
+    kind = CheckpointLost if was_committed else CheckpointTorn
+    run.record(kind(step=step, reason=why, place=run.dir.shorten(place)))
     return place

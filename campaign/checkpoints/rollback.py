@@ -1,110 +1,112 @@
-"""Carrying out a rollback, and ordering one by hand."""
+"""Carrying out a rollback, and ordering one by hand. `policy/rollback.py` decides how far the guard's go."""
 
-import contextlib
+import logging
 import os
-import shutil
 from collections.abc import Callable
 
-from campaign.base.disk import scratch_name
+from campaign.base.disk import copy, rename, scratch_name
 from campaign.base.errors import BadInput
+from campaign.base.files import is_folder
+from campaign.base.storage import retrying
 from campaign.chain.job_status import query_jobs
-from campaign.chain.notify import announce
+from campaign.chain.stage_run import StageRun
+from campaign.chain.takeover import holder_of
 from campaign.checkpoints import layouts
+from campaign.checkpoints.held_copies import withdraw_copy
 from campaign.checkpoints.layouts import FoundCheckpoint
 from campaign.checkpoints.retention import set_aside
 from campaign.journal.commands import append_command, current_user
+from campaign.journal.events import RollbackCompleted, RollbackOrdered
 from campaign.journal.lease import Lease, Superseded, newest_lease
-from campaign.journal.stage_version import StageVersion
-from campaign.journal.state import State
+
+log = logging.getLogger(__name__)
 
 
-def carry_out_rollback(
-    state: State, declared: StageVersion, lease: Lease, note: Callable[[str], None]
-) -> None:
+def carry_out_rollback(run: StageRun, lease: Lease, say: Callable[[str], None] = log.info) -> None:
     """Move every checkpoint after the recorded step aside. A kill leaves the rest to the next job."""
-    state.refresh()
-    generation, stage = state.generation(declared), declared.stage
+    run.state.refresh()
+    generation = run.generation
     if (to_step := generation.pending_rollback) is None:
         return
-    seen = len(generation.rollbacks)
-    found = layouts.scan(state.checkpoint_folder(declared), stage.checkpoints.layout)
+    found = layouts.scan(run.checkpoint_folder, run.stage.checkpoints.layout)
     later = [checkpoint for checkpoint in found if checkpoint.step > to_step]
     for checkpoint in reversed(later):
         lease.check()
-        place = set_aside(
-            state, declared, checkpoint.step, checkpoint.path, f"of the rollback to step {to_step}"
-        )
-        note(f"Set {checkpoint.path.name} aside, in {place}.")
+        place = set_aside(run, checkpoint.step, checkpoint.path, f"of the rollback to step {to_step}")
+        say(f"Set {checkpoint.path.name} aside, in {place}.")
     kept = [checkpoint for checkpoint in found if checkpoint.step <= to_step and not checkpoint.flaw]
     lease.check()
-    _replace_aliases(state, declared, found, kept[-1] if kept else None, note)
+    _replace_aliases(run, found, kept[-1] if kept else None, say)
     if kept:
         layouts.point_at(kept[-1])
     elif later:
         layouts.point_at_nothing(later[0])
-    for step in generation.rollbacks[-1]["steps"]:  # a stage that has not started waits for the new one
-        held = state.run.held_checkpoint(stage.name, declared.generation, step)
-        if held.exists() and not any(state.attempts(reader) for reader in state.readers_of(stage.name, step)):
-            os.rename(held, scratch_name(held))
-    state.record("rolled-back", declared, count=seen)
+    for step in generation.rollbacks[-1].steps:
+        withdraw_copy(run, step)
+    run.record(RollbackCompleted(count=len(generation.rollbacks)))
 
 
 def _replace_aliases(
-    state: State,
-    declared: StageVersion,
-    found: list[FoundCheckpoint],
-    good: FoundCheckpoint | None,
-    note: Callable[[str], None],
+    run: StageRun, found: list[FoundCheckpoint], good: FoundCheckpoint | None, say: Callable[[str], None]
 ) -> None:
-    """A trainer that resumes from `last.ckpt` would take the poison in again."""
+    """A trainer that resumes from `last.ckpt` would load the diverged weights again."""
     for neighbour in {checkpoint.path.parent: checkpoint for checkpoint in found}.values():
         for alias in layouts.aliases(neighbour):
-            was_link, was_folder = alias.is_symlink(), alias.is_dir()
-            place = set_aside(state, declared, found[-1].step, alias, "it may be from after the rollback")
-            note(f"Set {alias.name} aside, in {place}.")
+            was_link, was_folder = retrying(alias.is_symlink)(), is_folder(alias)
+            place = set_aside(run, found[-1].step, alias, "it may be from after the rollback")
+            say(f"Set {alias.name} aside, in {place}.")
             if good and was_link:
-                alias.symlink_to(os.path.relpath(good.path, alias.parent))
-            elif good and was_folder == good.path.is_dir():  # a copy, since the trainer will overwrite it
+                retrying(alias.symlink_to)(os.path.relpath(good.path, alias.parent))
+            elif good and was_folder == is_folder(good.path):  # a copy, since the trainer will overwrite it
                 scratch = scratch_name(alias)
-                (shutil.copytree if was_folder else shutil.copy2)(good.path, scratch)
-                os.rename(scratch, alias)
+                copy(good.path, scratch)
+                rename(scratch, alias)
 
 
-def order_rollback(state: State, name: str, step: int) -> int | None:
+def order_rollback(run: StageRun, step: int) -> int | None:
     """Returns the step of the checkpoint that the stage will resume from, or None for the start."""
-    declared = state.declaration(name)
-    generation = state.generation(declared)
-    if state.standing(name).state == "done":
+    name, checkpoints = run.name, run.generation.checkpoints
+    if run.state.status(name).state == "done":
         raise BadInput(
             f"{name} is done, and its outputs are never overwritten: branch from the checkpoint with "
             f"`campaign branch {name}@{step}`, or run it afresh with `campaign run FILE --rerun {name}`"
         )
-    resume = max((old for old in generation.checkpoints if old <= step), default=None)
+    resume = max((old for old in checkpoints if old <= step), default=None)
     if resume is None and step > 0:
-        have = ", ".join(map(str, sorted(generation.checkpoints)[:8])) or "none"
+        have = ", ".join(map(str, sorted(checkpoints)[:8])) or "none"
         raise BadInput(
             f"{name} has no checkpoint at or before step {step} (it has {have}); --to 0 starts it afresh"
         )
-    reached = max([step, *generation.checkpoints])
-    details = {"trusted": step, "origin_step": None, "host": None, "replay": False, "skip": None}
-    reason = f"Rolled back by {current_user()}."
-    announce(
-        state, declared, "rollback", step=reached, to_step=step, reason=reason, by=current_user(), **details
+    run.record(
+        RollbackOrdered(
+            step=max([step, *checkpoints]),
+            trusted=step,
+            to_step=step,
+            reason=f"Rolled back by {current_user()}.",
+            by=current_user(),
+            origin_step=None,
+            host=None,
+            replay=False,
+            skip=None,
+        )
     )
-    append_command(state.run.orders, "rollback", [name])  # jobs watch the orders, and not the journal
+    append_command(run.dir.commands, "rollback", [name])  # jobs watch the commands, and not the journal
     return resume
 
 
-def roll_back_if_idle(state: State, name: str, note: Callable[[str], None]) -> None:
+def roll_back_if_idle(run: StageRun, say: Callable[[str], None]) -> None:
     """Where a job holds the stage, that is left to the job."""
-    last = newest_lease(state.run.leases(name))
+    last = newest_lease(run.dir.leases(run.name))
     released = last.released
     if not released:
-        holder = state.links(name)[last.holder["link"] - 1 :][:1]
-        if not holder or query_jobs(state.run, holder)[name, holder[0].number].state != "ended":
+        holder = holder_of(run.state, run.name, last)
+        if not holder or query_jobs(run.dir, [holder])[run.name, holder.number].state != "ended":
             return
-    with contextlib.suppress(Superseded):
-        lease = last.succeed(last.holder if last.number else {"link": 0, "job": None})
-        carry_out_rollback(state, state.declared[name], lease, note)
-        if released:
-            lease.release()
+    try:
+        lease = last.take_next(last.slot, last.holder["job"] if last.number else None)
+        carry_out_rollback(run, lease, say)
+    except Superseded:
+        log.debug("A job has taken %s, and will carry out the rollback.", run.name)
+        return
+    if released:
+        lease.release()

@@ -31,13 +31,13 @@ def main_series(checkpoints: Sequence[tuple[str, bool]]) -> list[str]:
     for relative, _ in checkpoints:
         members[series_of(relative)].append(relative)
     proven = {series_of(relative) for relative, whole in checkpoints if whole} or set(members)
-    ranks = {name: _rank(name) for name in proven}
+    ranks = {name: series_rank(name) for name in proven}
     best = min(ranks.values(), default=None)
     chosen = sorted((name for name in ranks if ranks[name] == best), key=lambda n: (-len(members[n]), n))
     return [relative for name in chosen for relative in members[name]]
 
 
-def _rank(series: str) -> tuple[int, int, int]:
+def series_rank(series: str) -> tuple[int, int, int]:
     """The lowest wins. Words are counted, so that one in a folder above every series changes nothing."""
     parts = PurePath(series).parts
     temporary = [part for part in parts[:-1] if TEMPORARY_NAME.fullmatch(part.strip("_"))]

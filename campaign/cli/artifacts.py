@@ -41,7 +41,9 @@ def _select(state: "State", names: list[str] | None) -> list["Entry"]:
     known, chosen = entries(state), []
     for name in names or ():
         chosen += (
-            [e for e in known if e.stage == name] if name in state.declared else [resolve(state, name, known)]
+            [e for e in known if e.stage == name]
+            if name in state.plans.stages
+            else [resolve(state, name, known)]
         )
     return chosen if names else known
 
@@ -121,16 +123,17 @@ def pin(
     as_json: options.Json = False,
 ) -> None:
     """Keep a checkpoint, whatever `keep` or its trainer's own clean-up says."""
+    from campaign.chain.stage_run import StageRun
+    from campaign.checkpoints.held_copies import hold_checkpoint
     from campaign.checkpoints.retention import pin_name
     from campaign.journal.catalog import resolve
     from campaign.journal.commands import append_command
-    from campaign.plan.inputs import hold_checkpoint
 
     state, as_json = _open(context, directory, as_json)
     entry = resolve(state, artifact)
     if entry.output is None and entry.step is not None:
         append_command(
-            state.run.orders,
+            state.run.commands,
             "unpin" if remove else "pin",
             [pin_name(entry.stage, entry.generation, entry.step)],
         )
@@ -138,7 +141,7 @@ def pin(
         if (
             not remove
             and not hold_checkpoint(
-                state, state.declared_as(entry.stage, entry.generation), entry.step
+                StageRun(state, state.plans.of_generation(entry.stage, entry.generation)), entry.step
             ).exists()
         ):
             raise BadInput(f"{entry.reference} was pruned a moment ago")
@@ -163,17 +166,29 @@ def prune(
     directory: options.Dir = None,
     as_json: options.Json = False,
 ) -> None:
-    """Delete the checkpoints that `keep` lets go and nothing needs."""
-    from campaign.checkpoints import retention
+    """Delete the checkpoints that `keep` lets go, and the copies and leftovers that nothing needs."""
+    from campaign.chain.stage_run import StageRun
+    from campaign.checkpoints import cleanup, held_copies, retention
 
     state, as_json = _open(context, directory, as_json)
-    chosen = [state.declaration(name) for name in stages or state.declared]
-    act = retention.prunable if dry_run else retention.prune
-    gone = [f"{declared.stage.name}@{step}" for declared in chosen for step in act(state, declared, keep)]
+    gone: list[str] = []
+    copies: list[str] = []
+    for run in [StageRun(state, state.stage_named(name)) for name in stages or state.plans.stages]:
+        if not dry_run:
+            cleanup.clear_leftovers(run)
+        gone += (
+            f"{run.name}@{step}" for step in (retention.prunable if dry_run else retention.prune)(run, keep)
+        )
+        for each in cleanup.all_generations(state, run.name):
+            steps = (held_copies.unneeded_copies if dry_run else held_copies.free_copies)(each)
+            copies += (f"{run.name}@{step}" for step in steps)
+        if retention.is_in_doubt(run):
+            say(f"{run.name} keeps all its checkpoints while its latest steps are in doubt.", as_json)
     if as_json:
-        print_json({"dry_run": dry_run, "pruned": gone})
-    else:
-        say(f"{'Would delete' if dry_run else 'Deleted'} {', '.join(gone) or 'nothing'}.")
+        print_json({"dry_run": dry_run, "pruned": gone, "copies": copies})
+        return
+    deleted = [*gone, *(f"the copy of {name}" for name in copies)]
+    say(f"{'Would delete' if dry_run else 'Deleted'} {', '.join(deleted) or 'nothing'}.")
 
 
 @app.command()

@@ -47,7 +47,7 @@ def forecast(
     """Simulate failures, and give the MTBF, checkpoint interval, spares, jobs and goodput to expect."""
     from campaign.forecast.assumptions import Assumptions
     from campaign.forecast.outlook import Question, outlook
-    from campaign.forecast.request import Shape, lone_stage, read_span, read_work, reshape
+    from campaign.forecast.request import JobShape, lone_stage, read_span, read_work, reshape
     from campaign.forecast.text import describe
     from campaign.spec.load import load_plan
 
@@ -58,7 +58,7 @@ def forecast(
         "queue_wait": read_span("--queue-wait", queue_wait, least=0),
     }
     assumed: dict[str, Any] = {name: seconds for name, seconds in typed.items() if seconds is not None}
-    shape = Shape(nodes, spares, read_span("--walltime", walltime))
+    shape = JobShape(nodes, spares, read_span("--walltime", walltime))
     if file is None:
         if profile or overrides:
             raise BadInput("--profile and --set need a campaign file")

@@ -66,7 +66,7 @@ def _order(
 
     state = options.open_campaign(directory)
     chosen = [short_host(host) for host in expand_hosts(names)] if names else None
-    append_command(state.run.orders, "exclude" if exclusion else "clear", chosen, **exclusion or {})
+    append_command(state.run.commands, "exclude" if exclusion else "clear", chosen, **exclusion or {})
     apply_exclusions(state)
     _show(directory, as_json)
 

@@ -22,14 +22,14 @@ def logs(
 ) -> None:
     """Print a stage's output, across its attempts and jobs."""
     state = options.open_campaign(directory)
-    state.declaration(stage)
+    state.stage_named(stage)
     offsets: dict[Path, int] = {}
 
     def files() -> list[Path]:
         """By job; of each, first what its script printed."""
         found = [
             path
-            for name in (stage, *state.runs_of(stage))
+            for name in (stage, *state.plans.runs_of(stage))
             for path in state.run.log(name, 0).parent.glob("job-*")
         ]
         return sorted(found, key=lambda path: (path.parent, path.stem, path.suffix == ".log"))
@@ -48,9 +48,9 @@ def logs(
         print_json({"stage": stage, "files": list(map(str, files())), "lines": lines})
         return
     print_new()
-    while follow and state.standing(stage).can_go_on:
+    while follow and state.status(stage).can_go_on:
         time.sleep(FOLLOW_SECONDS)
         state.refresh()
-        if not state.standing(stage).can_go_on:
+        if not state.status(stage).can_go_on:
             time.sleep(LAST_WORDS_SECONDS)
         print_new()

@@ -6,7 +6,7 @@ import typer
 from campaign.cli import options
 from campaign.cli.printing import print_json, say
 
-PATIENCE_SECONDS = 60
+LONGEST_WAIT_SECONDS = 60
 
 
 def rollback(
@@ -16,18 +16,19 @@ def rollback(
     as_json: options.Json = False,
 ) -> None:
     """Set the checkpoints after a step aside, and go on from the last one before them. Deletes nothing."""
+    from campaign.chain.stage_run import StageRun
     from campaign.checkpoints.rollback import order_rollback, roll_back_if_idle
 
     state = options.open_campaign(directory)
-    resume = order_rollback(state, stage, to)
-    generation = state.generation(state.declared[stage])
-    steps, give_up, pause = generation.rollbacks[-1]["steps"], time.monotonic() + PATIENCE_SECONDS, 0.1
-    while generation.pending_rollback is not None and time.monotonic() < give_up:
-        roll_back_if_idle(state, stage, lambda line: say(line, as_json))
+    run = StageRun(state, state.stage_named(stage))
+    resume = order_rollback(run, to)
+    steps, give_up, pause = run.generation.rollbacks[-1].steps, time.monotonic() + LONGEST_WAIT_SECONDS, 0.1
+    while run.generation.pending_rollback is not None and time.monotonic() < give_up:
+        roll_back_if_idle(run, lambda line: say(line, as_json))
         time.sleep(pause := min(2 * pause, 5))
         state.refresh()
     if as_json:
         print_json({"stage": stage, "to_step": resume or 0, "set_aside": steps})
         return
-    later = "" if state.standing(stage).state == "ready" else " once `campaign run` continues it"
+    later = "" if state.status(stage).state == "ready" else " once `campaign run` continues it"
     say(f"{stage} goes on from {'the start' if resume is None else f'step {resume}'}{later}.")

@@ -46,8 +46,8 @@ def run(
     for line in tend_transfers(state):
         say(line, as_json)
     report = reconcile(state)
-    for link in report.submitted:
-        say(f"Queued job {link.job} for {link.stage}.", as_json)
+    for slot in report.submitted:
+        say(f"Queued job {slot.job} for {slot.stage}.", as_json)
     for stage, error in report.errors.items():
         say(f"Could not queue a job for {stage}: {error}", as_json)
     status = describe(state, report.jobs)
@@ -72,7 +72,7 @@ def _started_campaign(
             except BadInput:
                 raise error from None
     state = options.open_campaign(directory)
-    return state if state.declared else None
+    return state if state.plans.stages else None
 
 
 def _declare(
@@ -95,13 +95,16 @@ def _declare(
     preview(plan, directory)  # refuses what no job script can say
     if not is_run_directory(directory):
         require_startable(plan.stages.values())
-    proposal = propose_plan(plan, file, directory, rerun)
+    new_plan = propose_plan(plan, file, directory, rerun)
     state = options.open_campaign(RunDir.create(directory, plan.name).path)
-    start = declare(state, proposal, update)
+    start = declare(state, new_plan, update)
     lines = [*start.changes, *start.effects]
     if start.froze:
-        count, copy = len(proposal.source.hashes), state.run.sources / (state.latest_source("file") or "")
-        listed = f" ({', '.join(proposal.source.hashes)})" if 0 < count <= 6 else ""
+        count, copy = (
+            len(new_plan.source.hashes),
+            state.run.sources / (state.plans.latest_source("file") or ""),
+        )
+        listed = f" ({', '.join(new_plan.source.hashes)})" if 0 < count <= 6 else ""
         lines.append(f"Froze {file.name} and {count} source file{'s' * (count != 1)}{listed} in {copy}.")
         lines += [f"warning: {warning}" for warning in warnings(plan)]
     lines += [f"Continuing {', '.join(start.continued)}."] * bool(start.continued)

@@ -19,15 +19,15 @@ def stop(
 ) -> None:
     """End the chain after a last checkpoint. `campaign run` continues it."""
     from campaign.chain import control
-    from campaign.policy.budget import grace_seconds
+    from campaign.policy.grace import grace_seconds
     from campaign.report.status import current_status
 
     state = options.open_campaign(directory)
-    chosen = [state.declaration(name).stage for name in stages or state.declared]
+    chosen = [state.stage_named(name).stage for name in stages or state.plans.stages]
     live = control.stop(state, stages or None, now)
     began, pause = time.monotonic(), 0.1
     patience = SLACK_SECONDS / 3 if now else SLACK_SECONDS + max(map(grace_seconds, chosen), default=0)
-    if wait and not now and any(link.fate == "started" for link, _ in live):
+    if wait and not now and any(slot.outcome == "started" for slot, _ in live):
         say("Waiting for a last checkpoint. The stop holds even if you press Ctrl-C.", as_json)
     while live and (wait or now) and time.monotonic() - began < patience:
         time.sleep(pause := min(1.5 * pause, 5))
@@ -35,9 +35,9 @@ def stop(
         live = control.clear_queue(state, stages or None, cancel_running=overdue)
         if all(info.state == "unknown" for _, info in live) or (overdue and not wait):
             break
-    for link, info in live:
+    for slot, info in live:
         say(
-            f"Job {link.job or link.name} of {link.stage} is still {info.state}; it will see the stop.",
+            f"Job {slot.job or slot.name} of {slot.stage} is still {info.state}; it will see the stop.",
             as_json,
         )
     if as_json:

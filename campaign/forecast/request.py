@@ -19,7 +19,7 @@ MOST_NODES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Shape:
+class JobShape:
     """What the user has said of the job."""
 
     nodes: int | None = None
@@ -55,7 +55,7 @@ def read_work(typed: Sequence[str], stages: Sequence[Stage]) -> dict[str, float]
     return work
 
 
-def lone_stage(shape: Shape, site_name: str | None, node_mtbf: float | None) -> Stage:
+def lone_stage(shape: JobShape, site_name: str | None, node_mtbf: float | None) -> Stage:
     """A stage for a bare node count: the longest job that the site allows, with the advised spares."""
     if shape.nodes is None:
         raise BadInput("give a campaign file, or a node count such as --nodes 2048")
@@ -76,7 +76,7 @@ def largest_stage(stages: Sequence[Stage]) -> Stage:
     return max(stages, key=lambda stage: (stage.nodes, stage.walltime))
 
 
-def reshape(stages: Sequence[Stage], shape: Shape) -> list[Stage]:
+def reshape(stages: Sequence[Stage], shape: JobShape) -> list[Stage]:
     """Give the largest stage this shape, if a queue takes it."""
     largest = largest_stage(stages)
     changed = largest.model_copy(update={key: new for key, new in vars(shape).items() if new is not None})

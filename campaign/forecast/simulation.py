@@ -2,17 +2,18 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from campaign.base.diagnosis import Cause, Diagnosis
 from campaign.forecast.assumptions import Assumptions
 from campaign.forecast.detection import Detection
 from campaign.forecast.failures import Failure, FailureSource
-from campaign.forecast.pool import HostPool
+from campaign.forecast.hosts import SimulatedHosts
 from campaign.forecast.trainer import Bounds, Stint, train
 from campaign.journal.history import AttemptRecord
 from campaign.policy import recovery
-from campaign.policy.budget import NoProgressJob, grace_seconds, retry_budget_exceeded
+from campaign.policy.budget import NoProgressJob, retry_budget_exceeded
+from campaign.policy.grace import grace_seconds
 from campaign.policy.interval import FailureRate, interval_for
 from campaign.policy.recovery import Decision, Situation
 from campaign.spec.stage import Stage
@@ -78,13 +79,13 @@ class _Chain:
     def __init__(self, scenario: Scenario, tally: Tally, seed: str, most_attempts: int) -> None:
         self.scenario, self.tally, self.most_attempts = scenario, tally, most_attempts
         self.stage, self.given = stage, given = scenario.stage, scenario.given
-        self.pool = HostPool(stage, given.lemon_share, seed)
+        self.hosts = SimulatedHosts(stage, given.lemon_share, seed)
         self.source = FailureSource(given, stage.nodes, seed)
         self.detection = Detection(stage, given)
         self.rate = FailureRate(stage.site.node_mtbf)
         self.queue = random.Random(f"{seed} queue")
         self.history: list[AttemptRecord] = []
-        self.barren: list[NoProgressJob] = []
+        self.without_progress: list[NoProgressJob] = []
         self.saved = 0.0  # of the work
         self.deadline = 0.0  # on the clock of allocated time
 
@@ -99,27 +100,29 @@ class _Chain:
             before = self.saved
             decision = self._job()
             if self.saved > before:
-                self.barren.clear()
+                self.without_progress.clear()
             else:
-                self.barren.append(NoProgressJob(self.history[-1].cause == Cause.WALLTIME, decision.reason))
+                self.without_progress.append(
+                    NoProgressJob(self.history[-1].cause == Cause.WALLTIME, decision.reason)
+                )
             if (
                 reason := decision.reason
                 if decision.action == "stop"
-                else retry_budget_exceeded(self.barren, self.stage)
+                else retry_budget_exceeded(self.without_progress, self.stage)
             ):
                 tally.stops, tally.stop_reason = tally.stops + 1, reason
                 tally.waiting += self.given.attention
                 self.history.clear()
-                self.barren.clear()
+                self.without_progress.clear()
         tally.runs += self.saved / self.scenario.work
-        tally.excluded += self.pool.excluded
+        tally.excluded += self.hosts.exclusions
 
     def _job(self) -> Decision:
         """Returns the decision with which the job leaves."""
         self.tally.jobs += 1
-        self.pool.allocate()
+        self.hosts.allocate()
         self.deadline = self.tally.allocated + self.stage.walltime
-        head, delay = self.pool.head, self.given.job_start
+        head, delay = self.hosts.pool.hosts[0], self.given.job_start
         while True:
             self.tally.restarting += min(delay, self._until_asked())
             decision = self._attempt(head)
@@ -136,12 +139,10 @@ class _Chain:
         return interval_for(self.stage, mtbf, self.given.save)
 
     def _attempt(self, head: str) -> Decision:
-        tally, pool = self.tally, self.pool
+        tally, pool = self.tally, self.hosts.pool
         tally.attempts += 1
-        attempt = AttemptRecord(
-            tally.attempts, 0, 0, tally.jobs, str(tally.jobs), pool.active, 0, tally.allocated
-        )
-        failure = self.source.peek(pool.active, pool.active_lemons)
+        started = tally.allocated
+        failure = self.source.peek(pool.active, self.hosts.active_lemons)
         speed = len(pool.active) / self.stage.nodes
         left = (self.scenario.work - self.saved) / speed
         bounds = Bounds(left, self._until_asked(), self.deadline - tally.allocated, failure.after)
@@ -152,9 +153,24 @@ class _Chain:
             self.saved = self.scenario.work
             return Decision("finish", "every output is in place")
         diagnosis = self._notice(failure) if stint.ending == "failure" else _WALLTIME
-        attempt.ended, attempt.progressed = tally.allocated, stint.kept > 0
-        if stint.kept or stint.unsaved:
-            attempt.step = int((self.saved + stint.unsaved * speed) / self.given.step)
+        step = int((self.saved + stint.unsaved * speed) / self.given.step)
+        attempt = AttemptRecord(
+            number=tally.attempts,
+            generation=0,
+            revision=0,
+            slot=tally.jobs,
+            job=str(tally.jobs),
+            hosts=pool.active,
+            last_command=0,
+            started=started,
+            ended=tally.allocated,
+            progressed=stint.kept > 0,
+            step=step if stint.kept or stint.unsaved else None,
+            scope=diagnosis.scope,
+            cause=diagnosis.cause,
+            blame=diagnosis.blame,
+            counts=diagnosis.cause != Cause.WALLTIME,
+        )
         decision = self._conclude(attempt, diagnosis)
         if failure.kind.symptom == "silence" and head in diagnosis.blame and decision.action != "stop":
             return Decision("handover", "the head node stopped answering")
@@ -179,21 +195,19 @@ class _Chain:
         return Diagnosis(kind.scope, kind.cause, kind.name, blame)
 
     def _conclude(self, attempt: AttemptRecord, diagnosis: Diagnosis) -> Decision:
-        stage, pool, seconds = self.stage, self.pool, self.tally.allocated - attempt.started
-        attempt.scope, attempt.cause, attempt.blame = diagnosis.scope, diagnosis.cause, diagnosis.blame
-        attempt.counts = diagnosis.cause != Cause.WALLTIME
+        stage, hosts, seconds = self.stage, self.hosts, self.tally.allocated - attempt.started
         self.history.append(attempt)
         if attempt.progressed:
             del self.history[:-REMEMBERED]
         self.rate.observe(attempt, seconds)
-        pool.serve(seconds, diagnosis.blame)
+        hosts.serve(seconds, diagnosis.blame)
         attempts = self.history
         situation = Situation(
-            attempts, pool.spares, stage.min_nodes or stage.nodes, pool.suspicion, stage.limits
+            attempts, hosts.pool.spares, stage.min_nodes or stage.nodes, hosts.suspicion, stage.limits
         )
         decision = self.scenario.decide(diagnosis, situation)
-        attempt.action = decision.action
+        attempts[-1] = replace(attempt, action=decision.action)
         if implicated := recovery.implicated_by_recovery(attempts):
-            pool.accuse(implicated, 1 / len(implicated))
-        pool.apply(decision)
+            hosts.strike(implicated, 1 / len(implicated))
+        hosts.apply(decision)
         return decision

@@ -4,7 +4,7 @@ Each framework has a folder here. Another package adds one by pointing an entry 
 `campaign.frameworks` at a `Framework`. The names below are all that it needs.
 """
 
-from campaign.frameworks.files import exists, files_under, names_in
+from campaign.base.files import exists, files_under, names_in
 from campaign.frameworks.protocol import CheckpointLayout, Completeness, Framework, StepLine
 
 __all__ = ["CheckpointLayout", "Completeness", "Framework", "StepLine", "exists", "files_under", "names_in"]

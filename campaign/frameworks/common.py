@@ -6,7 +6,7 @@ import stat
 from abc import abstractmethod
 from pathlib import Path
 
-from campaign.frameworks.files import exists, files_under, read_if_there
+from campaign.base.files import exists, files_under, read_if_there
 from campaign.frameworks.protocol import CheckpointLayout, Completeness
 
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")

@@ -1,138 +1,209 @@
-"""After an attempt: gather what the policy needs, take its decision, and record it."""
+"""After an attempt: gathers the facts, has the policy decide, and carries out and records the decision."""
 
 import logging
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from campaign.base.diagnosis import Diagnosis
+from campaign.artifacts.checksums import Hasher
+from campaign.base import clock, storage
+from campaign.base.diagnosis import NOT_FINISHED, Cause, Diagnosis
 from campaign.base.disk import Record
+from campaign.base.files import exists
+from campaign.base.storage_check import await_readable, await_storage
+from campaign.chain.stage_run import StageRun
+from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.layouts import FoundCheckpoint
+from campaign.checkpoints.resume import put_aside
 from campaign.checkpoints.rollback import carry_out_rollback
-from campaign.job.committer import CheckpointCommitter
-from campaign.job.context import Post
-from campaign.job.loss_monitor import LossMonitor, record_rollback
-from campaign.job.node_checks import NodePool
-from campaign.job.outputs import commit_outputs, missing_output
-from campaign.job.resume import put_aside
+from campaign.job.attempt_monitor import AttemptMonitor
+from campaign.job.loss_monitor import LossMonitor
+from campaign.job.node_checks import NodeChecks
+from campaign.job.outputs import commit_outputs, missing_output, outputs_prove_whole
 from campaign.journal.curves import read_curve
-from campaign.journal.history import AttemptRecord
+from campaign.journal.events import AttemptEnded, StageDone
+from campaign.journal.lease import Lease
 from campaign.journal.provenance import provenance
-from campaign.policy.attempt_result import AttemptFacts, AttemptResult, classify_attempt, earlier_refusals
+from campaign.policy.attempt_result import (
+    AttemptFacts,
+    AttemptResult,
+    InterruptionKind,
+    classify_attempt,
+    earlier_refusals,
+    free_retries,
+    supported_diagnosis,
+)
 from campaign.policy.exit_code_trust import ends_as_its_trainer
-from campaign.policy.recovery import Decision, Situation, decide, exhaustion, implicated_by_recovery
+from campaign.policy.recovery import Decision, Situation, attempts_exhausted, decide, implicated_by_recovery
 from campaign.policy.save_cost import infer_save_cost
+from campaign.spec.recipes import last_step
 from campaign.supervisor.attempt import AttemptSpec, Outcome
+
+OUTAGE_WINDOW_SECONDS = 30  # a storage error this shortly before an attempt's end may have caused it
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Aftermath:
-    post: Post
-    pool: NodePool
-    keeper: CheckpointCommitter
-    guard: LossMonitor
-    assignment: AttemptSpec
-    outcome: Outcome
+class PreparedAttempt:
+    """What one attempt runs, and the parts that follow it while it does."""
+
+    run: StageRun
+    lease: Lease
+    spec: AttemptSpec
     resume: FoundCheckpoint | None
-    stalls: list[float]  # of the saves that our own checkpointer logged
-    descent: Record
+    inputs: Sequence[Path]
+    input_lineage: Record
+    hasher: Hasher
+    committer: CheckpointCommitter
+    losses: LossMonitor
+    monitor: AttemptMonitor
 
-    def conclude(self, amend: Callable[[Decision], Decision]) -> tuple[Diagnosis, Decision]:
-        post, number = self.post, self.assignment.number
-        verdict = self._verdict()
-        diagnosis, situation = verdict.diagnosis, self._situation(verdict)
-        decision = verdict.decision or decide(diagnosis, situation)
-        if verdict.counts and decision.action == "rollback" and (why := exhaustion(situation)):
-            decision = replace(decision, action="stop", reason=why)
-        retries = verdict.decision is None or (verdict.counts and decision.action == "rollback")
-        if retries or decision.action == "handover":
-            decision = amend(decision)
-        if decision.action == "finish":
-            step = max(self.keeper.trusted, default=self.outcome.progress.step)
-            if not commit_outputs(post, step, provenance(post.state, post.declared, self.descent)):
-                verdict = classify_attempt(
-                    AttemptFacts(1, diagnosis, ("updated", "The stage was updated as it ended."))
-                )
-                diagnosis, decision = verdict.diagnosis, verdict.decision or decision
-        self.pool.implicate(implicated_by_recovery(situation.attempts), number)
-        self.pool.apply(decision, diagnosis, number)
-        self._record(verdict, decision)
-        if decision.fall_back and self.resume:
-            put_aside(post, self.resume, "it would not load")
-        carry_out_rollback(post.state, post.declared, post.lease, log.info)
-        return diagnosis, decision
 
-    def _verdict(self) -> AttemptResult:
-        post, outcome, stage = self.post, self.outcome, self.assignment.stage
-        post.state.refresh()
-        generation = post.state.generation(post.declared)
-        interruption = (
-            (outcome.interruption.kind, outcome.interruption.reason) if outcome.interruption else None
-        )
-        if generation.pending_rollback is not None:  # by hand, and even if the command has just finished
-            return classify_attempt(
-                AttemptFacts(1, outcome.diagnosis, ("rollback", generation.rollbacks[-1]["reason"]))
-            )
-        verdict = classify_attempt(
-            AttemptFacts(
-                exit_code=outcome.exit_code,
-                diagnosis=outcome.diagnosis,
-                interruption=interruption,
-                has_outputs=bool(stage.outputs),
-                missing=missing_output(stage, post.lease),
-                progressed=post.state.attempts(post.declared)[-1].progressed,
-                trains=bool(self.keeper.trusted) or outcome.progress.step is not None,
-                job_progressed=generation.progress_link == post.link,
-                scheduler_was_away=not outcome.launched and self.pool.await_scheduler(),
-                refusals=None if outcome.launched else earlier_refusals(post.state.attempts(post.declared)),
-                own_exit=ends_as_its_trainer(stage.command) and not (post.lease.folder / "crashed").exists(),
-            )
-        )
-        finished = verdict.decision is not None and verdict.decision.action == "finish"
-        if fall := self.guard.conclude(finished, outcome.diagnosis):
-            return AttemptResult(*record_rollback(post, fall), counts=True)
-        if verdict.decision:  # what the guard doubted and has now cleared was held back
-            self.keeper.sweep(quiet=True)
-        return verdict
+def finish_attempt(
+    attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks, amend: Callable[[Decision], Decision]
+) -> tuple[Diagnosis, Decision]:
+    """Commit the outputs, or record the failure with what it means for hosts and checkpoints."""
+    run, number = attempt.run, attempt.spec.number
+    result = _result(attempt, outcome, nodes)
+    situation = _situation(attempt, outcome, result, nodes)
+    decision = result.decision or decide(result.diagnosis, situation)
+    by_the_guard = result.counts and decision.action == "rollback"
+    if by_the_guard and (why := attempts_exhausted(situation)):
+        decision = replace(decision, action="stop", reason=why)
+    elif result.decision is None or by_the_guard or decision.action == "handover":
+        decision = amend(decision)
+    if decision.action == "finish" and not _commit(attempt, outcome, result.warning):
+        result = _ended_by("updated", "The stage was updated as it ended.", result.diagnosis)
+        decision = result.decision or decision
+    nodes.strike_benched(run, implicated_by_recovery(situation.attempts), number)
+    nodes.apply(run, decision, result.diagnosis, number)
+    _record(attempt, outcome, result, decision)
+    if decision.fall_back and attempt.resume:
+        put_aside(run, attempt.lease, attempt.resume.step, attempt.resume.path, "it would not load")
+    carry_out_rollback(run, attempt.lease)
+    return result.diagnosis, decision
 
-    def _situation(self, verdict: AttemptResult) -> Situation:
-        state, declared, step = self.post.state, self.post.declared, self.outcome.progress.step
-        continued = state.orders.number("continue", declared.stage.name)
-        *earlier, current = state.attempts(declared)
-        diagnosis = verdict.diagnosis
-        ended: AttemptRecord = replace(
-            current,
-            ended=time.time(),
-            cause=diagnosis.cause,
-            blame=diagnosis.blame,
-            step=step,
-            counts=verdict.counts,
-        )
-        older = self.resume is not None and any(saved < self.resume.step for saved in self.keeper.trusted)
-        return Situation(
-            attempts=[*(attempt for attempt in earlier if attempt.order >= continued), ended],
-            spares=self.pool.spares,
-            fewest_nodes=self.pool.fewest,
-            suspicion=self.pool.suspicion,
-            limits=declared.stage.limits,
-            can_fall_back=older and step is None and not current.progressed,
-        )
 
-    def _save_cost(self) -> float | None:
-        if self.stalls:
-            return statistics.median(self.stalls)
-        state, declared = self.post.state, self.post.declared
-        points = read_curve(state.run.curve(declared.stage.name, self.assignment.number), last_bytes=1 << 20)
-        return infer_save_cost(points, state.generation(declared).committed_at)
+def _ended_by(kind: InterruptionKind, reason: str, diagnosis: Diagnosis) -> AttemptResult:
+    """The result of an attempt whose outputs are not wanted, even if it has finished."""
+    return classify_attempt(AttemptFacts(1, diagnosis, (kind, reason)))
 
-    def _record(self, verdict: AttemptResult, decision: Decision) -> None:
-        diagnosis, number = verdict.diagnosis, self.assignment.number
-        self.post.record(
-            "attempt-ended",
-            attempt=number,
+
+def _result(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> AttemptResult:
+    run = attempt.run
+    run.state.refresh()
+    if run.generation.pending_rollback is not None:  # ordered by hand
+        return _ended_by("rollback", run.generation.rollbacks[-1].event.reason, outcome.diagnosis)
+    facts = _facts(attempt, outcome, nodes)
+    result = classify_attempt(facts)
+    finished = result.decision is not None and result.decision.action == "finish"
+    if divergence := attempt.losses.conclude(finished, supported_diagnosis(facts)):
+        return AttemptResult(*attempt.losses.record_rollback(divergence), counts=True)
+    if result.decision:  # what the guard doubted and has now cleared was held back
+        attempt.committer.commit_new(ranks_stopped=True)
+    return result
+
+
+def _facts(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> AttemptFacts:
+    run, stage, monitor = attempt.run, attempt.run.stage, attempt.monitor
+    attempts, checkpoints = run.attempts, run.generation.checkpoints
+    missing = missing_output(stage, attempt.lease)
+    steps = monitor.steps.count(
+        total=outcome.progress.total or (None if missing else last_step(stage)),
+        newest_checkpoint=max(checkpoints, default=None),
+        logged_before=any(old.step is not None for old in attempts),
+    )
+    request = outcome.interruption
+    if request is None and outcome.exit_code == 0 and steps.reached is not None:
+        request = monitor.request_from_outside()
+    failed = outcome.exit_code not in (0, NOT_FINISHED) or outcome.diagnosis.cause != Cause.NONE
+    return AttemptFacts(
+        exit_code=outcome.exit_code,
+        diagnosis=outcome.diagnosis,
+        interruption=(request.kind, request.reason) if request else None,
+        has_outputs=bool(stage.outputs),
+        missing=missing,
+        outputs_prove_whole=failed
+        and steps.at_total
+        and not missing
+        and outputs_prove_whole(stage, attempt.lease),
+        steps=steps,
+        trains=bool(checkpoints) or outcome.progress.step is not None,
+        saved_on_request=monitor.saved_on_request,
+        progressed=attempts[-1].progressed,
+        job_progressed=run.generation.progress_slot == run.slot,
+        scheduler_was_away=not outcome.launched and nodes.await_scheduler(monitor.must_leave),
+        refusals=None if outcome.launched else earlier_refusals(attempts),
+        own_exit=ends_as_its_trainer(stage.command),
+        hidden_crash=exists(attempt.lease.folder / "crashed"),
+        storage_error=_storage_error(attempt) if failed else None,
+        free_retries=free_retries(attempts),
+    )
+
+
+def _storage_error(attempt: PreparedAttempt) -> str | None:
+    """Try all that the command reads and writes, wait for what fails, and say if anything has of late."""
+    await_storage(attempt.run.checkpoint_folder)
+    for path in (attempt.spec.cwd, *attempt.inputs):
+        await_readable(path)
+    if attempt.resume:
+        await_readable(attempt.resume.path, deep=True)
+    error = storage.error_since(attempt.monitor.ended_at - OUTAGE_WINDOW_SECONDS)
+    return None if error is None else error.strerror or str(error)
+
+
+def _situation(
+    attempt: PreparedAttempt, outcome: Outcome, result: AttemptResult, nodes: NodeChecks
+) -> Situation:
+    run, resume, step, diagnosis = attempt.run, attempt.resume, outcome.progress.step, result.diagnosis
+    *earlier, current = run.attempts
+    ended = replace(
+        current,
+        ended=clock.now(),
+        cause=diagnosis.cause,
+        blame=diagnosis.blame,
+        step=step,
+        counts=result.counts,
+    )
+    has_older = resume is not None and any(saved < resume.step for saved in run.generation.checkpoints)
+    return Situation(
+        attempts=[*(old for old in earlier if old.last_command >= run.last_continue), ended],
+        spares=nodes.pool.spares,
+        fewest_nodes=run.stage.min_nodes or run.stage.nodes,
+        suspicion=nodes.suspicion,
+        limits=run.stage.limits,
+        can_fall_back=has_older and step is None and not current.progressed,
+    )
+
+
+def _commit(attempt: PreparedAttempt, outcome: Outcome, warning: str | None) -> bool:
+    run = attempt.run
+    step = max(run.generation.checkpoints, default=outcome.progress.step)
+    made_by = provenance(run.state, run.version, attempt.input_lineage)
+    if not commit_outputs(run, attempt.lease, step, made_by, attempt.hasher):
+        return False
+    paths = {name: str(output.path) for name, output in run.dir.committed_outputs(run.version).items()}
+    run.record(StageDone(outputs=paths, warning=warning))
+    if warning:
+        log.warning("%s", warning)
+    return True
+
+
+def _save_cost(attempt: PreparedAttempt) -> float | None:
+    run = attempt.run
+    if attempt.monitor.save_stalls:
+        return statistics.median(attempt.monitor.save_stalls)
+    points = read_curve(run.dir.curve(run.name, attempt.spec.number), last_bytes=1 << 20)
+    return infer_save_cost(points, run.generation.committed_at)
+
+
+def _record(attempt: PreparedAttempt, outcome: Outcome, result: AttemptResult, decision: Decision) -> None:
+    diagnosis, spec = result.diagnosis, attempt.spec
+    attempt.run.record(
+        AttemptEnded(
+            attempt=spec.number,
             scope=diagnosis.scope,
             cause=diagnosis.cause.value,
             blame=diagnosis.blame,
@@ -140,11 +211,18 @@ class Aftermath:
             evidence=diagnosis.evidence,
             action=decision.action,
             decision=decision.reason,
-            counts=verdict.counts,
-            step=self.outcome.progress.step,
-            longest_gap=self.assignment.watchdog.longest_pause,
-            cut_pause=self.assignment.watchdog.cut_pause,
-            save_stall=sum(self.stalls),
-            save_cost=self._save_cost(),
+            counts=result.counts,
+            step=outcome.progress.step,
+            longest_gap=spec.watchdog.longest_pause,
+            timed_out_after=spec.watchdog.timed_out_after,
+            save_stall=sum(attempt.monitor.save_stalls),
+            save_cost=_save_cost(attempt),
         )
-        log.info(f"Attempt {number} ended. {diagnosis.reason} Next: {decision.action}, as {decision.reason}.")
+    )
+    log.info(
+        "Attempt %d ended. %s Next: %s, as %s.",
+        spec.number,
+        diagnosis.reason,
+        decision.action,
+        decision.reason,
+    )

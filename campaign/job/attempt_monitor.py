@@ -1,193 +1,244 @@
-"""What a job keeps an eye on while its command runs: the lease, people's orders, the clock and the chain."""
+"""The job's side of a running attempt: it reads commands, reports progress, and says when to stop."""
 
-import contextlib
+import collections
 import logging
 import statistics
-import time
+from collections.abc import Callable
 from dataclasses import replace
 
-from campaign.base.disk import write_record, write_text
-from campaign.job.committer import CheckpointCommitter
-from campaign.job.context import Post
+from campaign.base import clock
+from campaign.base.disk import write_text
+from campaign.base.polling import PollTimer
+from campaign.base.storage import optional, retrying
+from campaign.chain.stage_run import StageRun
+from campaign.checkpoints.committer import CheckpointCommitter
+from campaign.checkpoints.write_activity import WriteActivity
+from campaign.job.attempt_spec import INTERVAL_FILE, checkpoint_interval
+from campaign.job.exit_conditions import ExitConditions
 from campaign.job.loss_monitor import LossMonitor
-from campaign.job.write_activity import WriteActivity
+from campaign.job.node_checks import NodeChecks
+from campaign.job.step_tracker import StepTracker
 from campaign.journal.curves import CurveWriter
+from campaign.journal.events import Event, FaultInjected, HostIncident
+from campaign.journal.progress_file import LONGEST_INTERVAL_SECONDS, ProgressReport, write_progress
 from campaign.logs.progress import Reading
-from campaign.policy.budget import grace_seconds
-from campaign.policy.watchdog import MAX_TIMEOUT_SECONDS
+from campaign.policy.grace import CommandActivity, GracePeriod
 from campaign.spec.changes import alters_result
-from campaign.supervisor.agent_pool import AgentPool
-from campaign.supervisor.attempt import Interruption
+from campaign.supervisor.attempt import AttemptSpec, Interruption
 from campaign.supervisor.watch import TrainingProgress
+
+ADVICE_SECONDS = 600  # between two updates of the advised interval, if no save comes first
+PAUSE_SECONDS = 5  # without a step, after which it is worth looking whether the command writes
 
 log = logging.getLogger(__name__)
 
-SIGNALLED_SECONDS = 20  # schedulers kill soon after they warn
-UNRESPONSIVE_SECONDS = 15  # for a command that has shown no sign of being a trainer
-MOVED_ON_SECONDS = 3  # after the checkpoint that it was asked for
-LEAST_PATIENCE = 60
-STALLED_SAVE_SECONDS = 30  # without growth, once the grace period is over
-ADVICE_SECONDS = 600
-
 
 class AttemptMonitor:
+    """The supervisor calls `poll` a few times a second. What that cannot write now, it writes later.
+
+    The `take_` and `record_` methods may be called on the output's thread, so they touch no disk.
+    """
+
     def __init__(
-        self, post: Post, agents: AgentPool, keeper: CheckpointCommitter, guard: LossMonitor, attempt: int
+        self,
+        run: StageRun,
+        spec: AttemptSpec,
+        conditions: ExitConditions,
+        nodes: NodeChecks,
+        committer: CheckpointCommitter,
+        losses: LossMonitor,
+        request_reconcile: Callable[[], None],
     ) -> None:
-        self._post, self._agents, self._keeper, self._attempt = post, agents, keeper, attempt
-        self._curve = CurveWriter(post.state.run.curve(post.declared.stage.name, attempt))
-        self.stalls: list[float] = []
-        self._guard = guard
+        self.save_stalls: list[float] = []  # as our own checkpointer reports them
+        self.steps = StepTracker()
+        self.ended_at = float("inf")  # on the monotonic clock
+        self._run, self._spec, self._conditions, self._nodes = run, spec, conditions, nodes
+        self._committer, self._losses, self._request_reconcile = committer, losses, request_reconcile
+        self._curve = CurveWriter(run.dir.curve(run.name, spec.number))
+        self._unrecorded: collections.deque[Event] = collections.deque()
+        self._commands_timer = PollTimer(0.25, 2)
+        self._progress_timer = PollTimer(0.5, LONGEST_INTERVAL_SECONDS)
+        self._reported: ProgressReport | None = None
         self._advised = (0.0, -1)  # when the interval was last worked out, and from how many saves
-        self._pulsed = 0.0
-        self._first_step: tuple[float, int] | None = None
-        self._seen = (post.state.orders.last, post.state.revision, keeper.committed)
-        self._asked: tuple[Interruption, float, int] | None = None
-        self._saved_since_asked: float | None = None
-        self._signalled_at: float | None = None
-        self._overdue: tuple[float, int | None, int] | None = None  # since when, at which step and commit
-        outputs = post.lease.staging / "outputs"
-        self._outputs = WriteActivity([outputs])
-        self._saves = WriteActivity(
-            [keeper.folder, post.lease.staging],
-            lambda: [outputs, *(keeper.folder / name for name in keeper.trusted.values())],
-        )
+        self._commands_seen = (run.state.commands.last, run.state.plans.revision)
+        self._commits_seen = (committer.commits, run.generation.doubted)
+        self._request: tuple[Interruption, GracePeriod] | None = None
+        self._commits_when_asked: int | None = None
+        staging = spec.folder / "staging"
+        self._outputs = WriteActivity([staging / "outputs"])
+        self._saves = WriteActivity([run.checkpoint_folder, staging], self._settled_paths)
+
+    def _settled_paths(self) -> list[str]:
+        folder, names = self._run.checkpoint_folder, self._run.generation.checkpoints.values()
+        return [str(self._spec.folder / "staging" / "outputs"), *(f"{folder}/{name}" for name in names)]
 
     @property
     def checkpoints_committed(self) -> int:
-        return self._keeper.committed
+        return self._committer.commits
 
     @property
     def saving(self) -> bool:
-        return self._keeper.saving or self._saves.unfinished
+        return self._committer.saving or self._saves.unfinished
 
     @property
     def grew_at(self) -> float | None:
-        return max(filter(None, (self._saves.look(), self._outputs.look())), default=None)
+        return max(filter(None, (self._saves.grew_at, self._outputs.grew_at)), default=None)
+
+    @property
+    def saved_on_request(self) -> bool:
+        return self._commits_when_asked is not None and self._committer.commits > self._commits_when_asked
 
     def scheduler_answers(self) -> bool:
-        return self._post.scheduler_answers()
+        return self._nodes.scheduler_answers()
 
     def take_reading(self, reading: Reading) -> None:
+        self.steps.take(reading.step, clock.monotonic())
         self._curve.add(reading.step, reading.loss, reading.grad_norm)
-        self._guard.take(reading, self._keeper.newest)
+        self._losses.take(reading)
 
     def take_stall(self, seconds: float) -> None:
-        self.stalls.append(seconds)
+        self.save_stalls.append(seconds)
 
     def record_drill(self, index: int, host: str) -> None:
-        self._post.record("drill", index=index, host=host)
-        log.info(f"Drill: {self._post.declared.stage.drill[index].fault} on {host}.")
+        self._unrecorded.append(FaultInjected(index=index, host=host))
+        log.info("Drill: %s on %s.", self._run.stage.drill[index].fault, host)
 
     def record_straggler(self, host: str, reason: str) -> None:
-        self._post.record(
-            "host", host=host, verdict="slow", weight=0.5, reason=reason, evidence=[], attempt=self._attempt
+        incident = HostIncident(
+            host=host, verdict="slow", weight=0.5, reason=reason, attempt=self._spec.number
         )
-        log.info(f"{host} is a straggler. {reason}")
+        self._unrecorded.append(incident)
+        log.info("%s is a straggler. %s", host, reason)
+
+    def poll(self, progress: TrainingProgress) -> None:
+        """Read new commands, write down what has happened, and look whether the command writes."""
+        if self._commands_timer.due():
+            with optional("read new commands"):
+                self._run.state.refresh_commands()
+        if not self._conditions.is_superseded():
+            with optional("write to the journal"):
+                self._record_events()
+                self._follow_changes()
+            with optional("write the attempt's progress"):
+                self._report(progress)
+                self._advise()
+        self._watch_writes()
+
+    def note_end(self) -> None:
+        self.ended_at = clock.monotonic()
+
+    def flush(self, progress: TrainingProgress) -> None:
+        """Once the ranks are gone: write all that is left, and wait for the storage if need be."""
+        self._record_events()
+        retrying(self._report)(progress, force=True)
 
     def interruption(self, progress: TrainingProgress) -> Interruption | None:
-        post = self._post
-        found = post.reason_to_leave() or self._update()
+        """Why the command should leave, if it should. It is `urgent` once the time to save is over."""
+        found = self._conditions.check(self._run.stage, self._run.state.commands) or self._update()
+        generation = self._run.generation
         if found and found.kind == "superseded":
             return found
-        with contextlib.suppress(OSError):  # the disk is full or away, and the trainer will tell
-            self._guard.report()
-            self._advise()
-        self._agents.confirm_lease()
-        self.write_pulse(progress)
-        if self._seen != (seen := (post.state.orders.last, post.state.revision, self._keeper.committed)):
-            with contextlib.suppress(OSError):
-                post.state.refresh()
-            self._guard.remember()
-            if seen[:2] != self._seen[:2] or post.state.has_checkpoint_readers(post.declared.stage.name):
-                post.tend_chain()
-            self._seen = seen
-        if post.state.generation(post.declared).pending_rollback is not None:
-            return Interruption(
-                "rollback", post.state.generation(post.declared).rollbacks[-1]["reason"], urgent=True
-            )
-        if self._guard.has_fallen:
+        if generation.pending_rollback is not None:
+            return Interruption("rollback", generation.rollbacks[-1].event.reason, urgent=True)
+        if self._losses.diverged:
             return Interruption("diverged", "The loss has diverged.", urgent=True)
-        if found and not self._asked:
-            self._asked = (found, time.monotonic(), self._keeper.committed)
-        if not self._asked:
-            return None
-        # A trainer that was asked to leave is leaving, even if the stop has been lifted since.
-        found = found or self._asked[0]
-        return replace(found, urgent=found.urgent or self._has_had_its_time(found, progress))
-
-    def _advise(self) -> None:
-        """Our own checkpointer reads this after each save."""
-        when, saves = self._advised
-        if len(self.stalls) != saves or time.monotonic() - when > ADVICE_SECONDS:
-            self._advised = (time.monotonic(), len(self.stalls))
-            seconds = self._post.checkpoint_interval(
-                statistics.median(self.stalls[-5:]) if self.stalls else None
+        now, commits = clock.monotonic(), self._committer.commits
+        if found and not self._request:
+            self._request, self._commits_when_asked = (
+                (found, GracePeriod(self._run.stage, now, commits)),
+                commits,
             )
-            write_text(self._post.lease.folder / "interval", f"{seconds:.10g}\n")
+            self._committer.expect_save()
+        if not self._request:
+            return None
+        first, grace = self._request
+        found = (
+            found or first
+        )  # a trainer that was asked to leave is leaving, even if the stop has been lifted
+        seen = CommandActivity(
+            commits,
+            max(generation.checkpoints, default=None),
+            progress.step,
+            self.saving,
+            self._saves.grew_at,
+        )
+        if expired := grace.expired(now, seen, self._conditions.signalled.is_set(), found.kind == "walltime"):
+            log.debug("Ending the command, as %s.", expired)
+        return replace(found, urgent=found.urgent or expired is not None)
+
+    def must_leave(self) -> bool:
+        return self._conditions.check(self._run.stage, self._run.state.commands) is not None
+
+    def request_from_outside(self) -> Interruption | None:
+        """A signal or the deadline, which a trainer can see and obey before we ask it to."""
+        found = self._conditions.check(self._run.stage, self._run.state.commands)
+        return found if found and found.kind in ("signalled", "walltime") else None
 
     def _update(self) -> Interruption | None:
-        old = self._post.declared
-        new = self._post.state.declared.get(old.stage.name, old)
+        old = self._run.version
+        new = self._run.state.plans.stages.get(old.stage.name, old)
         if new.revision != old.revision and alters_result(old.stage, new.stage):
             return Interruption("updated", "The stage was updated.")
-        if new.source_revision > old.revision and self._keeper.trusted:
+        if new.source_revision > old.revision and self._run.generation.checkpoints:
             return Interruption("updated", "The source was updated.")
         return None
 
-    def _has_had_its_time(self, interruption: Interruption, progress: TrainingProgress) -> bool:
-        assert self._asked
-        _, asked_at, committed = self._asked
-        now, stage = time.monotonic(), self._post.declared.stage
-        if self._post.signalled.is_set():
-            self._signalled_at = self._signalled_at or now
-            return now - self._signalled_at > SIGNALLED_SECONDS
-        if interruption.kind == "walltime":
-            return False
-        trusted = self._keeper.trusted
-        if self._keeper.committed > committed:
-            self._saved_since_asked = self._saved_since_asked or now
-            moved_on = self._keeper.committed > committed + 1 or (progress.step or 0) > max(
-                trusted, default=0
-            )
-            if moved_on and not self.saving and now - self._saved_since_asked > MOVED_ON_SECONDS:
-                return True
-        trains = trusted or self.saving or progress.step is not None or stage.recipe
-        usual = max(grace_seconds(stage), LEAST_PATIENCE) if trains else UNRESPONSIVE_SECONDS
-        overdue = now - asked_at > (usual if stage.grace is None else stage.grace)
-        return overdue and not self._is_finishing_a_save(now, progress)
+    def _record_events(self) -> None:
+        while self._unrecorded:
+            self._run.record(self._unrecorded[0])
+            self._unrecorded.popleft()
+        self._losses.record_notices()
 
-    def _is_finishing_a_save(self, now: float, progress: TrainingProgress) -> bool:
-        """No deadline presses, so one save that still grows may end. A command that trains on may not."""
-        self._overdue = self._overdue or (now, progress.step, self._keeper.committed)
-        since, step, committed = self._overdue
-        if progress.step != step and (self._keeper.committed > committed or not self.saving):
-            return False
-        grew_at = self._saves.look()
-        return (
-            grew_at is not None and now - grew_at < STALLED_SAVE_SECONDS and now - since < MAX_TIMEOUT_SECONDS
-        )
+    def _follow_changes(self) -> None:
+        """A command or a plan may be for the queue, and a checkpoint may be what another stage waits for."""
+        state = self._run.state
+        if self._commands_seen != (commands := (state.commands.last, state.plans.revision)):
+            state.refresh()  # a rollback by hand is in the journal
+            self._request_reconcile()
+            self._commands_seen = commands
+        if self._commits_seen != (commits := (self._committer.commits, self._run.generation.doubted)):
+            if state.plans.has_checkpoint_readers(self._run.name):
+                self._request_reconcile()
+            self._losses.save_memory()
+            self._progress_timer.hurry()  # `artifacts prune` goes by the doubt that it reports
+            self._commits_seen = commits
 
-    def write_pulse(self, progress: TrainingProgress, force: bool = False) -> None:
-        """What `status` shows of a running attempt, and what tells other nodes that this one lives."""
-        post, agents, now = self._post, self._agents, time.monotonic()
-        if progress.step is not None and self._first_step is None:
-            self._first_step, force = (now, progress.step), True
-        if not force and now - self._pulsed < (0.5 if agents.machine.virtual else 2):
+    def _report(self, progress: TrainingProgress, force: bool = False) -> None:
+        is_first_step = progress.step is not None and (self._reported is None or self._reported.step is None)
+        if not (self._progress_timer.due() or is_first_step or force):
             return
-        self._pulsed = now
+        agents = self._nodes.agents
+        self._reported = ProgressReport(
+            attempt=self._spec.number,
+            time=clock.now(),
+            slot=self._run.slot,
+            step=progress.step,
+            total=progress.total,
+            loss=None if progress.loss is None else str(progress.loss),
+            rate=self.steps.rate(clock.monotonic()),
+            nodes_heard=len(agents.connected()) - len(agents.silent(agents.machine.hosts, 3 * agents.beat)),
+            trusted_until=self._losses.trusted_until,
+        )
         self._curve.flush()
-        since, first = self._first_step or (now, 0)
-        quiet = agents.silent(agents.machine.hosts, longer_than=3 * agents.beat)
-        pulse = {
-            "link": post.link,
-            "attempt": self._attempt,
-            "time": time.time(),
-            "step": progress.step,
-            "total": progress.total,
-            "loss": None if progress.loss is None else str(progress.loss),
-            "rate": ((progress.step or 0) - first) / (now - since) if now - since > 1 else None,
-            "nodes_heard": len(agents.connected()) - len(quiet),
-        }
-        with contextlib.suppress(OSError):
-            write_record(post.state.run.pulse(post.declared.stage.name), pulse)
+        write_progress(self._run.dir.progress_file(self._run.name), self._reported)
+
+    def _advise(self) -> None:
+        when, saves = self._advised
+        if len(self.save_stalls) != saves or clock.monotonic() - when > ADVICE_SECONDS:
+            recent = self.save_stalls[-5:]
+            seconds = checkpoint_interval(self._run, statistics.median(recent) if recent else None)
+            write_text(self._spec.folder / INTERVAL_FILE, f"{seconds:.10g}\n")
+            self._advised = (clock.monotonic(), len(self.save_stalls))
+
+    def _watch_writes(self) -> None:
+        """Writes matter only in a pause or a grace period, and looking for them loads the file system."""
+        limit = self._run.stage.watchdog.step
+        pause = max(PAUSE_SECONDS, 1.5 * self.steps.usual_gap)
+        is_paused = self.steps.seconds_since_step(clock.monotonic()) > (
+            min(pause, limit / 4) if limit else pause
+        )
+        for activity in (self._saves, self._outputs):
+            if is_paused or self._request:
+                activity.poll(urgent=bool(self._request or limit))
+            else:
+                activity.suspend()

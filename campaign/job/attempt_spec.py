@@ -3,49 +3,68 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from campaign.base import clock
 from campaign.chain import environment
+from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.layouts import FoundCheckpoint
-from campaign.job.context import Post
-from campaign.job.outputs import staged_outputs
+from campaign.job.outputs import prepare_outputs
+from campaign.journal.lease import Lease
+from campaign.policy.interval import advised_interval
 from campaign.policy.watchdog import Watchdog
 from campaign.supervisor.attempt import AttemptSpec
 
+INTERVAL_FILE = "interval"  # in the lease's folder; our own checkpointer reads it after each save
 
-def assign(
-    post: Post,
+
+def attempt_spec(
+    run: StageRun,
+    lease: Lease,
     hosts: tuple[str, ...],
     inputs: Mapping[str, Path],
     resume: FoundCheckpoint | None,
-    extra: Mapping[str, str],
+    variables: Mapping[str, str],
 ) -> AttemptSpec:
-    state, declared = post.state, post.declared
-    stage, earlier = declared.stage, state.attempts(declared)
-    number = len(state.history.stages[stage.name].attempts) + 1
+    stage, drilled = run.stage, run.generation.drilled
+    number = len(run.state.history.stage(run.name).attempts) + 1
     env = {
-        **environment.standing_environment(state, declared),
-        **environment.path_variables(inputs, staged_outputs(stage, post.lease)),
-        **extra,
-        "CAMPAIGN_JOB": post.job,
+        **environment.stage_environment(run.dir, run.version),
+        **environment.path_variables(inputs, prepare_outputs(stage, lease)),
+        **variables,
+        "CAMPAIGN_JOB": run.job or "",
         "CAMPAIGN_ATTEMPT": str(number),
-        "CAMPAIGN_CHECKPOINTS": str(state.checkpoint_folder(declared)),
+        "CAMPAIGN_CHECKPOINTS": str(run.checkpoint_folder),
         "CAMPAIGN_RESUME": str(resume.path) if resume else "",
-        "CAMPAIGN_STAGING": str(post.lease.staging),
-        "CAMPAIGN_DEADLINE": str(int(post.deadline)),
-        "CAMPAIGN_CHECKPOINT_SECONDS": f"{post.checkpoint_interval():.10g}",
-        "CAMPAIGN_INTERVAL_FILE": str(post.lease.folder / "interval"),
-        "CAMPAIGN_RUN_ID": state.run_id(declared),
+        "CAMPAIGN_STAGING": str(lease.staging),
+        "CAMPAIGN_CHECKPOINT_SECONDS": f"{checkpoint_interval(run):.10g}",
+        "CAMPAIGN_INTERVAL_FILE": str(lease.folder / INTERVAL_FILE),
+        "CAMPAIGN_RUN_ID": tracker_id(run),
     }
-    drilled = state.generation(declared).drilled
     return AttemptSpec(
         number=number,
         stage=stage,
         hosts=hosts,
         argv=environment.command_line(stage),
         env=env,
-        cwd=environment.workdir(state, declared),
-        folder=post.lease.folder,
-        next_lease=post.lease.next_path,
-        watchdog=Watchdog.after(earlier, stage.watchdog, is_recipe=bool(stage.recipe)),
+        cwd=environment.workdir(run.dir, run.version),
+        folder=lease.folder,
+        next_lease=lease.next_path,
+        watchdog=Watchdog.after(run.attempts, stage.watchdog, is_recipe=bool(stage.recipe)),
         faults=[(index, fault) for index, fault in enumerate(stage.drill) if index not in drilled],
         drilled=list(drilled.values()),
     )
+
+
+def tracker_id(run: StageRun) -> str:
+    """The same across restarts, so that a tracker sees one run, and new after a rollback."""
+    return (
+        f"{run.dir.id}-{run.name.replace('@', '-')}-{run.version.generation}-{len(run.generation.rollbacks)}"
+    )
+
+
+def checkpoint_interval(run: StageRun, save_seconds: float | None = None) -> float:
+    """From the failures of the whole campaign, and the cost of a save now or in the latest attempt."""
+    costs = (attempt.save_cost for attempt in reversed(run.attempts))
+    cost = next((cost for cost in (save_seconds, *costs) if cost is not None), None)
+    attempts = [attempt for stage in run.state.history.stages.values() for attempt in stage.attempts]
+    attempts.sort(key=lambda attempt: attempt.started)
+    return advised_interval(run.stage, attempts, cost, clock.now())

@@ -10,12 +10,13 @@ import stat
 import subprocess
 import tarfile
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from campaign.base import clock
 from campaign.base.disk import RECORD, Record, read_claim, scratch_name, sync, write_record
-from campaign.job.context import Post
+from campaign.base.storage import optional
+from campaign.chain.stage_run import StageRun
 from campaign.node.command import NotWarm, PythonCall
 from campaign.plan.source_snapshot import SourceSnapshot
 from campaign.supervisor.attempt import AttemptSpec
@@ -35,55 +36,56 @@ class _Interrupted(Exception):
 
 
 class Packer:
-    """Serves one job. A pack is named by its contents, so later jobs and other stages use it again."""
+    """Makes the archives that nodes unpack. Each is named by its contents, so later jobs use it again."""
 
-    def __init__(self, post: Post, interrupted: Callable[[], bool]) -> None:
-        self._post, self._interrupted = post, interrupted
-        self._packs = post.state.run.path / "packs"
+    def __init__(self, interrupted: Callable[[], bool]) -> None:
+        self._interrupted = interrupted
         self._made: tuple[int, Record | None] | None = None  # for which revision
-        self._looked = 0.0
+        self._checked_at = 0.0
 
-    def pack(self, task: AttemptSpec) -> Record | None:
+    def pack(self, run: StageRun, spec: AttemptSpec) -> Record | None:
         """What nodes need to know to unpack it. None if there is nothing to unpack."""
-        revision = self._post.declared.revision
-        if task.stage.pack and (not self._made or self._made[0] != revision):
+        revision, self._packs = run.version.revision, run.dir.path / "packs"
+        if spec.stage.pack and (not self._made or self._made[0] != revision):
             try:
-                self._made = (revision, self._pack_all(task))
+                self._made = (revision, self._pack_all(run, spec))
             except _Interrupted:
                 return None
             except OSError as error:
                 self._made = (revision, None)
                 log.info(f"The shared disk's copy is used, because packing failed ({error}).")
-        return self._made[1] if self._made and task.stage.pack else None
+        return self._made[1] if self._made and spec.stage.pack else None
 
-    def _pack_all(self, task: AttemptSpec) -> Record | None:
-        post, parts = self._post, []
-        if post.declared.source:
-            frozen = SourceSnapshot.frozen(post.state.run, post.declared.source).hashes
+    def _pack_all(self, run: StageRun, spec: AttemptSpec) -> Record | None:
+        parts = []
+        if run.version.source:
+            frozen = SourceSnapshot.frozen(run.dir, run.version.source).hashes
             folders = {parent.as_posix() for name in frozen for parent in Path(name).parents}
-            code = self._walk(task.cwd, lambda name: name in frozen or name in folders)
-            parts.append(self._part("code", task.cwd, list(code)))
-        prefix, python = self._environment(task)
+            code = self._walk(spec.cwd, lambda name: name in frozen or name in folders)
+            parts.append(self._part("code", spec.cwd, list(code)))
+        prefix, python = self._environment(spec)
         if prefix:
             parts.append(
                 self._part("environment", prefix, list(self._walk(prefix, self._outside_run(prefix))))
             )
-        disk = task.env.get("CAMPAIGN_NODE_LOCAL") or tempfile.gettempdir()
+        disk = spec.env.get("CAMPAIGN_NODE_LOCAL") or tempfile.gettempdir()
         return {"parts": parts, "python": python, "disk": os.path.abspath(disk)} if parts else None
 
-    def _environment(self, task: AttemptSpec) -> tuple[Path | None, str | None]:
+    def _environment(self, spec: AttemptSpec) -> tuple[Path | None, str | None]:
         """Its folder; and, if the command is one plain call of Python, that Python's place in it."""
-        env, plain = {**os.environ, **task.env}, True
+        env, plain = {**os.environ, **spec.env}, True
         try:
-            python: str | None = PythonCall.of(task.argv, env, str(task.cwd)).executable(str(task.cwd))
+            python: str | None = PythonCall.of(spec.argv, env, str(spec.cwd)).executable(str(spec.cwd))
         except NotWarm:
             found = (shutil.which(name, path=env.get("PATH")) for name in ("python", "python3"))
             python, plain = next(filter(None, found), None), False
         said = ""
         if python:
-            with contextlib.suppress(OSError, subprocess.SubprocessError):
-                question = [python, "-I", "-c", "import sys; print(sys.prefix, sys.executable, sep='\\n')"]
+            question = [python, "-I", "-c", "import sys; print(sys.prefix, sys.executable, sep='\\n')"]
+            try:
                 said = os.fsdecode(subprocess.run(question, env=env, capture_output=True, timeout=600).stdout)
+            except (OSError, subprocess.SubprocessError) as error:
+                log.debug("Cannot ask %s for its environment: %s", python, error)
         prefix, executable = ["", "", *said.splitlines()][-2:]
         if not prefix or prefix in _SYSTEM_PREFIXES or not Path(executable).is_relative_to(prefix):
             why = f"{python} has no environment of its own" if python else "the command finds no Python"
@@ -93,37 +95,39 @@ class Packer:
 
     def _outside_run(self, root: Path) -> Callable[[str], bool]:
         """Conda's base holds other environments and a cache, and a run directory may lie anywhere."""
-        skipped = {os.path.relpath(self._post.state.run.path, root.resolve())}
+        skipped = {os.path.relpath(self._packs.parent, root.resolve())}
         skipped |= {"envs", "pkgs"} if (root / "conda-meta").is_dir() else set()
         return lambda name: name not in skipped
 
     def _walk(self, root: Path, copied: Callable[[str], bool], above: str = "") -> Iterator[Entry]:
-        self._look_up()
+        self._check_interrupted()
         for entry in sorted(os.scandir(root / above), key=lambda entry: entry.name):
             name = os.path.join(above, entry.name)
             with contextlib.suppress(FileNotFoundError):
                 if not copied(name):
-                    yield from [(name, None)] * (entry.name != "__pycache__")
+                    if entry.name != "__pycache__":
+                        yield name, None
                 elif entry.is_dir(follow_symlinks=False):
                     yield name, entry.stat()
                     yield from self._walk(root, copied, name)
                 elif entry.is_symlink() or entry.is_file():
                     yield name, entry.stat(follow_symlinks=False)
 
-    def _look_up(self) -> None:
-        if time.monotonic() - self._looked > 0.5:
-            self._looked = time.monotonic()
+    def _check_interrupted(self) -> None:
+        if clock.monotonic() - self._checked_at > 0.5:
+            self._checked_at = clock.monotonic()
             if self._interrupted():
                 raise _Interrupted
 
     def _part(self, kind: str, root: Path, entries: list[Entry]) -> Record:
-        marks = [
+        listing = [
             (name, status and not stat.S_ISDIR(status.st_mode) and (status.st_size, status.st_mtime_ns))
             for name, status in entries
             if "__pycache__" not in name
         ]
         folder = (
-            self._packs / f"{kind}-{hashlib.sha256(json.dumps([str(root), marks]).encode()).hexdigest()[:16]}"
+            self._packs
+            / f"{kind}-{hashlib.sha256(json.dumps([str(root), listing]).encode()).hexdigest()[:16]}"
         )
         record, archive = read_claim(folder), folder / "pack.tar"
         if record and not (archive.is_file() and _sum(archive) == record["sha256"]):
@@ -142,7 +146,7 @@ class Packer:
         try:
             with tarfile.open(scratch / "pack.tar", "w", format=tarfile.GNU_FORMAT) as archive:
                 for name, status in entries:
-                    self._look_up()
+                    self._check_interrupted()
                     _add(archive, root, name, status)
             sync(scratch / "pack.tar")
             size = sum(_BLOCK + (status.st_size if status else 0) for _, status in entries)
@@ -161,9 +165,9 @@ class Packer:
     def _clear_older(self, origin: str) -> None:
         """A node that is unpacking one of them has it open."""
         for folder in self._packs.glob("*-*"):
-            with contextlib.suppress(OSError):
+            with optional(f"delete the old pack {folder.name}"):
                 if folder.name.startswith("."):
-                    outdated = time.time() - (folder / "pack.tar").stat().st_mtime > ABANDONED_SECONDS
+                    outdated = clock.now() - (folder / "pack.tar").stat().st_mtime > ABANDONED_SECONDS
                 else:
                     outdated = (read_claim(folder) or {}).get("origin") == origin
                 if outdated:

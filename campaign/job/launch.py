@@ -1,4 +1,4 @@
-"""The process and node loops with no campaign file and no chain: `campaign launch`."""
+"""`campaign launch`: the retry loop inside an allocation, with no campaign file and no chain."""
 
 import contextlib
 import itertools
@@ -12,15 +12,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from campaign.base.errors import BadInput
+from campaign.base import clock
+from campaign.base.errors import BadInput, CampaignError
 from campaign.base.job_log import JobLog, logging_to
-from campaign.job.context import Post
+from campaign.base.storage import OutageWaiter, StorageUnavailable, waiting_with
+from campaign.chain.stage_run import StageRun
+from campaign.job.exit_conditions import ExitConditions
+from campaign.job.lease_holder import LeaseHolder
+from campaign.job.node_checks import NodeChecks
+from campaign.job.outages import OutageLimit
 from campaign.job.retry_loop import RetryLoop
+from campaign.job.stuck_watcher import StuckWatcher
 from campaign.journal.commands import append_command
 from campaign.journal.layout import RunDir
 from campaign.journal.lease import newest_lease
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
+from campaign.policy.job_exit import OWN_FAILURE_CODE
 from campaign.policy.recovery import Decision
 from campaign.spec.site import Site
 from campaign.spec.stage import Limits, Stage, WatchdogSettings
@@ -137,12 +145,14 @@ def _stage(
 def _declare(stage: Stage, directory: Path) -> State:
     """A directory that is used again resumes from its checkpoints, unless its command had finished."""
     state = State(RunDir.create(directory, NAME), writer=NAME)
-    generation = state.last_generations.get(NAME, 1) + (state.standing(NAME).state == "done")
+    generation = state.plans.last_generations.get(NAME, 1)
+    if state.status(NAME).state == "done":
+        generation += 1
     here = str(Path.cwd())
-    state.declare(
+    state.write_plan(
         {NAME: StageVersion(stage=stage, origin="launch", generation=generation, folder=here, workdir=here)}
     )
-    append_command(state.run.orders, "continue", None)
+    append_command(state.run.commands, "continue", None)
     state.refresh()
     return state
 
@@ -150,8 +160,8 @@ def _declare(stage: Stage, directory: Path) -> State:
 def launch_command(command: Sequence[str], options: LaunchOptions) -> int:
     site, allocation = _find_site(options.site)
     pool = options.hosts or (allocation.hosts if allocation else None)
-    deadline = (allocation and allocation.deadline) or time.time() + NO_DEADLINE_SECONDS
-    stage = _stage(command, options, site, (pool and len(pool)) or None, max(1, deadline - time.time()))
+    deadline = (allocation and allocation.deadline) or clock.now() + NO_DEADLINE_SECONDS
+    stage = _stage(command, options, site, (pool and len(pool)) or None, max(1, deadline - clock.now()))
     count = stage.nodes + stage.spares
     hosts = list(pool)[:count] if pool else [f"node{number + 1}" for number in range(count)]
     job = allocation.job if allocation else str(os.getpid())
@@ -160,44 +170,44 @@ def launch_command(command: Sequence[str], options: LaunchOptions) -> int:
         options.directory
         or Path("logs", f"campaign-{job.partition('.')[0]}-{time.strftime('%Y%m%d-%H%M%S')}"),
     )
-    last = newest_lease(state.run.leases(NAME))
-    number = last.holder["link"] + 1 if last.number else 1
-    scheduler = scheduler_client(site.scheduler, state.run.local_jobs)
-    post = Post(
-        state=state,
-        declared=state.declared[NAME],
-        link=number,
-        job=job,
-        deadline=deadline,
-        lease=last.succeed({"link": number, "job": job}),
-        log=JobLog(state.run.log(NAME, number), echo=True),
-        signalled=threading.Event(),
-        scheduler_answers=lambda: (
-            site.scheduler != "slurm" or scheduler.status([job])[job].state != "unknown"
-        ),
-        forwards_signals=True,
-    )
-    received: list[int] = []
+    signalled, received = threading.Event(), list[int]()
 
     def on_signal(number: int, _: object) -> None:
         received.append(number)
-        post.signalled.set()
+        signalled.set()
 
     for warning in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(warning, on_signal)
+    last = newest_lease(state.run.leases(NAME))
+    number = (last.slot or 0) + 1
+    run = StageRun(state, state.plans.stages[NAME], number, job)
+    job_log = JobLog(state.run.log(NAME, number), echo=True)
+    scheduler = scheduler_client(site.scheduler, state.run.local_jobs)
     failures = itertools.count(1)
 
     def amend(decision: Decision) -> Decision:
         return without_a_chain(decision, next(failures), options.retries)
 
-    agents = AgentPool(Machine.of(hosts, site), post.lease.folder / "agents", stage.watchdog.node)
-    loop = RetryLoop(post, agents, amend, steps_are_progress=True)
-    with logging_to(post.log), contextlib.closing(agents):
-        departure = loop.run(fence_first=not last.released)
-    if loop.clean:
-        post.lease.release()
-    if departure.kind == "done":
-        return 0
-    with logging_to(post.log):
-        log.info(f"{departure.reason} For the evidence: campaign explain {NAME} --dir {state.run.path}")
-    return 128 + received[0] if received else departure.exit_code or 1
+    def scheduler_answers() -> bool:
+        return site.scheduler != "slurm" or scheduler.status([job])[job].state != "unknown"
+
+    lease = last.take_next(number, job)
+    agents = AgentPool(Machine.of(hosts, site), lease.folder / "agents", stage.watchdog.node)
+    holder = LeaseHolder(lease, agents.confirm_lease)
+    conditions = ExitConditions(deadline, signalled, lambda: holder.superseded, forwards_signals=True)
+    nodes = NodeChecks(agents, scheduler_answers)
+    loop = RetryLoop(run, holder, conditions, nodes, job_log, amend=amend, steps_are_progress=True)
+    limit = OutageLimit(signalled, can_hand_over=lambda: True, tell_user=log.error)
+    watcher = StuckWatcher(on_stuck=lambda reason: None, give_up=lambda: os._exit(OWN_FAILURE_CODE))
+    with logging_to(job_log), waiting_with(OutageWaiter(limit.keep_waiting)), watcher:
+        try:
+            with contextlib.closing(agents), holder:
+                leaving = loop.run(fence_first=not last.released)
+            if loop.ranks_are_gone:
+                holder.lease.release()
+        except StorageUnavailable as error:
+            raise CampaignError(str(error)) from None
+        if leaving.kind == "done":
+            return 0
+        log.info(f"{leaving.reason} For the evidence: campaign explain {NAME} --dir {state.run.path}")
+    return 128 + received[0] if received else loop.last_exit_code or 1

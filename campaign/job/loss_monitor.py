@@ -1,201 +1,202 @@
-"""The loss guard at work on one attempt."""
+"""Runs the loss guard on one attempt's readings, and records what it finds."""
 
-import contextlib
 import logging
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 from campaign.base.diagnosis import Cause, Diagnosis
-from campaign.base.disk import Record, read_record, write_record
+from campaign.base.disk import Record, make_folder, read_record, write_record
 from campaign.base.errors import CampaignError
+from campaign.base.files import exists, names_in
+from campaign.chain.stage_run import StageRun
 from campaign.guard.numbering import Numbering
 from campaign.guard.watcher import GuardVerdict, LossGuard
-from campaign.job.context import Post
+from campaign.journal.events import GuardNotice, HostIncident, ReplayPassed, RollbackOrdered
 from campaign.logs.progress import Reading
 from campaign.policy.recovery import Decision
-from campaign.policy.rollback import Divergence, remedy
+from campaign.policy.rollback import Divergence, DivergenceSigns, locate_divergence, remedy
 from campaign.spec.changes import alters_result
 
 log = logging.getLogger(__name__)
 
 
 class LossMonitor:
-    def __init__(self, post: Post, resumed_from: int) -> None:
-        self._post, self._step = post, resumed_from
-        self._settings = post.declared.stage.guard
-        self._file = post.state.run.guard_memory(post.declared.stage.name, post.declared.generation)
-        self._guard = LossGuard.restore(self._settings, self._memory())
+    """`take` is called on the thread that reads the output, and touches no disk.
+
+    Ranks that use `campaign.train` leave their own findings in the attempt's `faults` folder.
+    """
+
+    def __init__(self, run: StageRun, attempt_folder: Path, resumed_from: int) -> None:
+        self._run, self._step = run, resumed_from
+        self._faults = attempt_folder / "faults"
+        self._memory_file = run.dir.guard_memory(run.name, run.version.generation)
+        self._guard = LossGuard.restore(run.stage.guard, self._read_memory())
         self._guard.rewind(resumed_from)
         self._numbering = Numbering(resumed_from)
-        self._verdicts: list[GuardVerdict] = []
-        self._fallen: GuardVerdict | None = None
+        self._notices: list[GuardVerdict] = []
+        self._divergence: GuardVerdict | None = None
         self._lock = threading.Lock()
 
-    def _memory(self) -> Record | None:
-        """An update that changes the data or the arguments may well move the loss."""
-        stage, saved = self._post.declared.stage, read_record(self._file)
-        if saved is None or alters_result(
-            self._post.state.declared_in(saved["revision"], stage.name).stage, stage
-        ):
+    def _read_memory(self) -> Record | None:
+        """None after an update that changes the data or the arguments, which may well move the loss."""
+        run, saved = self._run, read_record(self._memory_file)
+        if saved is None or alters_result(run.state.version_in(saved["revision"], run.name).stage, run.stage):
             return None
         return dict(saved["memory"])
 
-    @property
-    def faults(self) -> Path:
-        """Where a rank that uses `campaign.train` says that it saw the first value that is not finite."""
-        return self._post.lease.folder / "faults"
+    def save_memory(self) -> None:
+        with self._lock:
+            memory = self._guard.snapshot()
+        write_record(self._memory_file, {"revision": self._run.version.revision, "memory": memory})
 
     def environment(self) -> dict[str, str]:
-        rollbacks = self._post.state.generation(self._post.declared).rollbacks
-        replay = self._post.state.generation(self._post.declared).open_replay
-        self.faults.mkdir(exist_ok=True)
+        """What `campaign.train` needs for its side of the guard."""
+        generation = self._run.generation
+        replay = generation.open_replay
+        skips = [old.event.skip for old in generation.rollbacks if old.event.skip]
+        make_folder(self._faults)
         return {
-            "CAMPAIGN_FAULTS": str(self.faults) if self._settings.enabled else "",
-            "CAMPAIGN_REPLAY": f"{replay['trusted'] + 1}-{replay['step']}" if replay else "",
-            "CAMPAIGN_SKIP": ",".join("{}-{}".format(*old["skip"]) for old in rollbacks if old["skip"]),
+            "CAMPAIGN_FAULTS": str(self._faults) if self._run.stage.guard.enabled else "",
+            "CAMPAIGN_REPLAY": f"{replay.event.trusted + 1}-{replay.event.step}" if replay else "",
+            "CAMPAIGN_SKIP": ",".join(f"{first}-{last}" for first, last in skips),
         }
 
     @property
-    def has_fallen(self) -> bool:
-        return self._fallen is not None
+    def diverged(self) -> bool:
+        return self._divergence is not None
 
     @property
     def trusted_until(self) -> int | None:
+        """Set while the guard doubts the steps after this one."""
         with self._lock:
             return self._guard.trusted_until
 
-    def take(self, reading: Reading, newest_checkpoint: int) -> None:
+    def take(self, reading: Reading) -> None:
         with self._lock:
-            if self._fallen:
-                return
-            self._step = self._numbering.take(reading.step, newest_checkpoint)
-            self._keep(self._guard.observe(self._step, reading.loss, reading.grad_norm))
+            if not self._divergence:
+                self._step = self._numbering.take(reading.step, self._run.generation.highest or 0)
+                self._keep(self._guard.observe(self._step, reading.loss, reading.grad_norm))
 
     def _keep(self, verdict: GuardVerdict | None) -> None:
         if verdict and verdict.action == "rollback":
-            self._fallen = verdict
+            self._divergence = verdict
         elif verdict:
-            self._verdicts.append(verdict)
+            self._notices.append(verdict)
 
-    def report(self) -> None:
+    def record_notices(self) -> None:
         """Write down warnings, and what a replay has shown."""
-        post = self._post
-        while self._verdicts:
-            verdict = self._verdicts.pop(0)
-            log.info(f"Guard, at step {verdict.step}: {verdict.reason}")
-            post.record("guard", step=verdict.step, action=verdict.action, reason=verdict.reason)
-        replay = post.state.generation(post.declared).open_replay
-        if replay and self._step > replay["step"] and self.trusted_until is None:
+        while self._notices:
+            verdict = self._notices[0]
+            self._run.record(GuardNotice(step=verdict.step, action=verdict.action, reason=verdict.reason))
+            log.info("Guard, at step %d: %s", verdict.step, verdict.reason)
+            del self._notices[0]
+        replay = self._run.generation.open_replay
+        if replay and self._step > replay.event.step and self.trusted_until is None:
             self._close_replay()
 
     def _close_replay(self) -> None:
-        post = self._post
-        if replay := post.state.generation(post.declared).open_replay:
-            reason = (
-                f"The fault at step {replay['origin_step'] or replay['step']} did not come back in the replay"
-            )
-            if host := replay["host"]:
-                reason += f", and it first appeared on {host}"
-                post.record(
-                    "host",
-                    host=host,
-                    verdict="strike",
-                    weight=1,
-                    reason=f"{reason}.",
-                    evidence=[replay["reason"]],
+        """A fault that does not come back was no fault of the data, so its host gets a strike."""
+        if replay := self._run.generation.open_replay:
+            fault = replay.event
+            reason = f"The fault at step {fault.origin_step or fault.step} did not come back in the replay"
+            reason += f", and it first appeared on {fault.host}." if fault.host else "."
+            self._run.record(ReplayPassed(host=fault.host))
+            if fault.host:
+                self._run.record(
+                    HostIncident(
+                        host=fault.host, verdict="strike", weight=1, reason=reason, evidence=(fault.reason,)
+                    )
                 )
-            post.record("replay-passed", host=host)
-            log.info(f"{reason}.")
-
-    def remember(self) -> None:
-        with self._lock:
-            memory = self._guard.snapshot()
-        with contextlib.suppress(OSError):
-            write_record(self._file, {"revision": self._post.declared.revision, "memory": memory})
+            log.info("%s", reason)
 
     def conclude(self, complete: bool, diagnosis: Diagnosis) -> Divergence | None:
-        """The ranks are gone. A trainer may have stopped on a divergence before the guard was sure of it."""
+        """Once the ranks are gone: where the run diverged, if it did. `complete`: it has finished."""
         with self._lock:
             self._keep(self._guard.finish(complete))
-        origin_step, hosts = self._origin()
-        stopped_itself = (
-            self._settings.enabled and not complete and (diagnosis.cause == Cause.DIVERGED or bool(hosts))
-        )
-        if (
-            refused := None if complete else read_record(self.faults / "refused")
-        ):  # by our checkpointer's probe
-            step, trusted, reason = refused["step"], refused["trusted"], refused["reason"]
-            trusted = trusted if (until := self.trusted_until) is None else min(trusted, until)
-            origin_step, hosts = (origin_step, hosts) if origin_step == step else (None, set())
-        elif fallen := self._fallen:
-            step, trusted, reason = fallen.step, fallen.to_step or 0, fallen.reason
-        elif stopped_itself:
-            until = self.trusted_until
-            step, trusted, reason = (
-                origin_step or self._step + 1,
-                self._step if until is None else until,
-                diagnosis.reason,
-            )
-        elif complete and (ignored := self._ignored_rollback()):
+        signs = self._signs(complete, diagnosis)
+        found = locate_divergence(signs)
+        if found is None and complete and (ignored := self._ignored_rollback()):
             reason = (
                 "After the rollback it finished without training, so it did not go back to CAMPAIGN_RESUME."
             )
-            return Divergence(ignored["step"], ignored["trusted"], reason)
-        else:
-            self.report()
+            return Divergence(ignored.step, ignored.trusted, reason)
+        if found is None:
+            self.record_notices()
             if complete:
                 self._close_replay()
-            self.remember()
-            return None
-        self.remember()
-        alone = len(hosts) == 1 and len(self._post.state.attempts(self._post.declared)[-1].hosts) > 1
-        trusted = min(trusted, origin_step - 1) if origin_step else trusted
-        newest = max(self._post.state.generation(self._post.declared).checkpoints, default=0)
-        if not (self._post.declared.stage.recipe or origin_step or refused or self._numbering.agrees(newest)):
-            step, trusted = newest + 1, self._numbering.checkpoint_before(trusted)
-        return Divergence(step, trusted, reason, origin_step, hosts.pop() if alone else None)
+        self.save_memory()
+        newest = max(self._run.generation.checkpoints, default=0)
+        if found and not (
+            self._run.stage.recipe or found.origin_step or signs.probe or self._numbering.agrees(newest)
+        ):
+            # The log numbers its steps in another way than the checkpoints do.
+            return replace(found, step=newest + 1, to_step=self._numbering.checkpoint_before(found.to_step))
+        return found
 
-    def _ignored_rollback(self) -> Record | None:
+    def _signs(self, complete: bool, diagnosis: Diagnosis) -> DivergenceSigns:
+        faults = self._rank_faults()
+        origin = min((fault["step"] for fault in faults), default=None)
+        refused = None if complete else read_record(self._faults / "refused")
+        seen = self._divergence
+        stopped_itself = (
+            self._run.stage.guard.enabled and not complete and (diagnosis.cause == Cause.DIVERGED or faults)
+        )
+        return DivergenceSigns(
+            probe=Divergence(refused["step"], refused["trusted"], refused["reason"]) if refused else None,
+            guard=Divergence(seen.step, seen.to_step or 0, seen.reason) if seen else None,
+            trainer=diagnosis.reason if stopped_itself else None,
+            last_step=self._step,
+            trusted_until=self.trusted_until,
+            origin_step=origin,
+            origin_hosts={fault["host"] for fault in faults if fault["step"] == origin},
+            nodes=len(self._run.attempts[-1].hosts),
+        )
+
+    def _rank_faults(self) -> list[Record]:
+        """The step and host of each rank that saw a value that is not finite."""
+        faults = []
+        for name in names_in(self._faults):
+            try:
+                if name.endswith(".json") and (fault := read_record(self._faults / name)):
+                    faults.append(fault)
+            except CampaignError as error:
+                log.debug("Passing over a rank's fault: %s", error)
+        return faults
+
+    def _ignored_rollback(self) -> RollbackOrdered | None:
         """The guard's last rollback, if this attempt came right after it and has logged no loss."""
-        state, declared = self._post.state, self._post.declared
-        if len(self._numbering) or declared.stage.recipe or not self._settings.enabled:
+        run = self._run
+        if len(self._numbering) or run.stage.recipe or not run.stage.guard.enabled:
             return None
-        *earlier, current = state.attempts(declared)
-        for last in state.generation(declared).rollbacks[-1:]:
-            follows = last["attempt"] == current.number - 1 and earlier[-1].revision == current.revision
-            if follows and not last.get("by") and any(old.step is not None for old in earlier):
-                return last
+        *earlier, current = run.attempts
+        for last in run.generation.rollbacks[-1:]:
+            follows = last.attempt == current.number - 1 and earlier[-1].revision == current.revision
+            if follows and not last.event.by and any(old.step is not None for old in earlier):
+                return last.event
         return None
 
-    def _origin(self) -> tuple[int | None, set[str]]:
-        seen: list[Record] = []
-        for path in self.faults.glob("*.json"):
-            with contextlib.suppress(CampaignError):
-                seen += filter(None, [read_record(path)])
-        first = min((fault["step"] for fault in seen), default=None)
-        return first, {fault["host"] for fault in seen if fault["step"] == first}
-
-
-def record_rollback(post: Post, fall: Divergence) -> tuple[Diagnosis, Decision]:
-    """Decide, and record the intent. The checkpoints are moved after that, by this job or the next."""
-    stage, generation = post.declared.stage, post.state.generation(post.declared)
-    continued = post.state.orders.number("continue", stage.name)
-    earlier = [old for old in generation.rollbacks if old["order"] >= continued]
-    can_replay = bool(stage.recipe) or (post.lease.folder / "faults" / "replays").exists()  # it uses Guard
-    cure = remedy(fall, earlier, list(generation.checkpoints), stage.guard.rollbacks, can_replay)
-    post.record(
-        "rollback",
-        step=fall.step,
-        trusted=fall.to_step,
-        to_step=cure.to_step,
-        reason=fall.reason,
-        origin_step=fall.origin_step,
-        host=fall.host,
-        replay=cure.replay,
-        skip=cure.skip,
-    )
-    blame = (cure.exclude,) if cure.exclude else ()
-    diagnosis = Diagnosis(
-        "dynamics", Cause.DIVERGED, fall.reason, blame, (f"step {fall.to_step} is the last one trusted",)
-    )
-    return diagnosis, Decision("stop" if cure.give_up else "rollback", cure.reason, exclude=blame)
+    def record_rollback(self, found: Divergence) -> tuple[Diagnosis, Decision]:
+        """Decide, and record the intent. The checkpoints are moved after that, by this job or the next."""
+        run, generation = self._run, self._run.generation
+        earlier = [old.event for old in generation.rollbacks if old.event.last_command >= run.last_continue]
+        can_replay = bool(run.stage.recipe) or exists(
+            self._faults / "replays"
+        )  # it uses `campaign.train.Guard`
+        plan = remedy(found, earlier, list(generation.checkpoints), run.stage.guard.rollbacks, can_replay)
+        run.record(
+            RollbackOrdered(
+                step=found.step,
+                trusted=found.to_step,
+                to_step=plan.to_step,
+                reason=found.reason,
+                origin_step=found.origin_step,
+                host=found.host,
+                replay=plan.replay,
+                skip=plan.skip,
+            )
+        )
+        blame = (plan.exclude,) if plan.exclude else ()
+        evidence = (f"step {found.to_step} is the last one trusted",)
+        diagnosis = Diagnosis("dynamics", Cause.DIVERGED, found.reason, blame, evidence)
+        return diagnosis, Decision("stop" if plan.give_up else "rollback", plan.reason, exclude=blame)

@@ -2,50 +2,55 @@
 
 from pathlib import Path
 
+from campaign.artifacts.checksums import Hasher
 from campaign.artifacts.manifest import seal_outputs
-from campaign.artifacts.types import TYPES
-from campaign.base.disk import Record
-from campaign.job.context import Post
+from campaign.artifacts.types import TYPES, Artifact
+from campaign.base.disk import Record, make_folder
+from campaign.chain.stage_run import StageRun
+from campaign.checkpoints.whole_outputs import proves_itself_whole
 from campaign.journal.lease import Lease
 from campaign.spec.changes import alters_result
 from campaign.spec.stage import Stage
 
 
-def _paths(stage: Stage, lease: Lease) -> dict[str, Path]:
-    return {name: lease.staging / "outputs" / output.name for name, output in stage.outputs.items()}
+def outputs_folder(lease: Lease) -> Path:
+    return lease.staging / "outputs"
 
 
-def staged_outputs(stage: Stage, lease: Lease) -> dict[str, Path]:
-    (lease.staging / "outputs").mkdir(exist_ok=True)
-    return _paths(stage, lease)
+def _staged(stage: Stage, lease: Lease, step: int | None = None) -> dict[str, Artifact]:
+    return {
+        name: TYPES[output.type](outputs_folder(lease) / output.name, stage.name, step)
+        for name, output in stage.outputs.items()
+    }
+
+
+def prepare_outputs(stage: Stage, lease: Lease) -> dict[str, Path]:
+    """The paths at which the command is to create them."""
+    make_folder(outputs_folder(lease))
+    return {name: artifact.path for name, artifact in _staged(stage, lease).items()}
 
 
 def missing_output(stage: Stage, lease: Lease) -> str | None:
-    for name, path in _paths(stage, lease).items():
-        if flaw := TYPES[stage.outputs[name].type](path).flaw():
+    """What is wrong with the first output that is not in place, if one is not."""
+    for name, artifact in _staged(stage, lease).items():
+        if flaw := artifact.flaw():
             return f"its output {name} {flaw}"
     return None
 
 
-def commit_outputs(post: Post, step: int | None, provenance: Record) -> bool:
+def outputs_prove_whole(stage: Stage, lease: Lease) -> bool:
+    return all(map(proves_itself_whole, _staged(stage, lease).values()))
+
+
+def commit_outputs(run: StageRun, lease: Lease, step: int | None, provenance: Record, hasher: Hasher) -> bool:
     """All of them appear by one rename, which fails if a later job has taken the lease.
 
     False if they come from a version of the stage that an update has replaced.
     """
-    stage, lease = post.declared.stage, post.lease
-    outputs = {
-        name: TYPES[stage.outputs[name].type](path, stage.name, step)
-        for name, path in _paths(stage, lease).items()
-    }
     lease.check()
-    seal_outputs(outputs, lease.staging / "sealed", provenance)
-    post.state.refresh_orders()
-    latest = post.state.declared_as(stage.name, post.declared.generation)
-    if alters_result(stage, latest.stage):
+    seal_outputs(_staged(run.stage, lease, step), lease.staging / "sealed", provenance, hasher)
+    run.state.refresh_commands()
+    if alters_result(run.stage, run.state.plans.of_generation(run.name, run.version.generation).stage):
         return False
-    lease.commit(lease.staging / "sealed", post.state.run.outputs(stage.name, post.declared.generation))
-    post.record(
-        "done",
-        outputs={name: str(output.path) for name, output in post.state.outputs_of(post.declared).items()},
-    )
+    lease.commit(lease.staging / "sealed", run.dir.outputs(run.name, run.version.generation))
     return True

@@ -1,169 +1,224 @@
-"""The process and node loops: attempts, one after another, until the job has a reason to leave."""
+"""Runs attempts, one after another, until the job has a reason to leave."""
 
+import functools
 import logging
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
+from campaign.base import clock
 from campaign.base.diagnosis import Cause, Diagnosis
-from campaign.base.disk import Record
+from campaign.base.disk import Record, make_folder
 from campaign.base.disk_space import wait_for_disk_space
+from campaign.base.job_log import JobLog
+from campaign.base.polling import PollTimer
+from campaign.base.storage import optional, retrying
+from campaign.chain.stage_run import StageRun
+from campaign.checkpoints.cleanup import clear_abandoned_saves
+from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.folder_lock import FolderInUse, claim_folder
-from campaign.checkpoints.layouts import FoundCheckpoint
-from campaign.job.attempt_end import Aftermath
+from campaign.checkpoints.held_copies import CannotHold, clear_unfinished_copies
+from campaign.checkpoints.resume import NothingToResume, prepare_resume
+from campaign.checkpoints.verification import Verifier
+from campaign.job.attempt_end import PreparedAttempt, finish_attempt
 from campaign.job.attempt_monitor import AttemptMonitor
-from campaign.job.attempt_spec import assign
-from campaign.job.committer import CheckpointCommitter
-from campaign.job.context import Post
+from campaign.job.attempt_spec import attempt_spec
 from campaign.job.env_pack import Packer
+from campaign.job.exit_conditions import ExitConditions
+from campaign.job.inputs import InputUnusable, check_inputs, input_paths
+from campaign.job.lease_holder import LeaseHolder
 from campaign.job.loss_monitor import LossMonitor
-from campaign.job.node_checks import NodePool, ProbeUnusable
-from campaign.job.resume import NothingToResume, resume_point
-from campaign.plan.inputs import InputUnusable, check_inputs, input_paths
+from campaign.job.node_checks import NodeChecks, ProbeUnusable
+from campaign.job.spread_hasher import SpreadHasher
+from campaign.journal.events import AttemptStarted, StageFailure, StepsAdvanced
+from campaign.node.threads import log_failures
 from campaign.plan.source_snapshot import link_newcomers
+from campaign.policy.job_exit import ExitKind, JobExit
 from campaign.policy.recovery import Decision
-from campaign.supervisor.agent_pool import AgentPool
-from campaign.supervisor.attempt import AttemptSpec, Outcome
+from campaign.supervisor.attempt import Interruption, Outcome
 from campaign.supervisor.attempt_runner import AttemptRunner
 from campaign.supervisor.launching import LauncherMissing
 from campaign.supervisor.node_preparer import NodePreparer
 
-log = logging.getLogger(__name__)
-
 _ENDS_THE_JOB = ("walltime", "signalled", "stopped", "superseded")
+_NEEDS_A_PERSON = (NothingToResume, InputUnusable, CannotHold, LauncherMissing, FolderInUse, ProbeUnusable)
 _NO_HOSTS_FAULT = (Cause.NONE, Cause.SOFTWARE, Cause.BAD_CHECKPOINT)
+_HANDOVER_KINDS: dict[Cause, ExitKind] = {Cause.BAD_HOST: "short", Cause.WALLTIME: "walltime"}
 
-
-@dataclass(frozen=True)
-class JobExit:
-    kind: str  # done, failed, short (of nodes), yielded, unfinished, or that of an interruption
-    reason: str
-    exit_code: int = 1  # of the last attempt
+log = logging.getLogger(__name__)
 
 
 class RetryLoop:
-    """`amend` may overrule a decision. With `steps_are_progress`, progress needs no checkpoint."""
+    """Each turn checks the inputs and the nodes, picks a checkpoint, launches, and acts on how that ended.
+
+    `campaign launch` sets `amend`, to overrule decisions that need a chain, and `steps_are_progress`, since
+    its command need not save.
+    """
 
     def __init__(
         self,
-        post: Post,
-        agents: AgentPool,
+        run: StageRun,
+        holder: LeaseHolder,
+        conditions: ExitConditions,
+        nodes: NodeChecks,
+        job_log: JobLog,
+        request_reconcile: Callable[[], None] = lambda: None,
         amend: Callable[[Decision], Decision] = lambda decision: decision,
         steps_are_progress: bool = False,
     ) -> None:
-        self.pool = NodePool(post, agents)
-        self.clean = True  # no rank of this job can still be running
+        self.ranks_are_gone = True  # no rank of this job can still be running
         self.has_launched = False
-        self._post, self._agents, self._amend = post, agents, amend
-        self._steps_are_progress = steps_are_progress
+        self.last_exit_code = 1
+        self._run, self._holder, self._conditions, self._nodes = run, holder, conditions, nodes
+        self._job_log, self._request_reconcile = job_log, request_reconcile
+        self._amend, self._steps_are_progress = amend, steps_are_progress
         self._inputs: dict[str, Path] | None = None
-        self._descent: Record = {}
+        self._input_lineage: Record = {}
         self._probe_next = True
-        self._last_code = 1
-        self._packer, self._preparer = Packer(post, self._must_leave), NodePreparer(agents, log.info)
+        self._commands_timer = PollTimer(0.1, 2)
+        self._hasher = SpreadHasher(nodes.agents)
+        self._verifier = Verifier(self._hasher)
+        self._packer = Packer(self._must_leave)
+        self._preparer = NodePreparer(nodes.agents, log.info)
 
     def run(self, fence_first: bool) -> JobExit:
         """`fence_first`: the lease's last holder did not promise that its ranks are gone."""
-        post = self._post
-        delay = self._agents.fence_seconds if fence_first else 0
+        fence_seconds = self._nodes.agents.fence_seconds
+        delay = fence_seconds if fence_first else 0
         try:
-            while True:
-                if leaving := self._pause(delay):
+            while not (leaving := self._pause(delay)):
+                self._run = self._run.latest()
+                attempt = self._prepare()
+                if isinstance(attempt, JobExit):
+                    return attempt
+                outcome = self._launch(attempt)
+                diagnosis, decision = finish_attempt(attempt, outcome, self._nodes, self._amend)
+                if leaving := self._exit_after(outcome, diagnosis, decision):
                     return leaving
-                post.declared = post.state.declared[post.declared.stage.name]
-                result = self._one_attempt()
-                if isinstance(result, JobExit):
-                    return replace(result, exit_code=self._last_code)
-                post.lease = post.lease.succeed(post.lease.holder)
-                post.lease.clear_abandoned()
-                delay = result if self.clean else max(result, self._agents.fence_seconds)
-        except (NothingToResume, InputUnusable, LauncherMissing, FolderInUse, ProbeUnusable) as error:
+                self._probe_next = diagnosis.cause not in _NO_HOSTS_FAULT
+                if outcome.progress.step is None and not self._run.attempts[-1].progressed:
+                    self._verifier.forget()
+                self._holder.renew(self._run.slot, self._run.job)
+                delay = decision.delay if self.ranks_are_gone else max(decision.delay, fence_seconds)
+        except _NEEDS_A_PERSON as error:
             return self._fail(str(error))
         finally:
             self._preparer.close()
+        return leaving
+
+    def _interruption(self, fresh: bool = False) -> Interruption | None:
+        log_failures()
+        if fresh:
+            self._holder.look()
+        if fresh or self._commands_timer.due():
+            with optional("read new commands"):
+                self._run.state.refresh_commands()
+        return self._conditions.check(self._run.stage, self._run.state.commands)
 
     def _must_leave(self) -> bool:
-        self._agents.confirm_lease()
-        return self._post.reason_to_leave() is not None
-
-    def _fail(self, reason: str) -> JobExit:
-        self._post.lease.check()
-        self._post.record("failed", reason=reason)
-        return JobExit("failed", reason)
+        return self._interruption() is not None
 
     def _pause(self, seconds: float) -> JobExit | None:
-        end = time.monotonic() + seconds
-        while not (leaving := self._post.reason_to_leave()):
-            if time.monotonic() >= end:
-                return None
-            time.sleep(min(0.1, seconds))
-        return JobExit(leaving.kind, leaving.reason, self._last_code)
+        """Wait so long, unless a reason to leave comes first."""
+        end = clock.monotonic() + seconds
+        while clock.monotonic() < end and not self._must_leave():
+            clock.sleep(0.1)
+        found = self._interruption(fresh=True)
+        return JobExit(found.kind, found.reason) if found else None
 
-    def _one_attempt(self) -> JobExit | float:
-        """Returns why the job leaves, or how long to wait before the next attempt."""
-        post, pool = self._post, self.pool
-        if (inputs := input_paths(post.state, post.declared)) != self._inputs:
-            self._inputs, self._descent = inputs, check_inputs(post.state, post.declared.stage, inputs)
-        keeper = CheckpointCommitter(post, self._descent)
-        keeper.folder.mkdir(parents=True, exist_ok=True)
-        claim_folder(post.state, post.declared.stage, lambda: post.reason_to_leave() is not None)
-        link_newcomers(post.state.run, post.declared)
-        enough = pool.choose(probe=self._probe_next)
-        if leaving := self._pause(0):
+    def _fail(self, reason: str) -> JobExit:
+        self._holder.lease.check()
+        self._run.record(StageFailure(reason=reason))
+        return JobExit("failed", reason)
+
+    def _prepare(self) -> PreparedAttempt | JobExit:
+        """The nodes come before the inputs and the checkpoint, since they help to verify those."""
+        run, lease, nodes = self._run, self._holder.lease, self._nodes
+        make_folder(run.checkpoint_folder)
+        claim_folder(run.state, run.stage, self._must_leave)
+        link_newcomers(run.dir, run.version)
+        shortage = nodes.choose(run, self._probe_next, self._must_leave)
+        if leaving := self._pause(0) or (JobExit("short", shortage) if shortage else None):
             return leaving
-        if not enough:
-            return JobExit("short", pool.shortage)
-        resume = resume_point(post, keeper)
-        guard = LossMonitor(post, resume.step if resume else 0)
-        assignment = assign(post, pool.active, inputs, resume, guard.environment())
-        pack, hosts = self._packer.pack(assignment), assignment.hosts
-        ready = self._preparer.prepare(assignment.stage, hosts, assignment.command, pack, self._must_leave)
-        assignment = replace(assignment, ready=ready)
-        if assignment.stage.pack and (leaving := self._pause(0)):
+        self._hasher.hosts = (*nodes.pool.active, *nodes.pool.spares)
+        if (inputs := input_paths(run, self._hasher)) != self._inputs:
+            self._inputs, self._input_lineage = inputs, check_inputs(run, inputs, self._hasher)
+        committer = CheckpointCommitter(run, lease, self._verifier, self._input_lineage)
+        resume = prepare_resume(run, lease, committer, self._verifier)
+        losses = LossMonitor(run, lease.folder, resume.step if resume else 0)
+        given = {**losses.environment(), "CAMPAIGN_DEADLINE": str(int(self._conditions.deadline))}
+        spec = attempt_spec(run, lease, nodes.pool.active, inputs, resume, given)
+        pack = self._packer.pack(run, spec)
+        spec = replace(
+            spec, ready=self._preparer.prepare(spec.stage, spec.hosts, spec.command, pack, self._must_leave)
+        )
+        if spec.stage.pack and (leaving := self._pause(0)):
             return leaving
-        oversight = AttemptMonitor(post, self._agents, keeper, guard, assignment.number)
-        self._announce(assignment, resume)
-        keeper.start(lambda: guard.trusted_until)
-        self.clean, self.has_launched = False, True
+        monitor = AttemptMonitor(
+            run, spec, self._conditions, nodes, committer, losses, self._request_reconcile
+        )
+        return PreparedAttempt(
+            run,
+            lease,
+            spec,
+            resume,
+            list(inputs.values()),
+            self._input_lineage,
+            self._hasher,
+            committer,
+            losses,
+            monitor,
+        )
+
+    def _launch(self, attempt: PreparedAttempt) -> Outcome:
+        """Returns when the ranks have been ended, and their last checkpoint is committed."""
+        run, lease, committer = attempt.run, attempt.lease, attempt.committer
+        self._record_start(attempt)
+        first_lease = lease.number - 2 if self.has_launched else 1
+        committer.start(lambda: attempt.losses.trusted_until, functools.partial(_clean_up, run, first_lease))
+        self.ranks_are_gone, self.has_launched = False, True
         try:
-            outcome = AttemptRunner(
-                assignment, self._agents, post.log, oversight, self._preparer.take_cold_start
-            ).run()
-            self.clean, self._last_code = outcome.clean, outcome.exit_code
-        finally:
-            wait_for_disk_space(post.lease.folder, log.info, post.signalled)
-            keeper.finish()
-        post.lease.check()
-        oversight.write_pulse(outcome.progress, force=True)
-        reached = max(attempt.step or 0 for attempt in post.state.attempts(post.declared))
+            runner = AttemptRunner(
+                attempt.spec,
+                self._nodes.agents,
+                self._job_log,
+                attempt.monitor,
+                self._preparer.take_cold_start,
+            )
+            outcome = retrying(runner.run)()  # it raises a storage error only before anything runs
+        except BaseException:
+            committer.stop()
+            raise
+        attempt.monitor.note_end()
+        self.ranks_are_gone, self.last_exit_code = outcome.clean, outcome.exit_code
+        wait_for_disk_space(lease.folder, self._conditions.signalled)
+        committer.finish(outcome.progress.first_step)
+        lease.check()
+        attempt.monitor.flush(outcome.progress)
+        reached = max(earlier.step or 0 for earlier in run.attempts)
         if self._steps_are_progress and (outcome.progress.step or 0) > reached:
-            post.record("progress")
-        aftermath = Aftermath(
-            post, pool, keeper, guard, assignment, outcome, resume, oversight.stalls, self._descent
-        )
-        return self._next(outcome, *aftermath.conclude(self._amend))
+            run.record(StepsAdvanced())
+        return outcome
 
-    def _announce(self, assignment: AttemptSpec, resume: FoundCheckpoint | None) -> None:
-        post, hosts = self._post, assignment.hosts
-        again = (
-            "step 0, as there is no checkpoint to resume from" if post.state.attempts(post.declared) else ""
-        )
+    def _record_start(self, attempt: PreparedAttempt) -> None:
+        run, hosts, resume = attempt.run, attempt.spec.hosts, attempt.resume
+        start = "step 0, as there is no checkpoint to resume from" if run.attempts else "the start"
         shown = ", ".join(hosts) if len(hosts) <= 8 else f"{len(hosts)} nodes"
-        start = resume.path.name if resume else again or "the start"
-        log.info(f"Attempt {assignment.number} on {shown}, from {start}.")
-        post.record(
-            "attempt-started",
-            attempt=assignment.number,
-            revision=post.declared.revision,
-            hosts=hosts,
-            spares=self.pool.spares,
-            unheard=len(self._agents.without_heartbeat),
-            resumed_from=resume and resume.step,
+        log.info(
+            "Attempt %d on %s, from %s.", attempt.spec.number, shown, resume.path.name if resume else start
+        )
+        run.record(
+            AttemptStarted(
+                attempt=attempt.spec.number,
+                revision=run.version.revision,
+                hosts=hosts,
+                spares=self._nodes.pool.spares,
+                without_heartbeat=len(self._nodes.agents.without_heartbeat),
+                resumed_from=resume.step if resume else None,
+            )
         )
 
-    def _next(self, outcome: Outcome, diagnosis: Diagnosis, decision: Decision) -> JobExit | float:
-        self._probe_next = diagnosis.cause not in _NO_HOSTS_FAULT
+    def _exit_after(self, outcome: Outcome, diagnosis: Diagnosis, decision: Decision) -> JobExit | None:
         interruption = outcome.interruption
         if decision.action == "finish":
             return JobExit("done", "The stage is done.")
@@ -172,6 +227,11 @@ class RetryLoop:
         if decision.action == "stop":
             return self._fail(f"{decision.reason[0].upper()}{decision.reason[1:]}: {diagnosis.reason}")
         if decision.action == "handover":
-            kinds = {Cause.BAD_HOST: "short", Cause.WALLTIME: "walltime"}
-            return JobExit(kinds.get(diagnosis.cause, "unfinished"), diagnosis.reason)
-        return decision.delay
+            return JobExit(_HANDOVER_KINDS.get(diagnosis.cause, "unfinished"), diagnosis.reason)
+        return None
+
+
+def _clean_up(run: StageRun, first_lease: int) -> None:
+    """Deleting a large folder takes a while, so this runs beside the attempt and not before it."""
+    clear_abandoned_saves(run, first_lease)
+    clear_unfinished_copies(run.state)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from campaign.artifacts.manifest import manifest_path, read_outputs
-from campaign.base.disk import Record, read_record
+from campaign.artifacts.manifest import manifest_path, read_manifest, read_outputs
+from campaign.base.disk import Record
 from campaign.base.errors import BadInput
-from campaign.journal.folder_owners import campaign_writing_in
-from campaign.journal.layout import RunDir, generation_name, is_run_directory
+from campaign.base.files import exists
+from campaign.journal.folder_owners import owner_above
+from campaign.journal.layout import RunDir, is_run_directory
 from campaign.journal.state import State
 
 _MOST_CHOICES = 12
@@ -15,6 +16,8 @@ _MOST_CHOICES = 12
 
 @dataclass(frozen=True)
 class Entry:
+    """One output or checkpoint."""
+
     stage: str
     generation: int
     output: str | None  # None for a checkpoint
@@ -30,15 +33,15 @@ class Entry:
         return f"{stage}.{self.output}" if self.output else f"{stage}@{self.step}"
 
     def manifest(self) -> Record | None:
-        return read_record(self.manifest_file)
+        return read_manifest(self.manifest_file)
 
 
 def entries(state: State) -> list[Entry]:
     """Outputs, trusted checkpoints, and our copies of those that their trainer has deleted."""
     found = []
-    for name, last in state.last_generations.items():
+    for name, last in state.plans.last_generations.items():
         for generation in range(1, last + 1):
-            current = name in state.declared and generation == last
+            current = name in state.plans.stages and generation == last
             for step, path, manifest in _checkpoints(state, name, generation):
                 found.append(Entry(name, generation, None, step, path, manifest, current))
             for output, artifact in read_outputs(state.run.outputs(name, generation)).items():
@@ -50,19 +53,21 @@ def entries(state: State) -> list[Entry]:
 
 
 def _checkpoints(state: State, name: str, generation: int) -> list[tuple[int, Path, Path]]:
-    run, declared = state.run, state.declared_as(name, generation)
+    run, version = state.run, state.plans.of_generation(name, generation)
     found = {
-        step: (state.checkpoint_folder(declared) / relative, run.checkpoint_manifest(name, generation, step))
-        for step, relative in state.generation(declared).checkpoints.items()
+        step: (
+            state.run.checkpoint_folder(version) / relative,
+            run.checkpoint_manifest(name, generation, step),
+        )
+        for step, relative in state.history.generation(version).checkpoints.items()
     }
-    for folder in run.held.glob(f"{generation_name(name, generation)}@*"):
-        step = int(folder.name.rpartition("@")[2])
+    for step in run.held_steps(name, generation):
         if copy := run.held_copy(name, generation, step):
             found[step] = (copy, manifest_path(copy))
     return [
         (step, *found[step])
         for step in sorted(found)
-        if found[step][0].exists() or declared is state.declared.get(name)
+        if version is state.plans.stages.get(name) or exists(found[step][0])
     ]
 
 
@@ -70,7 +75,7 @@ def resolve(state: State, reference: str, among: list[Entry] | None = None) -> E
     """`STAGE.OUTPUT`, `STAGE@STEP`, `STAGE`, a name such as `checkpoint-729-hf`, `STAGE/NAME`, or a path."""
     known = entries(state) if among is None else among
     current = [entry for entry in known if entry.current]
-    main = state.declared[reference].stage.main_output if reference in state.declared else None
+    main = state.plans.stages[reference].stage.main_output if reference in state.plans.stages else None
     readings = (
         [entry for entry in known if entry.reference == reference],
         [
@@ -93,20 +98,20 @@ def resolve(state: State, reference: str, among: list[Entry] | None = None) -> E
 
 
 class Ambiguous(BadInput):
-    pass
+    """A name fits several artifacts."""
 
 
 def _choices(found: list[Entry]) -> str:
-    return ", ".join(
-        ["..."] * (len(found) > _MOST_CHOICES) + [entry.reference for entry in found[-_MOST_CHOICES:]]
-    )
+    shown = ", ".join(entry.reference for entry in found[-_MOST_CHOICES:])
+    return f"..., {shown}" if len(found) > _MOST_CHOICES else shown
 
 
 def entry_at(path: Path) -> tuple[State, Entry] | None:
     """The artifact at this path, if it lies in the run directory or a checkpoint folder of any campaign."""
     path = path.resolve()
     folder = next(filter(is_run_directory, path.parents), None)
-    run = RunDir(folder) if folder else campaign_writing_in(path)
+    owner = None if folder else owner_above(path)
+    run = RunDir(folder) if folder else owner and owner.run
     if run is None:
         return None
     state = State(run)
@@ -119,14 +124,14 @@ def entry_at(path: Path) -> tuple[State, Entry] | None:
 
 def _original(state: State, entry: Entry) -> Path | None:
     """Where the trainer wrote a checkpoint, of which the entry may be our copy."""
-    declared = state.declared_as(entry.stage, entry.generation)
-    relative = None if entry.output else state.generation(declared).checkpoints.get(entry.step or 0)
-    return state.checkpoint_folder(declared) / relative if relative else None
+    version = state.plans.of_generation(entry.stage, entry.generation)
+    relative = None if entry.output else state.history.generation(version).checkpoints.get(entry.step or 0)
+    return state.run.checkpoint_folder(version) / relative if relative else None
 
 
 def find_manifest(path: Path, state: State | None = None) -> Record | None:
     """`state` is a campaign that may keep this checkpoint outside its run directory."""
-    if manifest := read_record(manifest_path(path.resolve())):
+    if manifest := read_manifest(manifest_path(path.resolve())):
         return manifest
     own = next((entry for entry in entries(state) if entry.path == path), None) if state else None
     other = None if own else entry_at(path)

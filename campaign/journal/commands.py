@@ -1,10 +1,12 @@
-"""What people have asked for. Orders are numbered by exclusive claim, so they need no clock."""
+"""What people have asked for, such as a stop or a pin. They are numbered claims, and need no clock."""
 
 import getpass
-import time
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from types import MappingProxyType
 from typing import Any, Literal
 
+from campaign.base import clock
 from campaign.base.disk import Numbered, Record
 
 Action = Literal["stop", "continue", "exclude", "clear", "pin", "unpin", "rollback"]
@@ -17,45 +19,61 @@ def current_user() -> str:
         return "an unnamed user"
 
 
-def append_command(orders: Numbered, action: Action, names: list[str] | None, **details: Any) -> int:
+def append_command(commands: Numbered, action: Action, names: list[str] | None, **details: Any) -> int:
     """`names` are stages, hosts or checkpoints; None means all of them."""
-    return orders.append(
-        {"action": action, "names": names, "by": current_user(), "time": time.time(), **details}
+    return commands.append(
+        {"action": action, "names": names, "by": current_user(), "time": clock.now(), **details}
     )
 
 
-@dataclass
+@dataclass(frozen=True)
+class OperatorCommand:
+    number: int
+    by: str = ""
+    time: float = 0
+    now: bool = False  # a stop that does not wait for a save
+    reason: str = ""
+    until: float | None = None  # when an exclusion lapses
+    sending: bool = False  # a pin that lasts only while the checkpoint is transferred
+
+
+_STORED_FIELDS = frozenset(each.name for each in fields(OperatorCommand)) - {"number"}
+
+
+@dataclass(frozen=True)
 class OperatorCommands:
-    """The orders so far, folded."""
+    """The latest command of each action for each name."""
 
-    last: int = 0
-    _latest: dict[tuple[str, str | None], Record] = field(default_factory=dict)
+    last: int = 0  # the number of the last one read
+    _latest: Mapping[tuple[str, str | None], OperatorCommand] = field(default_factory=dict)
 
-    def apply(self, number: int, order: Record) -> None:
-        self.last = number
-        for name in [None] if order["names"] is None else order["names"]:
-            self._latest[order["action"], name] = {**order, "number": number}
+    def followed_by(self, records: Iterable[Record]) -> "OperatorCommands":
+        number, latest = self.last, dict(self._latest)
+        for number, record in enumerate(records, self.last + 1):
+            command = OperatorCommand(number, **{key: record[key] for key in _STORED_FIELDS & record.keys()})
+            for name in [None] if record["names"] is None else record["names"]:
+                latest[record["action"], name] = command
+        return OperatorCommands(number, MappingProxyType(latest))
 
-    def latest(self, action: Action, name: str) -> Record | None:
-        """An order for a stage also covers its runs per checkpoint, which are named `STAGE@STEP`."""
+    def latest(self, action: Action, name: str) -> OperatorCommand | None:
+        """A command for a stage also covers its runs per checkpoint, which are named `STAGE@STEP`."""
         found = (self._latest.get((action, key)) for key in (name, name.partition("@")[0], None))
-        return max(filter(None, found), key=lambda order: order["number"], default=None)
+        return max(filter(None, found), key=lambda command: command.number, default=None)
 
     def number(self, action: Action, name: str) -> int:
-        order = self.latest(action, name)
-        return order["number"] if order else 0
+        """Of the latest such command, or 0."""
+        command = self.latest(action, name)
+        return command.number if command else 0
 
-    def stop(self, stage: str) -> Record | None:
+    def stop(self, stage: str) -> OperatorCommand | None:
         """The stop that holds for this stage, if one does."""
-        return (
-            self.latest("stop", stage)
-            if self.number("stop", stage) > self.number("continue", stage)
-            else None
-        )
+        stop = self.latest("stop", stage)
+        return stop if stop and stop.number > self.number("continue", stage) else None
 
-    def exclusions(self) -> dict[str, Record]:
+    def exclusions(self) -> dict[str, OperatorCommand]:
+        """The hosts that were excluded by hand and not cleared since."""
         return {
-            host: order
-            for (action, host), order in self._latest.items()
-            if action == "exclude" and host and order["number"] > self.number("clear", host)
+            host: command
+            for (action, host), command in self._latest.items()
+            if action == "exclude" and host and command.number > self.number("clear", host)
         }

@@ -1,11 +1,12 @@
 """Each attempt's steps and losses with the time at which they were logged, as CSV."""
 
 import contextlib
-import time
 from pathlib import Path
 from typing import NamedTuple
 
-from campaign.base.disk import FORMAT, check_format
+from campaign.base import clock
+from campaign.base.disk import FORMAT, check_format, make_folder
+from campaign.base.storage import retrying
 
 _COLUMNS = "time,step,loss,grad_norm"
 
@@ -23,20 +24,24 @@ class CurveWriter:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._rows = [f"# format {FORMAT}\n{_COLUMNS}\n"]
+        self._has_folder = False
 
     def add(self, step: int | None, loss: float | None, grad_norm: float | None) -> None:
-        cells = (round(time.time(), 3), step, loss, grad_norm)
+        cells = (round(clock.now(), 3), step, loss, grad_norm)
         self._rows.append(",".join("" if cell is None else str(cell) for cell in cells) + "\n")
 
     def flush(self) -> None:
+        """Append the rows so far. After an error they are kept for the next call."""
         if rows := self._rows[:]:
+            if not self._has_folder:
+                make_folder(self._path.parent)
+                self._has_folder = True
+            with open(self._path, "ab") as file:
+                file.write("".join(rows).encode())
             del self._rows[: len(rows)]
-            with contextlib.suppress(OSError):
-                self._path.parent.mkdir(exist_ok=True)
-                with open(self._path, "a") as file:
-                    file.writelines(rows)
 
 
+@retrying
 def read_curve(path: Path, last_bytes: int | None = None) -> list[Point]:
     """Rows that a kill or a full disk has torn are passed over."""
     points = []

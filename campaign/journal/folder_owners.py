@@ -1,11 +1,13 @@
 """Who writes to a checkpoint folder that a user has named. It can lie outside any run directory."""
 
-import contextlib
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
 from campaign.base.disk import Numbered
 from campaign.journal.layout import RunDir, is_run_directory
+
+log = logging.getLogger(__name__)
 
 
 class Owner(NamedTuple):
@@ -13,10 +15,14 @@ class Owner(NamedTuple):
     stage: str
 
 
+def claims_name(folder_name: str) -> str:
+    return f".{folder_name}.campaign"
+
+
 def owners_of(folder: Path) -> Numbered:
-    """Beside the folder and not in it, where a trainer may list its checkpoints."""
+    """The claims on a folder. They lie beside it, since a trainer may misread anything inside."""
     folder = folder.resolve()
-    return Numbered(folder.parent / f".{folder.name}.campaign")
+    return Numbered(folder.parent / claims_name(folder.name))
 
 
 def owner(claims: Numbered, number: int) -> Owner | None:
@@ -27,10 +33,12 @@ def owner(claims: Numbered, number: int) -> Owner | None:
     return None
 
 
-def campaign_writing_in(path: Path) -> RunDir | None:
-    """The one whose checkpoint folder holds this path."""
+def owner_above(path: Path) -> Owner | None:
+    """The stage that last claimed the nearest claimed folder around this path."""
     for claims in map(owners_of, path.parents[:-1]):
-        with contextlib.suppress(PermissionError):
+        try:
             if found := owner(claims, claims.last()):
-                return found.run
+                return found
+        except PermissionError as error:
+            log.debug("Cannot tell who writes in %s: %s", claims.folder, error)
     return None

@@ -1,6 +1,5 @@
 """Where things lie in a run directory."""
 
-import contextlib
 import hashlib
 import os
 import secrets
@@ -9,15 +8,19 @@ import time
 from functools import cached_property
 from pathlib import Path
 
-from campaign.artifacts.manifest import SUFFIX
-from campaign.base.disk import Numbered, claim, read_claim
+from campaign.artifacts.manifest import SUFFIX, read_outputs
+from campaign.artifacts.types import Artifact
+from campaign.base.disk import RECORD, Numbered, claim, read_claim
 from campaign.base.errors import BadInput
+from campaign.base.files import exists, is_file, names_in
+from campaign.base.storage import may_pass, optional
+from campaign.journal.stage_version import StageVersion
 
 IDENTITY = "campaign"
 
 
 def is_run_directory(path: Path) -> bool:
-    return (path / IDENTITY / "record.json").is_file()
+    return is_file(path / IDENTITY / RECORD)
 
 
 def generation_name(name: str, generation: int) -> str:
@@ -26,10 +29,12 @@ def generation_name(name: str, generation: int) -> str:
 
 
 class RunDir:
+    """The paths of one campaign. `docs/formats.md` says what each holds."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self.plans = Numbered(self.path / "plans")
-        self.orders = Numbered(self.path / "orders")
+        self.commands = Numbered(self.path / "orders")
         self.journal = self.path / "journal"
         self.sources = self.path / "source"
         self.artifacts = self.path / "artifacts"
@@ -44,13 +49,13 @@ class RunDir:
             above = next(folder for folder in run.path.parents if folder.exists()).stat().st_mode
             is_new = not is_run_directory(run.path)
             claim(run.path / IDENTITY, {"name": name, "id": secrets.token_hex(4), "created": time.time()})
-            for folder in (run.plans.folder, run.orders.folder, run.journal):
+            for folder in (run.plans.folder, run.commands.folder, run.journal):
                 folder.mkdir(exist_ok=True)
         except OSError as error:
             raise BadInput(f"cannot use {path} as the run directory: {error.strerror}") from None
         if is_new and above & stat.S_IWGRP and not above & stat.S_ISVTX:  # a team's folder: all may stop it
-            with contextlib.suppress(OSError):
-                run.orders.folder.chmod(run.orders.folder.stat().st_mode | stat.S_IRWXG)
+            with optional("let the team stop the campaign"):
+                run.commands.folder.chmod(run.commands.folder.stat().st_mode | stat.S_IRWXG)
         run.expect(name)
         return run
 
@@ -84,25 +89,30 @@ class RunDir:
             return path != self.path and RunDir(path).id == self.id and not path.samefile(self.path)
         except PermissionError:
             return True
-        except (OSError, BadInput):
+        except (OSError, BadInput) as error:
+            if may_pass(error):
+                raise
             return False
 
     def stage(self, name: str) -> Path:
         return self.path / "stages" / name
 
-    def links(self, stage: str) -> Numbered:
+    def slots(self, stage: str) -> Numbered:
         return Numbered(self.stage(stage) / "links")
 
     def leases(self, stage: str) -> Numbered:
         return Numbered(self.stage(stage) / "leases")
 
-    def log(self, stage: str, link: int) -> Path:
+    def log(self, stage: str, slot: int) -> Path:
         """The command's output and the supervisor's notes."""
-        return self.stage(stage) / "logs" / f"job-{link:06d}.log"
+        return self.stage(stage) / "logs" / f"job-{slot:06d}.log"
 
-    def scheduler_log(self, stage: str, link: int) -> Path:
+    def scheduler_log(self, stage: str, slot: int) -> Path:
         """What the job script and the scheduler print."""
-        return self.log(stage, link).with_suffix(".out")
+        return self.log(stage, slot).with_suffix(".out")
+
+    def set_aside(self, stage: str) -> Path:
+        return self.stage(stage) / "set-aside"
 
     def curve(self, stage: str, attempt: int) -> Path:
         return self.stage(stage) / "curves" / f"attempt-{attempt:06d}.csv"
@@ -115,7 +125,7 @@ class RunDir:
         folder = self.path / "arrivals" / hashlib.sha256(location.encode()).hexdigest()[:16]
         return folder / (location.rstrip("/").rpartition("/")[2].lstrip(".") or "input")
 
-    def pulse(self, stage: str) -> Path:
+    def progress_file(self, stage: str) -> Path:
         return self.stage(stage) / "pulse.json"
 
     def outputs(self, stage: str, generation: int) -> Path:
@@ -127,8 +137,33 @@ class RunDir:
         return self.held / f"{generation_name(stage, generation)}@{step}"
 
     def held_copy(self, stage: str, generation: int, step: int) -> Path | None:
-        manifests = self.held_checkpoint(stage, generation, step).glob(f"*{SUFFIX}")
-        return next((path.with_name(path.name.removesuffix(SUFFIX)) for path in manifests), None)
+        """The copy itself, if there is one."""
+        folder = self.held_checkpoint(stage, generation, step)
+        return next(
+            (folder / name.removesuffix(SUFFIX) for name in names_in(folder) if name.endswith(SUFFIX)), None
+        )
+
+    def held_steps(self, stage: str, generation: int) -> list[int]:
+        """The steps of which there is a copy."""
+        pairs = (name.rpartition("@") for name in names_in(self.held))
+        return sorted(int(step) for owner, _, step in pairs if owner == generation_name(stage, generation))
+
+    def checkpoint_folder(self, version: StageVersion) -> Path:
+        stage = version.stage
+        default = self.stage(stage.name) / generation_name("checkpoints", version.generation)
+        return Path(stage.checkpoints.path or default)
+
+    def committed_outputs(self, version: StageVersion) -> dict[str, Artifact]:
+        return read_outputs(self.outputs(version.stage.name, version.generation))
+
+    def has_outputs(self, stage: str, generation: int) -> bool:
+        return exists(self.outputs(stage, generation))
+
+    def has_held_copy(self, stage: str, generation: int, step: int) -> bool:
+        return exists(self.held_checkpoint(stage, generation, step))
+
+    def has_arrived(self, location: str) -> bool:
+        return exists(self.arrival(location))
 
     def shorten(self, path: Path) -> str:
         """Relative to the run directory where it lies inside, so that the directory can be moved."""

@@ -1,23 +1,47 @@
-"""One writer: a numbered lease, with a staging folder through which every commit passes."""
+"""The lease, which lets only one attempt at a time commit to a stage.
 
-import contextlib
+Leases are numbered claims in the stage's `leases` folder, and the highest number holds. There are no locks
+and no timeouts. A job takes the next number once the last lease is released or the scheduler says that its
+job has ended, and again before each relaunch.
+
+An old holder may still be running, on a node that was frozen or cut off. Two things stop it:
+
+1. Every commit is a rename out of the holder's own `staging` folder. Taking a lease moves all older
+   staging folders away and leaves a plain file in their place, so an old holder's rename fails even if it
+   checked the lease a moment before.
+2. Trainers that write straight into the checkpoint folder cannot be fenced in that way. So the supervisor
+   and each node's agent watch for a newer lease and kill their ranks, and the new holder waits long enough
+   for that before it launches.
+
+A holder that knows that all its ranks are gone marks its lease `released`, which spares the next that wait.
+"""
+
+import logging
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from campaign.base.disk import Numbered, Record, claim, sync
+from campaign.base.disk import Numbered, Record, claim, make_folder, rename, sync
 from campaign.base.errors import CampaignError
+from campaign.base.files import exists, is_file, names_in
+from campaign.base.storage import may_pass, retrying
+
+_MOST_FENCE_TRIES = 100
+
+log = logging.getLogger(__name__)
 
 
 class Superseded(CampaignError):
     """A later job holds the stage, so this one may write no more."""
 
+    def __init__(self) -> None:
+        super().__init__("a later job has taken over this stage")
+
 
 @dataclass(frozen=True)
 class Lease:
     leases: Numbered
-    number: int
+    number: int  # 0 stands for a stage that has had none
 
     @property
     def folder(self) -> Path:
@@ -37,58 +61,65 @@ class Lease:
         return self.leases.read(self.number)
 
     @property
+    def slot(self) -> int | None:
+        """Of the job that took it. None if no job did, as for a rollback by hand before the first."""
+        return (self.holder["link"] or None) if self.number else None
+
+    @property
     def released(self) -> bool:
-        return self.number == 0 or (self.folder / "released").exists()
+        return self.number == 0 or exists(self.folder / "released")
 
     def check(self) -> None:
-        if self.next_path.exists():
-            raise Superseded("a later job has taken over this stage")
+        if exists(self.next_path):
+            raise Superseded
 
     def release(self) -> None:
         """Promise that no process of this lease is left, so that the next holder need not wait."""
         claim(self.folder / "released", {})
 
-    def succeed(self, holder: Record) -> "Lease":
-        """Take the next lease, and make every commit under an older one fail."""
+    def take_next(self, slot: int | None, job: str | None) -> "Lease":
+        """Take the next lease for that job, and make every commit under an older one fail."""
         lease = Lease(self.leases, self.number + 1)
-        if not self.leases.claim(lease.number, holder):
-            raise Superseded("a later job has taken over this stage")
+        if not self.leases.claim(lease.number, {"link": slot or 0, "job": job}):
+            raise Superseded
         for number in range(self.number, 0, -1):
             older = Lease(self.leases, number)
-            if older.staging.is_file():
+            if is_file(older.staging):
                 break
             older._fence()
         try:
-            lease.staging.mkdir()
-        except FileExistsError:
-            raise Superseded("a later job has taken over this stage") from None
+            make_folder(lease.staging)
+        except FileExistsError:  # the file that a newer holder has left
+            raise Superseded from None
         return lease
 
+    @retrying
     def _fence(self) -> None:
         """Leave a plain file where the staging folder was, so that `mkdir -p` cannot bring it back."""
-        turn = 0
-        while not self.staging.is_file():
-            turn += 1
-            with contextlib.suppress(OSError):
-                os.rename(self.staging, self.folder / f"abandoned-{turn}")
-            with contextlib.suppress(FileExistsError):
+        for turn in range(1, _MOST_FENCE_TRIES):
+            if is_file(self.staging):
+                sync(self.folder)
+                return
+            try:
+                if exists(self.staging):
+                    os.rename(self.staging, self.folder / f"abandoned-{turn}")
                 self.staging.touch(exist_ok=False)
-            if turn > 100:
-                raise CampaignError(f"cannot move {self.staging} aside")
-        sync(self.folder)
+            except OSError as error:  # an old rank may be making it again
+                if may_pass(error):
+                    raise
+                log.debug("Fencing %s again: %s", self.staging, error)
+        raise CampaignError(f"cannot move {self.staging} aside")
 
-    def clear_abandoned(self) -> None:
-        """Delete what older attempts left uncommitted. The last one's stays, to be looked at."""
-        for number in range(max(1, self.number - 4), self.number - 1):
-            for folder in self.leases.path(number).glob("abandoned-*"):
-                shutil.rmtree(folder, ignore_errors=True)
+    def abandoned(self) -> list[Path]:
+        """What its holder had staged and not committed when a newer lease was taken."""
+        return [self.folder / name for name in names_in(self.folder) if name.startswith("abandoned-")]
 
     def commit(self, staged: Path, target: Path) -> None:
         """Rename something in the staging folder into its place."""
         self.check()
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(target.parent)
         try:
-            os.rename(staged, target)
+            rename(staged, target)
         except OSError:
             self.check()
             raise

@@ -9,6 +9,7 @@ from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 
 _ROLLBACK_KEYS = ("time", "step", "to_step", "reason", "skip")
+_SET_ASIDE_KEYS = ("step", "reason", "place", "time")
 _PACKAGES = ("parsl-campaign", "parsl", "torch", "transformers")
 
 
@@ -24,11 +25,11 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def provenance(state: State, declared: StageVersion, descent: Record) -> Record:
+def provenance(state: State, declared: StageVersion, input_lineage: Record) -> Record:
     from ClusterShell.NodeSet import NodeSet
 
-    stage, attempts = declared.stage, state.attempts(declared)
-    generation = state.generation(declared)
+    stage, attempts = declared.stage, state.history.attempts(declared)
+    generation = state.history.generation(declared)
     hosts = {host for attempt in attempts for host in attempt.hosts}
     return {
         "campaign": state.run.name,
@@ -45,7 +46,9 @@ def provenance(state: State, declared: StageVersion, descent: Record) -> Record:
         "jobs": list(dict.fromkeys(attempt.job for attempt in attempts)),
         "hosts": sorted(hosts) if len(hosts) <= 64 else [str(NodeSet.fromlist(hosts))],
         "versions": _versions(),
-        "rollbacks": [{key: old[key] for key in _ROLLBACK_KEYS} for old in generation.rollbacks],
-        "set_aside": generation.setbacks,
-        **descent,
+        "rollbacks": [
+            {key: getattr(old.event, key) for key in _ROLLBACK_KEYS} for old in generation.rollbacks
+        ],
+        "set_aside": [{key: getattr(old, key) for key in _SET_ASIDE_KEYS} for old in generation.set_aside],
+        **input_lineage,
     }

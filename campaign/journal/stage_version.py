@@ -1,19 +1,31 @@
 # ruff: noqa: RUF012  (pydantic copies mutable defaults)
-"""Stages as they were declared. Each numbered plan adds, replaces or removes some."""
+"""One version of a stage as a plan stores it, and that stored form.
 
-from typing import Literal
+Every field is stored, so that a default which changes later cannot change a frozen campaign. The first
+release left defaults out, and `format_1_defaults.json` holds what they were.
+"""
 
+import functools
+import json
+import typing
+from pathlib import Path
+from typing import Any, Literal
+
+from campaign.base.disk import Record
 from campaign.spec.model import Model
 from campaign.spec.stage import Stage
 
 Origin = Literal["file", "python", "branch", "every", "launch"]
 
+# By the path of a model's field in a stored stage, such as `stage.site.queues`.
+_DEFAULTS: dict[str, Record] = json.loads(Path(__file__).with_name("format_1_defaults.json").read_bytes())
+
 
 class StageVersion(Model):
     stage: Stage
     origin: Origin
-    generation: int = 1  # goes up when the stage has to start afresh
-    revision: int = 0  # the plan that made this declaration
+    generation: int = 1  # goes up when the stage has to start again from step 0
+    revision: int = 0  # the plan that holds this version
     source: str | None = None  # the frozen copy, in the run directory's `source`
     source_revision: int = 0  # the last plan that changed the source's contents
     commit: str | None = None  # as `git describe` gave it
@@ -21,3 +33,45 @@ class StageVersion(Model):
     workdir: str  # relative to the run directory, or absolute if nothing is frozen
     base_env: dict[str, str] = {}  # the declarer's PATH, which PBS would not pass on
     downloads: dict[str, str] = {}  # where each input from the hub or another campaign is kept
+
+
+def stored_form(version: StageVersion) -> Record:
+    return version.model_dump(mode="json", exclude={"revision"})
+
+
+def read_version(stored: Record, revision: int) -> StageVersion:
+    """Fields that this release does not know are passed over."""
+    return StageVersion.model_validate({**_completed(stored, StageVersion, ""), "revision": revision})
+
+
+def _completed(stored: Record, model: type[Model], path: str) -> Record:
+    """The fields that the model knows, at every depth, with format 1's defaults for those left out."""
+    known = _field_names(model)
+    fields = {name: value for name, value in (_DEFAULTS.get(path, {}) | stored).items() if name in known}
+    for name, (inner, container) in _nested_models(model).items():
+        value, place = fields.get(name), f"{path}.{name}".lstrip(".")
+        if value is None:
+            continue
+        if container is dict:
+            fields[name] = {key: _completed(each, inner, place) for key, each in value.items()}
+        elif container is tuple:
+            fields[name] = [_completed(each, inner, place) for each in value]
+        else:
+            fields[name] = _completed(value, inner, place)
+    return fields
+
+
+@functools.cache
+def _field_names(model: type[Model]) -> frozenset[str]:
+    return frozenset(model.model_fields)
+
+
+@functools.cache
+def _nested_models(model: type[Model]) -> dict[str, tuple[type[Model], Any]]:
+    """Each field that holds models: their type, and the type of the container that they are in, if any."""
+    return {
+        name: (inner, typing.get_origin(field.annotation))
+        for name, field in model.model_fields.items()
+        for inner in (field.annotation, *typing.get_args(field.annotation))
+        if isinstance(inner, type) and issubclass(inner, Model)
+    }

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from campaign.base.diagnosis import IDLE_WATCHDOG
+from campaign.base.diagnosis import IDLE_WATCHDOG, is_most
 from campaign.logs.findings import Finding
 from campaign.logs.kinds import ABORT_MESSAGES, PEER_ERRORS, Kind
 from campaign.logs.origin import HostMap, Origin
@@ -49,14 +49,11 @@ class FailureEvidence:
         )
 
     def is_shared_fault(self, hosts: set[str]) -> bool:
-        """Whether so many hosts show a fault that its cause must be shared: more than half of them.
-
-        This is the one place where log reading applies that rule.
-        """
+        """Whether so many hosts show a fault that its cause must be shared: more than half of them."""
         if self.host_map.hosts:
-            return len(hosts) >= 2 and 2 * len(hosts) > len(self.host_map.hosts)
+            return is_most(len(hosts), len(self.host_map.hosts))
         # The log may not mention every host, so two are too few to tell.
-        return len(hosts) >= 3 and 2 * len(hosts) > len(self.reporters(self.findings) | hosts)
+        return len(hosts) >= 3 and is_most(len(hosts), len(self.reporters(self.findings) | hosts))
 
     def hides_hosts(self, findings: Iterable[Finding]) -> bool:
         """Whether a line stands for more processes than a host runs, so that its label is one of many."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from campaign.base.errors import BadInput
 from campaign.chain.control import resume
 from campaign.journal.state import State
-from campaign.plan.diff import Difference, NewPlan, compare, consequences, read_source
+from campaign.plan.diff import NewPlan, PlanDiff, compare, describe_effects, read_source
 from campaign.plan.inputs import require_inputs
 from campaign.plan.write import apply_plan
 from campaign.spec.stage import Plan, Stage
@@ -16,7 +16,7 @@ from campaign.spec.stage import Plan, Stage
 _CLIENTS = {"slurm": "sbatch", "pbs": "qsub"}
 
 
-class Changed(BadInput):
+class PlanChanged(BadInput):
     """The declaration differs from what the campaign runs, and no update was asked for."""
 
     def __init__(self, name: str, changes: list[str], effects: list[str], remedy: str) -> None:
@@ -29,7 +29,7 @@ class Changed(BadInput):
 
 
 @dataclass
-class Start:
+class ApplyResult:
     froze: bool = False
     changes: list[str] = field(default_factory=list)
     effects: list[str] = field(default_factory=list)
@@ -54,36 +54,36 @@ def require_startable(stages: Collection[Stage]) -> None:
 
 
 def declare(
-    state: State, proposal: NewPlan, update: bool, remedy: str = "--update", last_order: int | None = None
-) -> Start:
+    state: State, new_plan: NewPlan, update: bool, remedy: str = "--update", last_command: int | None = None
+) -> ApplyResult:
     """Bring the disk in line with the proposal, and lift stops and failures. Submits nothing."""
-    last_order = state.orders.last if last_order is None else last_order
+    last_command = state.commands.last if last_command is None else last_command
     while True:
         state.refresh()
-        difference = compare(state, proposal)
-        first = not any(old.origin == proposal.origin for old in state.declared.values())
-        start = Start(changes=[] if first else difference.lines(), effects=consequences(state, difference))
-        if not update and not first and _needs_consent(proposal, difference):
-            raise Changed(state.run.name, start.changes, start.effects, remedy)
-        if not (difference if update or proposal.complete else difference.added or difference.moved):
+        diff = compare(state, new_plan)
+        first = not any(old.origin == new_plan.origin for old in state.plans.stages.values())
+        start = ApplyResult(changes=[] if first else diff.lines(), effects=describe_effects(state, diff))
+        if not update and not first and _needs_consent(new_plan, diff):
+            raise PlanChanged(state.run.name, start.changes, start.effects, remedy)
+        if not (diff if update or new_plan.complete else diff.added or diff.moved):
             break
-        if apply_plan(state, proposal, difference):
+        if apply_plan(state, new_plan, diff):
             start.froze = True
-            _rerun_latecomers(state, proposal, difference)
+            _rerun_latecomers(state, new_plan, diff)
             break
-    names = list(state.declared) if proposal.complete else list(proposal.stages)
-    renewed = [name for name in names if name in difference.changed or (difference.source and start.froze)]
-    start.continued = resume(state, names, renewed, last_order)
+    names = list(state.plans.stages) if new_plan.complete else list(new_plan.stages)
+    renewed = [name for name in names if name in diff.changed or (diff.source and start.froze)]
+    start.continued = resume(state, names, renewed, last_command)
     return start
 
 
-def _rerun_latecomers(state: State, proposal: NewPlan, difference: Difference) -> None:
+def _rerun_latecomers(state: State, new_plan: NewPlan, diff: PlanDiff) -> None:
     """Stages that finished in their old version between the comparison and the new plan."""
-    late = [name for name in difference.altered if state.standing(name).state == "done"]
-    while late and not apply_plan(state, again := replace(proposal, rerun=late), compare(state, again)):
+    late = [name for name in diff.altered if state.status(name).state == "done"]
+    while late and not apply_plan(state, again := replace(new_plan, rerun=late), compare(state, again)):
         state.refresh()
 
 
-def _needs_consent(proposal: NewPlan, difference: Difference) -> bool:
+def _needs_consent(new_plan: NewPlan, diff: PlanDiff) -> bool:
     """A script adds its stages one by one, and may write beside itself, so only a changed stage stops it."""
-    return bool(difference.lines() if proposal.complete else difference.changed)
+    return bool(diff.lines() if new_plan.complete else diff.changed)

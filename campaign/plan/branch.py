@@ -22,12 +22,12 @@ def branch(
     """Declare the stage, in the frozen source of the one it is like. False if it is there already."""
     while True:
         state.refresh()
-        revision, model = state.revision, state.declaration(like)
+        revision, model = state.plans.revision, state.stage_named(like)
         source = _as_input(state, artifact, name)
-        earlier = state.declared.get(name)
+        earlier = state.plans.stages.get(name)
         others = {
             other: old.stage
-            for other, old in state.declared.items()
+            for other, old in state.plans.stages.items()
             if other != name or old.origin != "branch"
         }
         inputs = {slot or _slot(model.stage, source): source}
@@ -41,10 +41,10 @@ def branch(
         fields = {
             "stage": stage,
             "origin": "branch",
-            "generation": state.last_generations.get(name, 0) + 1,
+            "generation": state.plans.last_generations.get(name, 0) + 1,
             "downloads": download_inputs(stage, model) | borrow_inputs(state, stage, model),
         }
-        if state.declare({name: model.model_copy(update=fields)}, expected=revision):
+        if state.write_plan({name: model.model_copy(update=fields)}, expected=revision):
             secure_inputs(state, stage)
             resume(state, [name])
             return True
@@ -79,9 +79,9 @@ def _path_input(path: Path) -> Input:
 
 
 def _still_to_come(state: State, reference: str) -> Input | None:
-    unfinished = {name: old for name, old in state.declared.items() if state.standing(name).state != "done"}
+    unfinished = {name: old for name, old in state.plans.stages.items() if state.status(name).state != "done"}
     if (at := re.fullmatch(r"(.+)@(\d+)", reference)) and at[1] in unfinished:
-        ahead = int(at[2]) > max(state.generation(unfinished[at[1]]).checkpoints, default=-1)
+        ahead = int(at[2]) > max(state.history.generation(unfinished[at[1]]).checkpoints, default=-1)
         return Input(kind="checkpoint", stage=at[1], step=int(at[2])) if ahead else None
     found = [
         Input(kind="output", type=output.type, stage=name, output=key)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ import xxhash
 
 from campaign.artifacts.checksums import sum_files
 from campaign.base.disk import read_record, scratch_name, write_record
+from campaign.base.storage import may_pass, retrying
 from campaign.journal.layout import RunDir
 from campaign.journal.stage_version import StageVersion
 from campaign.plan.source_files import LARGEST_FILE, git, is_code, source_files
@@ -21,6 +23,8 @@ LEVELS_ABOVE = 2  # how far `../` may reach
 
 _CONTENTS = "source.json"
 _WORD = re.compile(rb"[\w.+-]+")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,8 @@ class SourceSnapshot:
         changes = []
         for name in sorted((self.hashes.keys() | old.hashes.keys()) - set(ignore)):
             if name not in old.hashes:
-                changes += [f"{name} is new"] * is_code(Path(name))
+                if is_code(Path(name)):
+                    changes.append(f"{name} is new")
             elif self.hashes.get(name) != old.hashes[name]:
                 changes.append(f"{name} {'has changed' if name in self.hashes else 'is gone'}")
         return changes
@@ -93,7 +98,10 @@ class SourceSnapshot:
 def _entries(folder: Path) -> list[Path]:
     try:
         return list(folder.iterdir())
-    except OSError:
+    except OSError as error:
+        if may_pass(error):
+            raise
+        log.debug("Nothing in %s is linked: %s", folder, error)
         return []
 
 
@@ -130,7 +138,8 @@ def _link_leftovers(run: RunDir, old: Path, copy: Path) -> None:
                 (copy / name).symlink_to(entry.resolve())
 
 
-def link_newcomers(run: RunDir, declared: StageVersion) -> None:
+@retrying
+def link_newcomers(run: RunDir, version: StageVersion) -> None:
     """Data may arrive beside the campaign file after the freeze."""
-    if declared.source:
-        _link_rest(Path(declared.folder), run.path / declared.workdir, run.path, code_too=False)
+    if version.source:
+        _link_rest(Path(version.folder), run.path / version.workdir, run.path, code_too=False)

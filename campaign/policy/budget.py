@@ -1,4 +1,4 @@
-"""When a chain of jobs has become futile."""
+"""When a chain of jobs has spent its retry budget without progress, and must stop."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,21 +14,14 @@ class NoProgressJob(NamedTuple):
     reason: str
 
 
-def retry_budget_exceeded(barren: Sequence[NoProgressJob], stage: Stage) -> str | None:
+def retry_budget_exceeded(jobs: Sequence[NoProgressJob], stage: Stage) -> str | None:
     """Why the chain must stop, given its jobs since the last progress; None if it may go on."""
-    timed_out = sum(job.hit_walltime for job in barren)
+    timed_out = sum(job.hit_walltime for job in jobs)
     if timed_out >= stage.limits.walltimes:
         return (
             f"{timed_out} jobs reached their walltime of {format_duration(stage.walltime)} without a new "
             "checkpoint, so the stage cannot save within one walltime: save sooner or ask for more time."
         )
-    if len(barren) >= stage.limits.jobs:
-        return f"{len(barren)} jobs in a row ended without progress; the last: {barren[-1].reason}"
+    if len(jobs) >= stage.limits.jobs:
+        return f"{len(jobs)} jobs in a row ended without progress; the last: {jobs[-1].reason}"
     return None
-
-
-def grace_seconds(stage: Stage) -> float:
-    """How long before the deadline the trainer is asked to save and leave."""
-    if stage.grace is not None:
-        return min(stage.grace, stage.walltime / 2)
-    return min(600, max(stage.walltime / 10, min(15, stage.walltime / 4)))

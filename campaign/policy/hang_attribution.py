@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from campaign.base.diagnosis import is_most
+
 STRAGGLER_WINDOW = 20  # seconds
 STRAGGLER_LEAD = 0.3  # share of their time that the others wait more
 
@@ -44,7 +46,7 @@ def holding_up(ranks: Sequence[RankState]) -> list[RankState]:
     culprits = [rank for rank in alive if rank.stale] or behind or awaited
     hosts = {rank.host for rank in ranks}
     everyone = len(culprits) == len(ranks) and sum(rank.size for rank in ranks) > 1
-    if everyone or len({rank.host for rank in culprits}) > max(1, len(hosts) // 2):
+    if everyone or is_most(len({rank.host for rank in culprits}), len(hosts)):
         return []
     return culprits
 

@@ -1,12 +1,15 @@
-"""Which hosts are excluded or suspect, and which of an allocation's hosts train."""
+"""Which hosts are excluded now, and how suspect the others are, from the incidents on record.
+
+`recovery.py` and `mass_failure.py` decide when an incident is recorded.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from campaign.journal.commands import OperatorCommands
-from campaign.journal.event_log import Event
-from campaign.journal.history import AttemptRecord, History
+from campaign.journal.events import HostIncident
+from campaign.journal.history import AttemptRecord
+from campaign.journal.snapshot import Snapshot
 from campaign.policy.watchdog import false_alarms
 
 STRIKE_HALF_LIFE = 24 * 3600  # seconds of healthy running
@@ -19,68 +22,65 @@ class HostRecord:
     excluded: bool
     until: float | None  # when the exclusion lapses
     suspicion: float
-    incidents: tuple[Event, ...]  # since it was last cleared, oldest first
+    incidents: tuple[HostIncident, ...]  # since it was last cleared, oldest first
 
 
-def judge_hosts(history: History, orders: OperatorCommands, now: float) -> dict[str, HostRecord]:
+def faded(suspicion: float, healthy_seconds: float) -> float:
+    """What is left of it after the host has trained for so long without blame."""
+    return float(suspicion * 0.5 ** (healthy_seconds / STRIKE_HALF_LIFE))
+
+
+def judge_hosts(snapshot: Snapshot, now: float) -> dict[str, HostRecord]:
     """Hosts with anything against them, the most recently accused first."""
-    stages = list(history.stages.items())
-    withdrawn = {(name, number) for name, stage in stages for number in false_alarms(stage.attempts)}
+    incidents = _standing_incidents(snapshot)
+    struck = {host for host, events in incidents.items() if any(event.weight for event in events)}
+    healthy: defaultdict[str, list[AttemptRecord]] = defaultdict(list)
+    for stage in snapshot.history.stages.values() if struck else ():
+        for attempt in stage.attempts:
+            for host in struck.intersection(attempt.hosts).difference(attempt.blame):
+                healthy[host].append(attempt)
+    records = [_judge(host, events, healthy[host], now) for host, events in incidents.items() if events]
+    records.sort(key=lambda record: -record.incidents[-1].time)
+    return {record.host: record for record in records}
+
+
+def excluded_hosts(snapshot: Snapshot, now: float) -> tuple[str, ...]:
+    return tuple(host for host, record in judge_hosts(snapshot, now).items() if record.excluded)
+
+
+def _standing_incidents(snapshot: Snapshot) -> dict[str, list[HostIncident]]:
+    """Without those that a person has cleared or an attempt has disproved; with exclusions by hand."""
+    history, commands = snapshot.history, snapshot.commands
+    withdrawn = {(name, n) for name, stage in history.stages.items() for n in false_alarms(stage.attempts)}
     incidents = {
         host: [
             event
             for event in events
-            if event["order"] >= orders.number("clear", host)
-            and (event["verdict"] == "slow" or (event["stage"], event.get("attempt")) not in withdrawn)
+            if event.last_command >= commands.number("clear", host)
+            and (event.verdict == "slow" or (event.stage, event.attempt) not in withdrawn)
         ]
-        for host, events in list(history.accusations.items())
+        for host, events in history.host_incidents.items()
     }
-    for host, order in orders.exclusions().items():
-        incidents.setdefault(host, []).append({"verdict": "exclude", "evidence": [], **order})
-    healthy: defaultdict[str, list[AttemptRecord]] = defaultdict(list)
-    struck = {host for host, events in incidents.items() if any(event.get("weight") for event in events)}
-    for attempt in (attempt for _, stage in stages for attempt in stage.attempts if struck):
-        for host in struck.intersection(attempt.hosts).difference(attempt.blame):
-            healthy[host].append(attempt)
-    records = [_judge(host, events, healthy[host], now) for host, events in incidents.items() if events]
-    records.sort(key=lambda record: -record.incidents[-1]["time"])
-    return {record.host: record for record in records}
+    for host, given in commands.exclusions().items():
+        by_hand = HostIncident(
+            host=host, verdict="exclude", reason=given.reason, until=given.until, by=given.by, time=given.time
+        )
+        incidents.setdefault(host, []).append(by_hand)
+    return incidents
 
 
-def _judge(host: str, incidents: list[Event], healthy: list[AttemptRecord], now: float) -> HostRecord:
-    incidents = sorted(incidents, key=lambda event: event["time"])
-    ends = [event.get("until") for event in incidents if event["verdict"] == "exclude"]
+def _judge(host: str, incidents: list[HostIncident], healthy: list[AttemptRecord], now: float) -> HostRecord:
+    incidents = sorted(incidents, key=lambda event: event.time)
+    ends = [event.until for event in incidents if event.verdict == "exclude"]
     holding = [end for end in ends if end is None or end > now]
     suspicion = 0.0
     for event in incidents:
-        served = sum(run.ended - run.started for run in healthy if run.ended and run.started >= event["time"])
-        suspicion += event.get("weight", 0) * 0.5 ** (served / STRIKE_HALF_LIFE)
+        served = sum(run.ended - run.started for run in healthy if run.ended and run.started >= event.time)
+        suspicion += faded(event.weight, served)
     until = None if None in holding else max(filter(None, holding), default=None)
     return HostRecord(host, bool(holding), until, suspicion, tuple(incidents))
-
-
-def excluded_hosts(records: Mapping[str, HostRecord]) -> tuple[str, ...]:
-    return tuple(host for host, record in records.items() if record.excluded)
 
 
 def is_the_probes_fault(statuses: Collection[int], has_passed_before: bool) -> bool:
     """For a user's probe that has failed wherever it ran. A shell gives 126 or 127 if it cannot run it."""
     return not has_passed_before or set(statuses) <= {126, 127}
-
-
-def split_hosts(
-    usable: Sequence[str],
-    wanted: int,
-    suspicion: Mapping[str, float],
-    active: Collection[str] = (),
-    benched: Collection[str] = (),
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The hosts that train next, in the allocation's order, and the spares, most trusted first.
-
-    Hosts that were `active` stay so, unless they are `benched`.
-    """
-    staying, benched = set(active), set(benched)
-    ranked = sorted(usable, key=lambda host: (host in benched, host not in staying, suspicion.get(host, 0)))
-    chosen = set(ranked[:wanted])
-    spares = sorted(ranked[wanted:], key=lambda host: suspicion.get(host, 0))
-    return tuple(host for host in usable if host in chosen), tuple(spares)

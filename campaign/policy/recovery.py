@@ -1,4 +1,8 @@
-"""What to do after an attempt has failed."""
+"""What to do after an attempt has failed: relaunch, swap or exclude a host, hand over, or stop.
+
+A host is excluded when a failure singles it out (`_replace_hosts`), or at its third strike (`_strike`).
+Hosts that fail a node check, or fail together, are judged in `mass_failure.py`.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,13 +12,14 @@ from typing import Literal
 from campaign.base.diagnosis import Cause, Diagnosis
 from campaign.journal.history import AttemptRecord
 from campaign.policy.hosts import EXCLUDING_SUSPICION
+from campaign.policy.mass_failure import MOST_EXCLUDED_AT_ONCE, fail_together
 from campaign.policy.watchdog import UNRELATED_AFTER
 from campaign.spec.stage import Limits
 
 Action = Literal["finish", "relaunch", "swap", "rollback", "handover", "stop"]
 
 LONGEST_BACKOFF = 60
-STORAGE_PATIENCE = 5  # times the usual backoff
+STORAGE_BACKOFF = 5  # times the usual backoff
 UNLUCKY_NODES = 256  # from this size on, several failures in a row during start-up can be chance
 
 _SOFTWARE = (Cause.SOFTWARE, Cause.DIVERGED, Cause.BAD_CHECKPOINT)
@@ -36,7 +41,7 @@ class Situation:
         return self.attempts[-1].hosts
 
     @property
-    def barren(self) -> list[AttemptRecord]:
+    def without_progress(self) -> list[AttemptRecord]:
         """The failed attempts since the last one that made progress."""
         start = max((place + 1 for place, old in enumerate(self.attempts) if old.progressed), default=0)
         return [attempt for attempt in self.attempts[start:] if attempt.counts]
@@ -44,6 +49,8 @@ class Situation:
 
 @dataclass(frozen=True)
 class Decision:
+    """What the job does next, and to which hosts."""
+
     action: Action
     reason: str
     exclude: tuple[str, ...] = ()
@@ -53,39 +60,47 @@ class Decision:
     delay: float = 0
 
 
-def exhaustion(situation: Situation) -> str | None:
-    barren = len(situation.barren)
-    return f"{barren} attempts in a row made no progress" if barren >= situation.limits.attempts else None
+def attempts_exhausted(situation: Situation) -> str | None:
+    """Why no further attempt may be made, if the budget is spent."""
+    without_progress = len(situation.without_progress)
+    return (
+        f"{without_progress} attempts in a row made no progress"
+        if without_progress >= situation.limits.attempts
+        else None
+    )
 
 
 def decide(diagnosis: Diagnosis, situation: Situation) -> Decision:
-    decision = _remedy(diagnosis, situation)
-    barren = len(situation.barren)
+    """The remedy for the cause, unless the budget is spent. Repeated relaunches back off."""
+    decision = _action_for(diagnosis, situation)
+    without_progress = len(situation.without_progress)
     if decision.action == "stop":
         return decision
-    if why := exhaustion(situation):
+    if why := attempts_exhausted(situation):
         return replace(decision, action="stop", reason=why)
-    if decision.action != "relaunch" or decision.fall_back or not barren:
+    if decision.action != "relaunch" or decision.fall_back or not without_progress:
         return decision
-    patience = STORAGE_PATIENCE if diagnosis.cause in (Cause.STORAGE, Cause.QUOTA) else 1
-    return replace(decision, delay=patience * min(LONGEST_BACKOFF, 2 ** (barren - 1) / 2))
+    patience = STORAGE_BACKOFF if diagnosis.cause in (Cause.STORAGE, Cause.QUOTA) else 1
+    return replace(decision, delay=patience * min(LONGEST_BACKOFF, 2 ** (without_progress - 1) / 2))
 
 
-def _remedy(diagnosis: Diagnosis, situation: Situation) -> Decision:
+def _action_for(diagnosis: Diagnosis, situation: Situation) -> Decision:
     cause = diagnosis.cause
     if cause == Cause.BAD_HOST:
         return _replace_hosts(diagnosis.blame, situation)
     if cause in (Cause.WALLTIME, Cause.PREEMPTED):
         return Decision("handover", "the successor takes over")
     if cause == Cause.QUOTA:
-        again = situation.barren and any(old.cause == Cause.QUOTA for old in situation.attempts[-2:-1])
+        again = situation.without_progress and any(
+            old.cause == Cause.QUOTA for old in situation.attempts[-2:-1]
+        )
         if diagnosis.disk_full and not again:
             return Decision("relaunch", "a disk that is shared may have room again")
         return Decision("stop", "retrying cannot free space")
     if cause == Cause.STORAGE:
         return Decision("relaunch", "storage errors often pass")
     if cause in _SOFTWARE:
-        repeats = sum(attempt.cause in _SOFTWARE for attempt in situation.barren)
+        repeats = sum(attempt.cause in _SOFTWARE for attempt in situation.without_progress)
         if repeats >= situation.limits.repeats:
             return Decision("stop", f"{repeats} attempts failed in software without progress")
         if cause == Cause.BAD_CHECKPOINT and situation.can_fall_back:
@@ -94,11 +109,14 @@ def _remedy(diagnosis: Diagnosis, situation: Situation) -> Decision:
     if cause == Cause.LONE_RANK:
         return _strike(diagnosis.blame, situation)
     if cause == Cause.UNEXPLAINED:
-        return _eliminate(situation)
+        return _swap_blindly(situation)
     return Decision("relaunch", "it has more to do")
 
 
 def _replace_hosts(bad: tuple[str, ...], situation: Situation) -> Decision:
+    if fail_together(bad) and not _stayed_bad(bad, situation):
+        action: Action = "swap" if set(situation.spares).difference(bad) else "relaunch"
+        return Decision(action, "several hosts failed together, so they are checked again", bench=bad)
     left = len(set(situation.active).union(situation.spares).difference(bad))
     if left < situation.fewest_nodes:
         return Decision("handover", "no spare is left, so the successor runs without the bad hosts", bad)
@@ -107,14 +125,28 @@ def _replace_hosts(bad: tuple[str, ...], situation: Situation) -> Decision:
     return Decision("swap", "a spare takes its place", bad)
 
 
+def _stayed_bad(hosts: tuple[str, ...], situation: Situation) -> bool:
+    """Whether the attempt before failed on the same few hosts, and the others were well in both."""
+    *earlier, last = situation.attempts
+    again = bool(earlier) and not last.progressed and set(earlier[-1].blame).issuperset(hosts)
+    return again and len(hosts) <= MOST_EXCLUDED_AT_ONCE and len(hosts) < len(last.hosts)
+
+
 def _same_step(situation: Situation) -> list[AttemptRecord]:
     """The latest attempts without progress that all failed at one step, if there are enough to matter."""
-    barren = [attempt for attempt in situation.barren if attempt.cause != Cause.BAD_HOST]
+    without_progress = [attempt for attempt in situation.without_progress if attempt.cause != Cause.BAD_HOST]
     has_trained = any(attempt.step is not None for attempt in situation.attempts)
-    if barren and barren[-1].step is None and has_trained and len(situation.active) >= UNLUCKY_NODES:
+    if (
+        without_progress
+        and without_progress[-1].step is None
+        and has_trained
+        and len(situation.active) >= UNLUCKY_NODES
+    ):
         return []
-    differing = (place + 1 for place, old in enumerate(barren) if old.step != barren[-1].step)
-    run = barren[max(differing, default=0) :]
+    differing = (
+        place + 1 for place, old in enumerate(without_progress) if old.step != without_progress[-1].step
+    )
+    run = without_progress[max(differing, default=0) :]
     return run if len(run) >= situation.limits.repeats else []
 
 
@@ -124,6 +156,7 @@ def _stop_at_same_step(run: list[AttemptRecord]) -> Decision:
 
 
 def _strike(culprits: tuple[str, ...], situation: Situation) -> Decision:
+    """A rank that dies or hangs alone may be its host's fault, so the host gets a strike and sits out."""
     scores = {host: situation.suspicion.get(host, 0) + 1 for host in culprits}
     trusted = [host for host in situation.spares if situation.suspicion.get(host, 0) < min(scores.values())]
     replaceable = len(trusted) >= len(culprits)
@@ -134,7 +167,8 @@ def _strike(culprits: tuple[str, ...], situation: Situation) -> Decision:
             return replace(_stop_at_same_step(run), strike=culprits)
     if not replaceable:
         return Decision("relaunch", "no better spare is free", strike=culprits)
-    out = tuple(host for host in culprits if scores[host] >= EXCLUDING_SUSPICION)
+    struck_out = tuple(host for host in culprits if scores[host] >= EXCLUDING_SUSPICION)
+    out = () if fail_together(struck_out) else struck_out
     reason = "it has failed repeatedly, and a spare takes its place" if out else "a spare takes its place"
     return Decision("swap", reason, exclude=out, strike=culprits, bench=culprits)
 
@@ -151,14 +185,14 @@ def _unexplained_run(attempts: Sequence[AttemptRecord]) -> list[AttemptRecord]:
     return run
 
 
-def _eliminate(situation: Situation) -> Decision:
+def _swap_blindly(situation: Situation) -> Decision:
     """A host that sat out one of the crashes is cleared, and comes back as a spare."""
     run = _unexplained_run(situation.attempts)
     always_there = set(situation.active).intersection(*(attempt.hosts for attempt in run))
     suspects = [host for host in situation.active if host in always_there]
     suspects.sort(key=lambda host: -situation.suspicion.get(host, 0))
     spares = len(situation.spares)
-    rounds_left = situation.limits.attempts - len(situation.barren)
+    rounds_left = situation.limits.attempts - len(situation.without_progress)
     searchable = bool(suspects and spares) and math.ceil(len(suspects) / spares) <= rounds_left
     if (repeated := _same_step(situation)) and not searchable:
         return _stop_at_same_step(repeated)

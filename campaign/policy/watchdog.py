@@ -40,8 +40,8 @@ class Watchdog:
         cls, earlier: Sequence[AttemptRecord], limits: WatchdogSettings, is_recipe: bool = False
     ) -> "Watchdog":
         """A quiet wait looks just like a wedge, so a pause that comes again is given time to end."""
-        cut = [attempt for attempt in earlier if attempt.cut_pause and attempt.step is not None]
-        waited_out = {attempt.step for attempt in cut if attempt.cut_pause >= MAX_TIMEOUT_SECONDS}
+        cut = [attempt for attempt in earlier if attempt.timed_out_after and attempt.step is not None]
+        waited_out = {attempt.step for attempt in cut if attempt.timed_out_after >= MAX_TIMEOUT_SECONDS}
         return cls(
             limits,
             longest_pause=max((attempt.longest_gap for attempt in earlier), default=0),
@@ -51,7 +51,7 @@ class Watchdog:
         )
 
     def __post_init__(self) -> None:
-        self.cut_pause = 0.0  # the one that the learned limit ended, unless a rank was plainly stuck
+        self.timed_out_after = 0.0  # the one that the learned limit ended, unless a rank was plainly stuck
         self._progress_at = self._output_at = 0.0
         self._worked_at = float("-inf")
         self._has_loss = False
@@ -144,7 +144,7 @@ class Watchdog:
             if now - since < MAX_TIMEOUT_SECONDS and (ranks is None or self._may_be_healthy(now, ranks)):
                 return None
             if not any(rank.stale for rank in ranks or ()):
-                self.cut_pause = now - since
+                self.timed_out_after = now - since
         elif missing == "no first step" and self.limits.startup is None:
             working = ranks is None or any(rank.busy and not rank.waiting for rank in ranks)
             if working and now - self._output_at < MAX_TIMEOUT_SECONDS:
@@ -182,12 +182,12 @@ def _benefit(earlier: Sequence[AttemptRecord]) -> float:
     count = 0
     for attempt in reversed(earlier):
         ran_long = (attempt.ended or attempt.started) - attempt.started > UNRELATED_AFTER
-        if not 0 < attempt.cut_pause < MAX_TIMEOUT_SECONDS or (ran_long and not attempt.blame):
+        if not 0 < attempt.timed_out_after < MAX_TIMEOUT_SECONDS or (ran_long and not attempt.blame):
             break
         count += 1
     if count < 2:
         return 0
-    return 2 * earlier[-1].cut_pause if earlier[-1].progressed else MAX_TIMEOUT_SECONDS
+    return 2 * earlier[-1].timed_out_after if earlier[-1].progressed else MAX_TIMEOUT_SECONDS
 
 
 def false_alarms(attempts: Sequence[AttemptRecord]) -> set[int]:
@@ -196,12 +196,12 @@ def false_alarms(attempts: Sequence[AttemptRecord]) -> set[int]:
     open_cases: list[AttemptRecord] = []
     for attempt in attempts:
         for cut in open_cases:
-            moved = attempt.cut_pause and cut.step is not None and attempt.step == cut.step
+            moved = attempt.timed_out_after and cut.step is not None and attempt.step == cut.step
             if moved and set(cut.blame).isdisjoint(attempt.blame):
                 found |= {cut.number, attempt.number}
-            elif attempt.longest_gap > 0.9 * cut.cut_pause:
+            elif attempt.longest_gap > 0.9 * cut.timed_out_after:
                 found.add(cut.number)
-        if attempt.cut_pause:
+        if attempt.timed_out_after:
             open_cases = [*open_cases[-9:], attempt]
         elif open_cases and attempt.progressed and (attempt.step or 0) > (open_cases[-1].step or -1):
             open_cases = []

@@ -6,11 +6,11 @@ from campaign.base.errors import BadInput, CampaignError
 from campaign.chain import control
 from campaign.journal.layout import RunDir, is_run_directory
 from campaign.journal.state import State
-from campaign.plan.apply import Changed, declare, propose_plan, require_startable
+from campaign.plan.apply import PlanChanged, declare, propose_plan, require_startable
 from campaign.plan.branch import branch
 from campaign.remote import places
 from campaign.remote.bundle import holds, unpack
-from campaign.remote.ledger import FirstSight, GuardedOrders, Ticket
+from campaign.remote.ledger import FirstSight, GuardedCommands, Ticket
 from campaign.remote.protocol import Request
 from campaign.report.preview import preview
 from campaign.spec.load import load_plan
@@ -43,11 +43,11 @@ def run(request: Request, ticket: Ticket) -> tuple[State, list[str]]:
     preview(plan, directory)  # refuses what no job script can say
     if existing is None:
         require_startable(plan.stages.values())
-    proposal = propose_plan(plan, file, directory)
+    new_plan = propose_plan(plan, file, directory)
     state = _guarded(State(RunDir.create(directory, plan.name), "remote"), ticket)
     try:
-        start = declare(state, proposal, request.update and not sight.is_outdated(state))
-    except Changed:
+        start = declare(state, new_plan, request.update and not sight.is_outdated(state))
+    except PlanChanged:
         if request.update:
             raise _overtaken() from None
         raise
@@ -56,7 +56,7 @@ def run(request: Request, ticket: Ticket) -> tuple[State, list[str]]:
         lines.append(f"Froze {file.name} and its source in {state.run.path}.")
         lines += [f"warning: {warning}" for warning in warnings(plan)]
     if continued := [
-        name for name in start.continued if not (state.orders.stop(name) or state.failure(name))
+        name for name in start.continued if not (state.commands.stop(name) or state.snapshot.failure(name))
     ]:
         lines.append(f"Continuing {', '.join(continued)}.")
     return state, lines
@@ -78,9 +78,9 @@ def add_branch(request: Request, ticket: Ticket) -> tuple[State, list[str]]:
 
 def stop(request: Request, ticket: Ticket) -> tuple[State, list[str]]:
     state = _open(request, ticket)
-    stages = [state.declaration(name).stage.name for name in request.stages] or None
+    stages = [state.stage_named(name).stage.name for name in request.stages] or None
     live = control.stop(state, stages, request.now)
-    if request.now and any(link.fate == "started" for link, _ in live):
+    if request.now and any(slot.outcome == "started" for slot, _ in live):
         time.sleep(NOTICE_SECONDS)
         control.clear_queue(state, stages, cancel_running=True)
     return state, [f"Stopped {', '.join(request.stages) or state.run.name}."]
@@ -91,5 +91,5 @@ def _open(request: Request, ticket: Ticket) -> State:
 
 
 def _guarded(state: State, ticket: Ticket) -> State:
-    state.run.orders = GuardedOrders(state, ticket)
+    state.run.commands = GuardedCommands(state, ticket)
     return state

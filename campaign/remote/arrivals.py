@@ -5,9 +5,9 @@ from pathlib import Path, PurePosixPath
 
 from campaign.artifacts.checksums import find_damage
 from campaign.artifacts.lineage import lineage
-from campaign.artifacts.manifest import manifest_path
+from campaign.artifacts.manifest import manifest_path, read_manifest
 from campaign.artifacts.types import TYPES
-from campaign.base.disk import Record, read_record
+from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
 
 
@@ -16,7 +16,7 @@ def arrival_flaw(path: Path, needs_manifest: bool = False, types: Iterable[str] 
     if not path.exists():
         return f"{path.name} is missing"
     try:
-        manifest = read_record(manifest_path(path))
+        manifest = read_manifest(manifest_path(path))
     except CampaignError as error:
         return f"its manifest cannot be read ({error})"
     if manifest is None and needs_manifest:

@@ -14,7 +14,7 @@ from campaign.base.disk import Record
 from campaign.base.errors import BadInput, CampaignError
 from campaign.remote import registry
 from campaign.remote.config import Endpoint, config_path
-from campaign.remote.errors import Refused, Unreachable
+from campaign.remote.errors import GlobusRefused, Unreachable
 from campaign.remote.login import explained, globus_app
 from campaign.remote.protocol import VERSION
 
@@ -66,7 +66,7 @@ class Compute:
         try:
             with explained(SERVICE):
                 status = self._client.get_endpoint_status(endpoint.id).get("status")
-        except Refused:
+        except GlobusRefused:
             return  # not everyone who may use an endpoint may ask about it, and submitting will tell
         if status == "offline":
             raise CampaignError(
@@ -95,12 +95,12 @@ class Compute:
         try:
             try:
                 return self._submit_to(function_id, endpoint, request)
-            except Refused as error:
+            except GlobusRefused as error:
                 if not remembered or error.code not in ("FUNCTION_NOT_FOUND", "FUNCTION_ACCESS_FORBIDDEN"):
                     raise
                 function_id = self.register()  # it was deleted, or another identity has logged in
                 return self._submit_to(function_id, endpoint, request)
-        except Refused as error:
+        except GlobusRefused as error:
             raise _with_advice(error, function_id) from None
 
     def _submit_to(self, function_id: str, endpoint: Endpoint, request: Record) -> str:
@@ -136,7 +136,7 @@ class Compute:
             with explained(SERVICE), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about Python versions, which text and JSON do not mind
                 return dict(self._client.get_task(task_id))
-        except Refused as error:
+        except GlobusRefused as error:
             if error.status == 404:
                 raise _ResultLost("the service no longer has the task") from None
             raise
@@ -152,7 +152,7 @@ class Compute:
             ) from None
 
 
-def _with_advice(error: Refused, function_id: str) -> CampaignError:
+def _with_advice(error: GlobusRefused, function_id: str) -> CampaignError:
     if error.code == "FUNCTION_NOT_PERMITTED":
         return CampaignError(
             f"the endpoint does not allow the function {function_id}: have it added to `allowed_functions`, "

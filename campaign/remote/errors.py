@@ -13,7 +13,7 @@ class LoginNeeded(CampaignError):
     """Nothing helps until somebody logs in."""
 
 
-class Refused(CampaignError):
+class GlobusRefused(CampaignError):
     """Globus said no, and would say so again."""
 
     def __init__(self, message: str, status: int, code: str) -> None:

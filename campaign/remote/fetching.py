@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 from campaign.artifacts.manifest import SUFFIX, make_durable, manifest_path
 from campaign.base.disk import Numbered, sync
 from campaign.base.errors import CampaignError
+from campaign.journal.events import StageFailure
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.remote.arrivals import arrival_flaw
 from campaign.remote.config import load_config
-from campaign.remote.errors import Refused, Unreachable
+from campaign.remote.errors import GlobusRefused, Unreachable
 from campaign.remote.trips import Trip, item
 
 if TYPE_CHECKING:
@@ -36,8 +37,8 @@ class Fetch:
         outcome = trip.outcome if trip else None
         if (
             outcome
-            and outcome["order"] >= self.state.orders.last
-            and outcome["revision"] >= self.state.revision
+            and outcome["order"] >= self.state.commands.last
+            and outcome["revision"] >= self.state.plans.revision
         ):
             # Nobody has asked for anything since. Whoever saw the failure may have died before saying so.
             yield from self._fail_readers(outcome["failure"])
@@ -90,7 +91,7 @@ class Fetch:
             yield f"{self.url} has arrived{', with no manifest to check it against' * bare}."
         elif failure:
             self.state.refresh()
-            if trip.end(failure, order=self.state.orders.last, revision=self.state.revision):
+            if trip.end(failure, order=self.state.commands.last, revision=self.state.plans.revision):
                 yield from self._fail_readers(failure)
 
     def _inherit(self, trip: Trip) -> None:
@@ -133,7 +134,7 @@ class Fetch:
     def _fail_readers(self, why: str) -> Iterator[str]:
         reason = f"Cannot fetch {self.url}: {why}; `campaign run` tries again."
         for reader in self.readers:
-            self.state.record("failed", reader, reason=reason)
+            self.state.record(reader, StageFailure(reason=reason))
         yield reason
 
 
@@ -146,7 +147,7 @@ def _find_manifest(mover: "Mover", collection: str, path: str) -> str | None:
         try:
             if mover.kind(collection, place):
                 return place
-        except Refused as error:
+        except GlobusRefused as error:
             if error.status != 403:  # a shared folder often lies in one that is not
                 raise
     return None

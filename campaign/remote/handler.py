@@ -66,7 +66,7 @@ def _tend(state: State) -> tuple[Record, list[str], str | None]:
     lines = tend_transfers(state)
     with _without_credentials():
         report = reconcile(state)
-    lines += [f"Queued job {link.job} for {link.stage}." for link in report.submitted]
+    lines += [f"Queued job {slot.job} for {slot.stage}." for slot in report.submitted]
     refusals = {stage: f"could not queue a job for {stage}: {why}" for stage, why in report.errors.items()}
     status = describe(state, report.jobs)
     # A stage that runs has only been refused its successor, which its own job asks for again.

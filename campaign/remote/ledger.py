@@ -9,7 +9,7 @@ if nobody has given a later one.
 import hashlib
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 
 from campaign.base.disk import Numbered, Record, claim, read_claim
 from campaign.base.errors import BadInput
@@ -31,12 +31,14 @@ class FirstSight:
         if state is None:
             return cls(revision=0)
         return cls(
-            state.orders.last, state.revision, [name for name in state.declared if state.failure(name)]
+            state.commands.last,
+            state.plans.revision,
+            [name for name in state.plans.stages if state.snapshot.failure(name)],
         )
 
     def is_outdated(self, state: State) -> bool:
         """Whether the campaign's file has been frozen since."""
-        revisions = (old.revision for old in state.declared.values() if old.origin == "file")
+        revisions = (old.revision for old in state.plans.stages.values() if old.origin == "file")
         return self.revision is not None and max(revisions, default=0) > self.revision
 
 
@@ -70,7 +72,10 @@ class Ticket:
 
     @property
     def sight(self) -> FirstSight:
-        return FirstSight(**(self._record or {}).get("sight", {}))
+        stored = (self._record or {}).get("sight", {})
+        return FirstSight(
+            **{each.name: stored[each.name] for each in fields(FirstSight) if each.name in stored}
+        )
 
     @property
     def result(self) -> Record | None:
@@ -80,11 +85,11 @@ class Ticket:
         claim(self._folder / "done", result)
 
 
-class GuardedOrders(Numbered):
+class GuardedCommands(Numbered):
     """A campaign's orders as one request writes them: checked and numbered in a single claim."""
 
     def __init__(self, state: State, ticket: Ticket) -> None:
-        super().__init__(state.run.orders.folder)
+        super().__init__(state.run.commands.folder)
         self._state, self._ticket, self._sight = state, ticket.id, ticket.sight
 
     def append(self, record: Record) -> int:
@@ -110,5 +115,5 @@ class GuardedOrders(Numbered):
             name
             for name in order["names"]
             if not any(names is None or {name, name.partition("@")[0]} & {*names} for names in wishes)
-            and (name in self._sight.failed or not self._state.failure(name))
+            and (name in self._sight.failed or not self._state.snapshot.failure(name))
         ]

@@ -15,7 +15,7 @@ from globus_sdk.login_flows import LoginFlowManager
 from globus_sdk.token_storage import TokenValidationError
 
 from campaign.base.errors import BadInput, CampaignError
-from campaign.remote.errors import LoginNeeded, Refused, Unreachable
+from campaign.remote.errors import GlobusRefused, LoginNeeded, Unreachable
 
 CLIENT_ID, CLIENT_SECRET = "GLOBUS_COMPUTE_CLIENT_ID", "GLOBUS_COMPUTE_CLIENT_SECRET"
 
@@ -100,4 +100,6 @@ def _explain(service: str, error: globus_sdk.GlobusAPIError) -> CampaignError:
         return Unreachable(f"{service} is in trouble ({status}: {said}): try again later")
     if status == 401 or isinstance(error, globus_sdk.AuthAPIError):
         return _login_needed("has expired or was revoked")
-    return Refused(f"{service} refused ({' '.join(filter(None, (str(status), code)))}): {said}", status, code)
+    return GlobusRefused(
+        f"{service} refused ({' '.join(filter(None, (str(status), code)))}): {said}", status, code
+    )

@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple
 import globus_sdk
 
 from campaign.base.disk import Record
-from campaign.remote.errors import Refused, Unreachable
+from campaign.remote.errors import GlobusRefused, Unreachable
 from campaign.remote.login import explained, globus_app
 
 SERVICE = "Globus Transfer"
 PATIENCE_SECONDS = 30
 
 
-class Progress(NamedTuple):
+class TransferProgress(NamedTuple):
     """`stuck` is a task that Globus keeps, and goes on with once its trouble is mended."""
 
     state: Literal["moving", "stuck", "moved", "failed"]
@@ -32,7 +32,7 @@ class Mover:
         try:
             with explained(SERVICE):
                 return str(self._client.operation_stat(collection, path)["type"])
-        except Refused as error:
+        except GlobusRefused as error:
             if error.status == 404 and "Endpoint" not in error.code:
                 return None
             raise
@@ -41,7 +41,7 @@ class Mover:
         """Asks for the collection's consent, if it needs one and someone is there to give it."""
         try:
             self.kind(collection, "/")
-        except (Refused, Unreachable) as error:
+        except (GlobusRefused, Unreachable) as error:
             return str(error)
         return None
 
@@ -67,25 +67,29 @@ class Mover:
         with explained(SERVICE):
             return str(self._client.submit_transfer(data)["task_id"])
 
-    def progress(self, task_id: str) -> Progress:
+    def progress(self, task_id: str) -> TransferProgress:
         try:
             with explained(SERVICE):
                 task = self._client.get_task(task_id)
-        except Refused as error:
+        except GlobusRefused as error:
             if error.status == 404:
-                return Progress("failed", f"Globus no longer knows the task {task_id}")
+                return TransferProgress("failed", f"Globus no longer knows the task {task_id}")
             raise
         fatal = task.get("fatal_error") or {}
         trouble = (
             fatal.get("description") or task.get("nice_status_short_description") or task.get("nice_status")
         )
         if task["status"] == "SUCCEEDED":
-            return Progress("moved")
+            return TransferProgress("moved")
         if task["status"] == "FAILED":
-            return Progress("failed", f"the Globus task {task_id} failed ({trouble or 'no reason is given'})")
+            return TransferProgress(
+                "failed", f"the Globus task {task_id} failed ({trouble or 'no reason is given'})"
+            )
         if task["status"] == "INACTIVE" or task.get("nice_status") not in (None, "OK", "Queued"):
-            return Progress("stuck", f"the Globus task {task_id} is held up ({trouble or 'it is inactive'})")
-        return Progress("moving")
+            return TransferProgress(
+                "stuck", f"the Globus task {task_id} is held up ({trouble or 'it is inactive'})"
+            )
+        return TransferProgress("moving")
 
     def rename(self, collection: str, old: str, new: str) -> None:
         with explained(SERVICE):

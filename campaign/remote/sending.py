@@ -13,13 +13,14 @@ from campaign.artifacts.checksums import find_damage
 from campaign.artifacts.manifest import SUFFIX, manifest_path
 from campaign.base.disk import Numbered, read_record
 from campaign.base.errors import BadInput, CampaignError
+from campaign.chain.stage_run import StageRun
+from campaign.checkpoints.held_copies import hold_checkpoint
 from campaign.checkpoints.retention import is_pinned, pin_name
 from campaign.journal.catalog import Entry, resolve
 from campaign.journal.commands import append_command
 from campaign.journal.state import State
-from campaign.plan.inputs import hold_checkpoint
 from campaign.remote.config import load_config
-from campaign.remote.errors import Refused
+from campaign.remote.errors import GlobusRefused
 from campaign.remote.trips import Trip, item
 
 if TYPE_CHECKING:
@@ -86,26 +87,27 @@ def _pin(state: State, entry: Entry) -> str | None:
     name = pin_name(entry.stage, entry.generation, entry.step)
     if is_pinned(state, entry.stage, entry.generation, entry.step):
         return name if _is_ours(state, name) else None
-    append_command(state.run.orders, "pin", [name], reason="it is being sent", sending=True)
+    append_command(state.run.commands, "pin", [name], reason="it is being sent", sending=True)
     state.refresh()
     return name
 
 
 def _is_ours(state: State, pin: str) -> bool:
-    return bool((state.orders.latest("pin", pin) or {}).get("sending"))
+    command = state.commands.latest("pin", pin)
+    return command is not None and command.sending
 
 
 def _unpin(state: State, pin: str | None) -> None:
     state.refresh()
     if pin and _is_ours(state, pin) and all(trip.intent["pin"] != pin for trip in unfinished_sends(state)):
-        append_command(state.run.orders, "unpin", [pin])
+        append_command(state.run.commands, "unpin", [pin])
 
 
 def _steady_copy(state: State, entry: Entry) -> tuple[Path, Path]:
     """The data and its manifest, where no running trainer will delete them."""
-    if entry.output or entry.step is None or not entry.current or state.standing(entry.stage).state == "done":
+    if entry.output or entry.step is None or not entry.current or state.status(entry.stage).state == "done":
         return entry.path, entry.manifest_file
-    held = hold_checkpoint(state, state.declared[entry.stage], entry.step)
+    held = hold_checkpoint(StageRun(state, state.plans.stages[entry.stage]), entry.step)
     return held, entry.manifest_file if held == entry.path else manifest_path(held)
 
 
@@ -140,9 +142,9 @@ def _reveal(trip: Trip, mover: "Mover") -> str | None:
         for suffix in (SUFFIX, ""):
             try:
                 mover.rename(collection, hidden + suffix, path + suffix)
-            except Refused:
+            except GlobusRefused:
                 if mover.kind(collection, hidden + suffix) or not mover.kind(collection, path + suffix):
                     raise  # otherwise an earlier call has done it
-    except Refused as error:
+    except GlobusRefused as error:
         return str(error)
     return None

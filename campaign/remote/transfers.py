@@ -36,9 +36,9 @@ def tend_transfers(state: State) -> list[str]:
 def _awaited(state: State) -> dict[str, list[StageVersion]]:
     """The locations that have not arrived, each with the stages that wait for it."""
     readers: defaultdict[str, list[StageVersion]] = defaultdict(list)
-    for name, declared in state.declared.items():
-        locations = [s.location or "" for s in declared.stage.inputs.values() if s.kind == "globus"]
+    for name, version in state.plans.stages.items():
+        locations = [s.location or "" for s in version.stage.inputs.values() if s.kind == "globus"]
         for location in dict.fromkeys(locations):
-            if state.standing(name).state == "transferring" and not state.run.arrival(location).exists():
-                readers[location].append(declared)
+            if state.status(name).state == "transferring" and not state.run.arrival(location).exists():
+                readers[location].append(version)
     return readers

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from campaign.base.disk import Numbered, Record, claim, read_claim
-from campaign.remote.errors import Refused, require_extra
+from campaign.remote.errors import GlobusRefused, require_extra
 
 if TYPE_CHECKING:
-    from campaign.remote.mover import Mover, Progress
+    from campaign.remote.mover import Mover, TransferProgress
 
 
 def connect(interactive: bool = False) -> "Mover":
@@ -57,14 +57,14 @@ class Trip:
     def end(self, failure: str | None, **details: Any) -> bool:
         return claim(self.folder / "outcome", {"failure": failure, **details})
 
-    def progress(self, mover: "Mover") -> "Progress":
+    def progress(self, mover: "Mover") -> "TransferProgress":
         """Submits the task first, if it is not known to have been."""
-        from campaign.remote.mover import Progress
+        from campaign.remote.mover import TransferProgress
 
         if self.task is None:
             try:
                 claim(self.folder / "task", {"id": mover.submit(self.intent)})
-            except Refused as error:
+            except GlobusRefused as error:
                 if self.task is None:
-                    return Progress("failed", str(error))
+                    return TransferProgress("failed", str(error))
         return mover.progress(self.task or "")

@@ -37,17 +37,17 @@ def explain_log(path: Path, exit_code: int | None, hosts: Sequence[str], ranks_p
 
 
 def explain_attempt(state: State, stage: str, number: int | None) -> Record:
-    state.declaration(stage)
-    attempts = state.history.stages[stage].attempts
+    state.stage_named(stage)
+    attempts = state.history.stage(stage).attempts
     if number is not None:
         chosen = [attempt for attempt in attempts if attempt.number == number]
         if not chosen:
             raise BadInput(f"{stage} has had {len(attempts)} attempts, so there is no attempt {number}")
     else:
-        chosen = [attempt for attempt in attempts if attempt.scope != "none"] or attempts
+        chosen = [attempt for attempt in attempts if attempt.scope != "none"] or list(attempts)
     if not chosen:
-        word, reason = state.standing(stage)
-        scope = "scheduler" if word == "failed" and state.links(stage) else "none"
+        word, reason = state.status(stage)
+        scope = "scheduler" if word == "failed" and state.slots(stage) else "none"
         return {
             "stage": stage,
             "scope": scope,
@@ -61,5 +61,5 @@ def explain_attempt(state: State, stage: str, number: int | None) -> Record:
         "stage": stage,
         **describe_attempt(attempt),
         **details,
-        "log": str(state.run.log(stage, attempt.link)),
+        "log": str(state.run.log(stage, attempt.slot)),
     }

@@ -11,19 +11,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from campaign.report.phases import Course, Launch, Part, follow
+from campaign.report.phases import AttemptPhases, AttemptTimes, Part, follow
 
 PARTS: tuple[Part, ...] = ("useful", "redone", "starting", "hung", "saving", "spare")
 
 
 @dataclass(frozen=True)
-class Job:
+class JobTimes:
     submitted: float | None
     started: float | None
     ended: float | None  # when it left, was last seen, or was last seen in the queue
     nodes: int
     running: bool = False
-    launches: Sequence[Launch] = ()
+    launches: Sequence[AttemptTimes] = ()
 
 
 class Span(NamedTuple):
@@ -52,7 +52,7 @@ class Account:
     kept: dict[int, float]  # by attempt: the step above which its work was lost
 
 
-def account(jobs: Sequence[Job]) -> Account:
+def account(jobs: Sequence[JobTimes]) -> Account:
     """`jobs` are one stage's, in the order of its chain."""
     launches = (launch for job in jobs for launch in job.launches)
     generations = itertools.groupby(launches, lambda launch: launch.generation)
@@ -71,7 +71,7 @@ def milliseconds(seconds: float) -> int:
     return round(seconds * 1000)
 
 
-def _queue_waits(jobs: Sequence[Job]) -> Iterator[tuple[int, int] | None]:
+def _queue_waits(jobs: Sequence[JobTimes]) -> Iterator[tuple[int, int] | None]:
     """A job waits from when it was submitted and nothing of its own chain was ahead of it any more."""
     free = -math.inf
     for job in jobs:
@@ -84,7 +84,7 @@ def _queue_waits(jobs: Sequence[Job]) -> Iterator[tuple[int, int] | None]:
             free = job.ended
 
 
-def _phases(job: Job, courses: dict[int, Course]) -> Iterator[tuple[float, Part, int]]:
+def _phases(job: JobTimes, courses: dict[int, AttemptPhases]) -> Iterator[tuple[float, Part, int]]:
     """Each phase's end, its kind, and how many nodes it kept busy."""
     end = max(job.started or 0, job.ended or 0)
     for launch in job.launches:

@@ -17,7 +17,7 @@ MOSTLY = 0.9  # of a log's steps have to count up for it to be believed
 OVERDUE = 3  # times the longest gap so far, after which a running attempt is taken to hang
 
 
-class Mark(NamedTuple):
+class StepTime(NamedTuple):
     """The trainer had done `step` steps at `time`."""
 
     time: float
@@ -25,7 +25,7 @@ class Mark(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Launch:
+class AttemptTimes:
     """An attempt. One that `left` did so in good order, with more to do."""
 
     number: int
@@ -35,24 +35,24 @@ class Launch:
     ending: Literal["finished", "left", "failed", "running"]
     generation: int = 1
     resumed_from: int | None = None
-    logged: Sequence[Mark] = ()
-    committed: Sequence[Mark] = ()  # its checkpoints
+    logged: Sequence[StepTime] = ()
+    committed: Sequence[StepTime] = ()  # its checkpoints
     save_stall: float = 0  # as the trainer reported it
     expects_steps: bool = False
     resumable: int | None = None  # the newest checkpoint that its generation trusts today
 
 
-class Habits(NamedTuple):
+class Pace(NamedTuple):
     pace: float  # seconds a step
     stride: float  # steps between two marks
     startup: float  # seconds before the first step
 
 
-def follow(launches: Iterable[Launch]) -> list["Course"]:
+def follow(launches: Iterable[AttemptTimes]) -> list["AttemptPhases"]:
     """One generation's attempts, oldest first. Each borrows from the others what it is too short to show."""
-    courses = [Course(launch) for launch in launches]
+    courses = [AttemptPhases(launch) for launch in launches]
     shown = [course.habits for course in courses if course.habits]
-    usual = Habits(*map(statistics.median, zip(*shown, strict=True))) if shown else None
+    usual = Pace(*map(statistics.median, zip(*shown, strict=True))) if shown else None
     expects_steps = any(course.launch.logged or course.launch.expects_steps for course in courses)
     for course in courses:
         course.habits, course.expects_steps = course.habits or usual, expects_steps
@@ -67,18 +67,18 @@ def follow(launches: Iterable[Launch]) -> list["Course"]:
     return courses
 
 
-def _rising(marks: Iterable[Mark], launch: Launch) -> list[Mark]:
+def _rising(marks: Iterable[StepTime], launch: AttemptTimes) -> list[StepTime]:
     """Each new highest step, at a time inside the attempt, even if the clock was set back meanwhile."""
-    rising: list[Mark] = []
+    rising: list[StepTime] = []
     latest, highest = launch.started, -math.inf
     for mark in marks:
         if mark.step > highest:
             latest, highest = max(latest, min(mark.time, launch.ended)), mark.step
-            rising.append(mark if mark.time == latest else Mark(latest, highest))
+            rising.append(mark if mark.time == latest else StepTime(latest, highest))
     return rising
 
 
-def _marks(launch: Launch) -> list[Mark]:
+def _marks(launch: AttemptTimes) -> list[StepTime]:
     """The logged steps. Checkpoints stand in if there are none, or if they do not count up, as by epoch."""
     base, logged = launch.resumed_from or 0, launch.logged
     if not logged:
@@ -90,24 +90,26 @@ def _marks(launch: Launch) -> list[Mark]:
         rising = _rising(sound, launch)
         if len(rising) > 1 or top <= rising[0].step:
             return rising
-    after = [Mark(logged[-1].time, top + 1)] * all(mark.time < logged[-1].time for mark in launch.committed)
-    return _rising([Mark(logged[0].time, base), *launch.committed, *after], launch)
+    after = [StepTime(logged[-1].time, top + 1)] * all(
+        mark.time < logged[-1].time for mark in launch.committed
+    )
+    return _rising([StepTime(logged[0].time, base), *launch.committed, *after], launch)
 
 
-class Course:
+class AttemptPhases:
     """`kept` is the step above which the attempt's work was lost. Gap `i` ends at mark `i`."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: AttemptTimes) -> None:
         self.launch = launch
         self.marks = _marks(launch)
         self.kept = math.inf
         self.expects_steps = False
-        self.habits: Habits | None = None
+        self.habits: Pace | None = None
         if len(self.marks) > 1:
             stride = statistics.median(new.step - old.step for old, new in itertools.pairwise(self.marks))
             pace = self._pace_near(1) or 0
-            self.habits = Habits(pace, stride, 0)
-            self.habits = Habits(pace, stride, self._first_step_begins() - launch.started)
+            self.habits = Pace(pace, stride, 0)
+            self.habits = Pace(pace, stride, self._first_step_begins() - launch.started)
 
     @property
     def base(self) -> float:
@@ -164,21 +166,21 @@ class Course:
         if not self.marks:
             yield from self._without_marks()
             return
-        stalls, old = self._stalls(), Mark(self._first_step_begins(), self.base)
+        stalls, old = self._stalls(), StepTime(self._first_step_begins(), self.base)
         yield old.time, "starting"
         first_lost = bisect.bisect(self.marks, self.kept, key=lambda mark: mark.step)
         turns = {end for gap in (*stalls, first_lost, len(self.marks)) for end in (gap - 1, gap)}
         for gap in sorted(turn for turn in turns if 0 <= turn < len(self.marks)):
             new = self.marks[gap]
             if stall := stalls.get(gap):
-                old = Mark(min(new.time, old.time + stall), old.step)
+                old = StepTime(min(new.time, old.time + stall), old.step)
                 yield old.time, "saving"
             yield from self._training(old, new)
             old = new
         saved = max((save.step for save in launch.committed), default=-1)
         yield from self._tail(old, saved)
 
-    def _training(self, old: Mark, new: Mark) -> Phases:
+    def _training(self, old: StepTime, new: StepTime) -> Phases:
         if old.step < self.kept:
             lost = (new.step - self.kept) / (new.step - old.step) if new.step > self.kept else 0
             yield new.time - lost * (new.time - old.time), "useful"
@@ -189,7 +191,7 @@ class Course:
         if self.habits:
             begins = launch.started + self.habits.startup
             yield begins, "starting"
-            yield from self._tail(Mark(begins, self.base), -1)
+            yield from self._tail(StepTime(begins, self.base), -1)
         elif launch.ending == "finished":
             yield launch.ended, "useful"
         elif self.expects_steps:
@@ -197,7 +199,7 @@ class Course:
         else:
             yield launch.ended, "useful" if launch.ending == "running" else "redone"
 
-    def _tail(self, last: Mark, saved: float) -> Phases:
+    def _tail(self, last: StepTime, saved: float) -> Phases:
         """From the last mark to the end. `saved` is the step of the last checkpoint."""
         launch, orderly = self.launch, self.launch.ending in ("finished", "left")
         if not self.habits:
@@ -216,5 +218,5 @@ class Course:
         else:  # it stopped somewhere before its next mark
             unseen = left if left <= stride * pace else stride * pace / 2
         steps = max(saved - last.step, unseen / pace if pace else 0)
-        yield from self._training(last, Mark(last.time + max(unseen, steps * pace), last.step + steps))
+        yield from self._training(last, StepTime(last.time + max(unseen, steps * pace), last.step + steps))
         yield launch.ended, "saving" if orderly else "hung"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from campaign.base.disk import Record
 from campaign.base.errors import BadInput
-from campaign.chain.submit import job_name, link_request
+from campaign.chain.submit import job_name, slot_request
 from campaign.journal.layout import RunDir, is_run_directory
 from campaign.plan.write import carried_variables
 from campaign.spec.changes import describe_input
@@ -20,7 +20,7 @@ def preview(plan: Plan, directory: Path) -> Record:
     campaign_id = run.tag if is_run_directory(run.path) else "xxxxxxxx"  # drawn when it first runs
     stages = {}
     for name, stage in plan.stages.items():
-        request = link_request(run, stage, base_env, 1, job_name(plan.name, campaign_id, name, 1))
+        request = slot_request(run, stage, base_env, 1, job_name(plan.name, campaign_id, name, 1))
         try:
             script = scheduler_client(stage.site.scheduler, run.local_jobs).script(request)
         except Refused as error:

@@ -27,10 +27,10 @@ def _numbers(value: Any, key: str = "") -> Iterator[tuple[str, float]]:
 def regressions(state: State) -> list[str]:
     """A warning for each score whose latest value is worse than its best."""
     warnings = []
-    for name in (name for name, declared in state.declared.items() if declared.stage.is_template):
+    for name in (name for name, version in state.plans.stages.items() if version.stage.is_template):
         series: dict[str, list[tuple[float, int]]] = {}
-        for run in state.runs_of(name):
-            for artifact in state.outputs(run).values():
+        for run in state.plans.runs_of(name):
+            for artifact in state.run.committed_outputs(state.plans.stages[run]).values():
                 for key, value in _numbers(
                     artifact.read() if isinstance(artifact, Metrics) and not artifact.flaw() else {}
                 ):

@@ -1,25 +1,26 @@
 """Where a campaign stands: the disk's word first, then the scheduler's. The result is plain JSON."""
 
 import math
-import time
 from typing import Any
 
-from campaign.base.disk import Record, read_record
+from campaign.base import clock
+from campaign.base.disk import Record
 from campaign.chain.job_status import JobStates, query_jobs
 from campaign.journal.history import AttemptRecord
+from campaign.journal.progress_file import ProgressReport, read_progress
 from campaign.journal.slots import JobSlot
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
-from campaign.policy.hosts import excluded_hosts, judge_hosts
+from campaign.policy.hosts import excluded_hosts
 from campaign.report.scores import regressions
-from campaign.report.warnings import restart_warnings, rollback_warnings, suspect_stages
+from campaign.report.warnings import campaign_warnings, suspect_stages
 from campaign_providers.jobs import JobInfo
 
 SETTLED = ("done", "failed", "stopped")
 
 
-def _all_links(state: State) -> list[JobSlot]:
-    return [link for name in state.declared for link in state.links(name)]
+def _all_slots(state: State) -> list[JobSlot]:
+    return [slot for name in state.plans.stages for slot in state.slots(name)]
 
 
 def current_status(state: State) -> Record:
@@ -28,29 +29,29 @@ def current_status(state: State) -> Record:
 
 def ask_scheduler(state: State) -> JobStates:
     """Asks again if a job has queued another meanwhile. Writes nothing."""
-    links: list[JobSlot] = []
+    slots: list[JobSlot] = []
     jobs: JobStates = {}
     for _ in range(3):
         state.refresh()
-        if len(fresh := _all_links(state)) == len(links):
+        if len(fresh := _all_slots(state)) == len(slots):
             break
-        links = fresh
-        jobs = query_jobs(state.run, links, settle=False)
+        slots = fresh
+        jobs = query_jobs(state.run, slots, record_ended=False)
     return jobs
 
 
 def describe(state: State, jobs: JobStates) -> Record:
-    """`jobs` may be a little old: a link that it lacks is taken to be as the disk says."""
-    stages = {name: _stage(state, declared, jobs) for name, declared in state.declared.items()}
-    for name, checkpoint in suspect_stages(state).items():
+    """`jobs` may be a little old: a slot that it lacks is taken to be as the disk says."""
+    stages = {name: _stage(state, version, jobs) for name, version in state.plans.stages.items()}
+    for name, checkpoint in suspect_stages(state.snapshot).items():
         stages[name]["suspect"] = checkpoint
-    standings = {state.standing(name).state for name in state.declared}
-    infos = [_info(state, link, jobs) for link in _all_links(state) if link.fate in (None, "started")]
-    if standings == {"done"}:
+    stage_states = {state.status(name).state for name in state.plans.stages}
+    infos = [_info(state, slot, jobs) for slot in _all_slots(state) if slot.outcome in (None, "started")]
+    if stage_states == {"done"}:
         overall = "done"
-    elif standings and not standings & {"ready", "waiting", "transferring"}:
-        overall = "failed" if "failed" in standings else "stopped"
-    elif "transferring" in standings or any(info.state in ("queued", "running") for info in infos):
+    elif stage_states and not stage_states & {"ready", "waiting", "transferring"}:
+        overall = "failed" if "failed" in stage_states else "stopped"
+    elif "transferring" in stage_states or any(info.state in ("queued", "running") for info in infos):
         overall = "running"
     else:
         overall = "unknown" if any(info.state == "unknown" for info in infos) else "stalled"
@@ -58,39 +59,39 @@ def describe(state: State, jobs: JobStates) -> Record:
         "name": state.run.name,
         "dir": str(state.run.path),
         "state": overall,
-        "excluded": sorted(excluded_hosts(judge_hosts(state.history, state.orders, time.time()))),
-        "warnings": [*restart_warnings(state), *rollback_warnings(state), *regressions(state)],
+        "excluded": sorted(excluded_hosts(state.snapshot, clock.now())),
+        "warnings": [*campaign_warnings(state), *regressions(state)],
         "stages": stages,
     }
 
 
-def _info(state: State, link: JobSlot, jobs: JobStates) -> JobInfo:
-    known = jobs.get((link.stage, link.number))
-    if link.ending is not None:
-        return JobInfo(link.job or "", "ended", **link.ending)
-    if known is None or (known.state == "queued" and link.fate == "started"):
-        return JobInfo(link.job or "", "running" if link.fate == "started" else "queued")
+def _info(state: State, slot: JobSlot, jobs: JobStates) -> JobInfo:
+    known = jobs.get((slot.stage, slot.number))
+    if slot.ending is not None:
+        return slot.ended_job()
+    if known is None or (known.state == "queued" and slot.outcome == "started"):
+        return JobInfo(slot.job or "", "running" if slot.outcome == "started" else "queued")
     return known
 
 
-def _stage(state: State, declared: StageVersion, jobs: JobStates) -> Record:
-    name = declared.stage.name
-    links = [(link, _info(state, link, jobs)) for link in state.links(name)]
-    attempts = state.attempts(declared)
-    word, reason = state.standing(name)
+def _stage(state: State, version: StageVersion, jobs: JobStates) -> Record:
+    name = version.stage.name
+    slots = [(slot, _info(state, slot, jobs)) for slot in state.slots(name)]
+    attempts = state.history.attempts(version)
+    word, reason = state.status(name)
     shown: str = "waiting" if word == "blocked" else word
     if word == "ready":
-        shown, reason = _activity(state, name, links, attempts)
-    pulse = read_record(state.run.pulse(name)) or {}
-    pulse = pulse if attempts and pulse.get("attempt") == attempts[-1].number else {}
-    generation = state.generation(declared)
+        shown, reason = _activity(state, name, slots, attempts)
+    progress = read_progress(state.run.progress_file(name), attempts[-1].number) if attempts else None
+    progress = progress or ProgressReport(attempt=0, time=0)
+    generation = state.history.generation(version)
     newest = max(generation.checkpoints, default=None)
-    steps = (pulse.get("step"), attempts[-1].step if attempts else None, newest)
+    steps = (progress.step, attempts[-1].step if attempts else None, newest)
     step = max((step for step in steps if step is not None), default=None)
-    total = pulse.get("total") or (declared.stage.arguments.get("steps") if declared.stage.recipe else None)
-    rate = pulse.get("rate") if shown == "running" else None
-    loss = float(pulse.get("loss") or "nan")
-    ended_links = {link.number for link, info in links if info.state == "ended"}
+    total = progress.total or (version.stage.arguments.get("steps") if version.stage.recipe else None)
+    rate = progress.rate if shown == "running" else None
+    loss = float(progress.loss or "nan")
+    ended_slots = {slot.number for slot, info in slots if info.state == "ended"}
     return {
         "state": shown,
         "reason": reason,
@@ -100,45 +101,50 @@ def _stage(state: State, declared: StageVersion, jobs: JobStates) -> Record:
         "loss": loss if math.isfinite(loss) else None,
         "steps_per_s": rate,
         "eta_s": max(0, total - step) / rate if total and step is not None and rate else None,
-        "checkpoint": None if newest is None else _checkpoint(state, declared, newest),
+        "checkpoint": None if newest is None else _checkpoint(state, version, newest),
         "spares": list(attempts[-1].spares) if attempts and shown == "running" else [],
-        "outputs": {output: str(artifact.path) for output, artifact in state.outputs(name).items()},
+        "outputs": {
+            output: str(artifact.path)
+            for output, artifact in state.run.committed_outputs(state.plans.stages[name]).items()
+        },
         "jobs": [
-            {"id": link.job or info.id, "state": info.state, "reason": info.reason}
-            for link, info in links
-            if link.job or info.id
+            {"id": slot.job or info.id, "state": info.state, "reason": info.reason}
+            for slot, info in slots
+            if slot.job or info.id
         ],
-        "attempts": [describe_attempt(attempt, attempt.link in ended_links) for attempt in attempts],
+        "attempts": [describe_attempt(attempt, attempt.slot in ended_slots) for attempt in attempts],
     }
 
 
-def _checkpoint(state: State, declared: StageVersion, step: int) -> Record:
-    generation = state.generation(declared)
-    path = state.checkpoint_folder(declared) / generation.checkpoints[step]
-    return {"step": step, "path": str(path), "age_s": max(0, time.time() - generation.committed_at[step])}
+def _checkpoint(state: State, version: StageVersion, step: int) -> Record:
+    generation = state.history.generation(version)
+    path = state.run.checkpoint_folder(version) / generation.checkpoints[step]
+    return {"step": step, "path": str(path), "age_s": max(0, clock.now() - generation.committed_at[step])}
 
 
 def _activity(
-    state: State, name: str, links: list[tuple[JobSlot, JobInfo]], attempts: list[AttemptRecord]
+    state: State, name: str, slots: list[tuple[JobSlot, JobInfo]], attempts: list[AttemptRecord]
 ) -> tuple[str, str]:
     """The state and reason of a stage that should have a job."""
-    live = [(link, info) for link, info in links if info.state != "ended" and link.fate in (None, "started")]
-    departures = state.history.stages[name].departures
-    working = [link for link, _ in live if link.fate == "started" and link.number not in departures]
-    waiting = [info for link, info in live if link.fate is None]
-    error = links[-1][0].error if links else None
+    live = [
+        (slot, info) for slot, info in slots if info.state != "ended" and slot.outcome in (None, "started")
+    ]
+    job_exits = state.history.stage(name).job_exits
+    working = [slot for slot, _ in live if slot.outcome == "started" and slot.number not in job_exits]
+    waiting = [info for slot, info in live if slot.outcome is None]
+    error = slots[-1][0].error if slots else None
     if unknown := next((info for _, info in live if info.state == "unknown"), None):
         return "running" if working else "queued", f"The scheduler does not answer: {unknown.reason}"
     if working and not waiting:
         if error:
             return "running", f"Its successor could not be queued, and that is tried again: {error}"
-        if not attempts or attempts[-1].link != working[-1].number:
+        if not attempts or attempts[-1].slot != working[-1].number:
             return "running", ""  # it has only just started
         return "running", "No successor is queued; `campaign run --repair` queues one where a job may not."
     if working:
-        return "running", "Heartbeats cannot get through, so only the log is watched." * bool(
-            attempts and attempts[-1].unheard
-        )
+        if attempts and attempts[-1].without_heartbeat:
+            return "running", "Heartbeats cannot get through, so only the log is watched."
+        return "running", ""
     if waiting:
         why = f" ({waiting[0].reason})" if waiting[0].reason else ""
         return (

@@ -17,9 +17,9 @@ from campaign.journal.history import AttemptRecord
 from campaign.journal.state import State
 from campaign.report.goodput import PARTS, JobAccount, account
 from campaign.report.hosts import describe_hosts
-from campaign.report.page.chains import ChainJob, Sightings, read_chain, read_sightings
+from campaign.report.page.chains import ChainJob, JournalDetails, read_chain, read_details
 from campaign.report.page.thinning import thin_curves
-from campaign.report.phases import Launch
+from campaign.report.phases import AttemptTimes
 from campaign.report.status import ask_scheduler, describe, describe_attempt
 
 HOUR = 3_600_000  # in milliseconds
@@ -30,11 +30,11 @@ _NO_CRASH = (Cause.NONE, Cause.WALLTIME, Cause.PREEMPTED)
 
 def summarize(state: State) -> Record:
     queue = ask_scheduler(state)
-    status, sightings, now = describe(state, queue), read_sightings(state), time.time()
+    status, details, now = describe(state, queue), read_details(state), time.time()
     stages = {
-        name: _stage(state, name, status["stages"].get(name, {}), sightings[name], queue, now)
-        for name in dict.fromkeys([*state.declared, *state.last_generations])
-        if name in state.declared or state.history.stages[name].attempts
+        name: _stage(state, name, status["stages"].get(name, {}), details[name], queue, now)
+        for name in dict.fromkeys([*state.plans.stages, *state.plans.last_generations])
+        if name in state.plans.stages or state.history.stage(name).attempts
     }
     incidents = Counter(incident["kind"] for stage in stages.values() for incident in stage["incidents"])
     return {
@@ -67,13 +67,15 @@ def _added(accounts: Iterable[Record]) -> Record:
     return _account(parts, sum(each["queue_wait_s"] for each in accounts))
 
 
-def _stage(state: State, name: str, status: Record, seen: Sightings, queue: JobStates, now: float) -> Record:
-    declared = state.declared_as(name, state.last_generations[name])
-    stage, chain = declared.stage, read_chain(state, name, seen, queue, now)
+def _stage(
+    state: State, name: str, status: Record, seen: JournalDetails, queue: JobStates, now: float
+) -> Record:
+    version = state.plans.of_generation(name, state.plans.last_generations[name])
+    stage, chain = version.stage, read_chain(state, name, seen, queue, now)
     result = account([each.job for each in chain.jobs])
     jobs = [_job(*pair) for pair in zip(chain.jobs, result.jobs, strict=True)]
     launches = {launch.number: launch for each in chain.jobs for launch in each.job.launches}
-    current = state.attempts(declared)
+    current = state.history.attempts(version)
     curves = thin_curves(
         {attempt.number: chain.curves[attempt.number] for attempt in current},
         {attempt.number: attempt.resumed_from or 0 for attempt in current},
@@ -81,7 +83,7 @@ def _stage(state: State, name: str, status: Record, seen: Sightings, queue: JobS
     attempts = [
         _attempt(attempt, launches[attempt.number], result.kept[attempt.number])
         | {"curve": curves.get(attempt.number)}
-        for attempt in state.history.stages[name].attempts
+        for attempt in state.history.stage(name).attempts
     ]
     command = stage.command if isinstance(stage.command, str | None) else shlex.join(stage.command)
     rollbacks = list(_rollbacks(state, name))
@@ -91,13 +93,13 @@ def _stage(state: State, name: str, status: Record, seen: Sightings, queue: JobS
         "reason": status.get("reason", ""),
         "step": status.get("step"),
         "total_steps": status.get("total_steps"),
-        "generation": declared.generation,
+        "generation": version.generation,
         "runs": f"recipe {stage.recipe}" if stage.recipe else stage.function or command,
         "site": stage.site.name,
         "nodes": stage.nodes,
         "spares": stage.spares,
         "parents": sorted(stage.parents),
-        "run_of": template if template != name and template in state.declared else None,
+        "run_of": template if template != name and template in state.plans.stages else None,
         "account": _added(job["account"] for job in jobs),
         "jobs": jobs,
         "attempts": attempts,
@@ -108,7 +110,7 @@ def _stage(state: State, name: str, status: Record, seen: Sightings, queue: JobS
 def _job(each: ChainJob, result: JobAccount) -> Record:
     job = each.job
     return {
-        "link": each.link,
+        "link": each.slot,
         "id": each.id,
         "state": each.state,
         "reason": each.reason,
@@ -122,7 +124,7 @@ def _job(each: ChainJob, result: JobAccount) -> Record:
     }
 
 
-def _attempt(attempt: AttemptRecord, launch: Launch, kept: float) -> Record:
+def _attempt(attempt: AttemptRecord, launch: AttemptTimes, kept: float) -> Record:
     logged = (int(mark.step) for mark in launch.logged[-1:] if mark.step)
     return describe_attempt(attempt, launch.ending != "running") | {
         "generation": attempt.generation,
@@ -149,10 +151,10 @@ def _failures(attempts: list[Record], rolled_back: set[int]) -> Iterator[Record]
 
 
 def _rollbacks(state: State, name: str) -> Iterator[Record]:
-    for number, generation in state.history.stages[name].generations.items():
-        for event in generation.rollbacks:
-            told = {key: event.get(key) for key in ("time", "attempt", "step", "to_step", "reason")}
-            yield {"kind": "rollback", "generation": number, **told}
+    for number, generation in state.history.stage(name).generations.items():
+        for rollback in generation.rollbacks:
+            told = {key: getattr(rollback.event, key) for key in ("time", "step", "to_step", "reason")}
+            yield {"kind": "rollback", "generation": number, "attempt": rollback.attempt, **told}
 
 
 def _artifacts(state: State) -> list[Record]:

@@ -1,46 +1,61 @@
-"""What casts doubt on a stage: the guard's warnings, a start from step 0, a parent that was rolled back."""
+"""What a user should know of a stage, although it needs no action: the warnings that `status` lists."""
 
+from collections.abc import Iterator
+
+from campaign.journal.snapshot import Snapshot
+from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 
 
-def suspect_stages(state: State) -> dict[str, str]:
-    """Each with the checkpoint that it descends from."""
-    suspects = {}
-    for name, owner in state.declared.items():
-        for rollback in state.generation(owner).rollbacks:
-            for step in rollback["steps"]:
-                for reader in state.readers_of(name, step):
-                    if any(attempt.started <= rollback["time"] for attempt in state.attempts(reader)):
+def suspect_stages(snapshot: Snapshot) -> dict[str, str]:
+    """Those that descend from a checkpoint that a rollback has set aside, each with that checkpoint."""
+    plans, history, suspects = snapshot.plans, snapshot.history, {}
+    for name, owner in plans.stages.items():
+        for rollback in history.generation(owner).rollbacks:
+            for step in rollback.steps:
+                for reader in plans.readers_of(name, step):
+                    if any(attempt.started <= rollback.event.time for attempt in history.attempts(reader)):
                         suspects[reader.stage.name] = f"{name}@{step}"
-    for name, declared in state.declared.items():  # parents come first
-        for parent in {source.stage or "" for source in declared.stage.inputs.values()} & suspects.keys():
+    for name, version in plans.stages.items():  # parents come first
+        for parent in {source.stage or "" for source in version.stage.inputs.values()} & suspects.keys():
             suspects.setdefault(name, suspects[parent])
     return suspects
 
 
-def restart_warnings(state: State) -> list[str]:
-    warnings = []
-    for name, declared in state.declared.items():
-        generation, attempts = state.generation(declared), state.attempts(declared)
-        if not attempts or state.standing(name).state == "done":
-            continue
-        reached = max((attempt.step or 0 for attempt in attempts[:-1]), default=0)
-        if reached and attempts[-1].resumed_from is None:
-            warnings.append(
-                f"{name} started again from step 0 in attempt {attempts[-1].number}, after it had reached "
-                f"step {reached}: it had no checkpoint to resume from."
-            )
-        if generation.unrecognised and generation.highest is None:
-            warnings.append(f"{name} has no whole checkpoint: {generation.unrecognised}.")
-    return warnings
+def campaign_warnings(state: State) -> Iterator[str]:
+    history = state.history
+    for version in state.plans.stages.values():
+        yield from _checkpoint_warnings(state, version)
+    for name, checkpoint in suspect_stages(state.snapshot).items():
+        yield f"{name} is suspect: it descends from {checkpoint}, which a rollback has set aside."
+    for name, version in state.plans.stages.items():
+        generation = history.generation(version)
+        if generation.warning:
+            yield f"{name}, at step {generation.warning.step}: {generation.warning.reason}"
+        if generation.done and generation.done.warning:
+            yield f"{name} is done, but: {generation.done.warning}"
+    if history.unreadable:
+        yield f"{history.unreadable} journal events cannot be read, the first as {history.first_unreadable}."
 
 
-def rollback_warnings(state: State) -> list[str]:
-    warnings = [
-        f"{name} is suspect: it descends from {checkpoint}, which a rollback has set aside."
-        for name, checkpoint in suspect_stages(state).items()
-    ]
-    for name, declared in state.declared.items():
-        if warning := state.generation(declared).warning:
-            warnings.append(f"{name}, at step {warning['step']}: {warning['reason']}")
-    return warnings
+def _checkpoint_warnings(state: State, version: StageVersion) -> Iterator[str]:
+    name, generation, attempts = (
+        version.stage.name,
+        state.history.generation(version),
+        state.history.attempts(version),
+    )
+    if attempts and (first := attempts[0].resumed_from) in generation.adopted:
+        yield (
+            f"{name} adopted the checkpoints that lay in {state.run.checkpoint_folder(version)}, and went on "
+            f"from step {first}. They are never pruned."
+        )
+    if not attempts or state.status(name).state == "done":
+        return
+    reached = max((attempt.step or 0 for attempt in attempts[:-1]), default=0)
+    if reached and attempts[-1].resumed_from is None:
+        yield (
+            f"{name} started again from step 0 in attempt {attempts[-1].number}, after it had reached "
+            f"step {reached}: it had no checkpoint to resume from."
+        )
+    if generation.unrecognised and generation.highest is None:
+        yield f"{name} has no whole checkpoint: {generation.unrecognised}."

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 from campaign.base.diagnosis import Diagnosis
 from campaign.base.disk import Record
 from campaign.logs.progress import Reading
+from campaign.policy.attempt_result import InterruptionKind
 from campaign.policy.watchdog import Watchdog
 from campaign.spec.stage import Fault, Stage
 from campaign.supervisor.attempt_reports import HiddenFailure
@@ -18,7 +19,7 @@ from campaign.supervisor.watch import TrainingProgress
 class Interruption:
     """Why the job wants a running attempt to end."""
 
-    kind: Literal["walltime", "signalled", "stopped", "updated", "superseded", "diverged", "rollback"]
+    kind: InterruptionKind
     reason: str
     urgent: bool = False  # the time to save and leave is over
     signal: str | None = None  # to send if the stage names none
@@ -35,6 +36,9 @@ class JobHooks(Protocol):
 
     @property
     def grew_at(self) -> float | None: ...
+
+    def poll(self, progress: TrainingProgress) -> None:
+        """Called on each turn of the supervising loop, for the job to read commands and write its records."""
 
     def interruption(self, progress: TrainingProgress) -> Interruption | None: ...
 

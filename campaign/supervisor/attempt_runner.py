@@ -118,6 +118,7 @@ class AttemptRunner:
         """One turn of the supervising loop."""
         exits = self._exits.so_far()
         self._pass_on_reports()
+        self._job.poll(self._watch.progress)
         if interruption := self._job.interruption(self._watch.progress):
             self._interrupt(interruption)
             if interruption.urgent:
@@ -293,11 +294,7 @@ class AttemptRunner:
         """The ranks may be quicker than we are to see a signal or the deadline, so the job is asked again."""
         if self._interruption:
             return self._interruption
-        try:
-            late = self._job.interruption(self._watch.progress)
-        except OSError as error:
-            self._note_storage_error("Supervising goes on after a storage error", error)
-            return None
+        late = self._job.interruption(self._watch.progress)
         explains_the_exit = late and (code == NOT_FINISHED or (code != 0 and late.kind == "signalled"))
         return late if explains_the_exit else None
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from campaign.artifacts.checksums import COMPLETE, OWN_SUMS, Sums, sum_files
 from campaign.base.disk import Record, sync, write_record
+from campaign.checkpoints.removal import delete_checkpoint, finish_deletions, move_aside
 from campaign.train.errors import CheckpointFailed
 
 BOOKKEEPING = "checkpoint.json"
@@ -43,6 +44,7 @@ class Store:
         self.folder.mkdir(parents=True, exist_ok=True)
         for abandoned in self.folder.glob(f"{_PARTIAL}*"):
             shutil.rmtree(abandoned, ignore_errors=True)
+        finish_deletions(self.folder)
         name = f"{_PARTIAL}{step}-{secrets.token_hex(6)}"
         parent = (
             self.lease if self.lease and _can_rename(self.lease / name, self.folder / name) else self.folder
@@ -76,13 +78,12 @@ class Store:
 
     def set_aside(self, path: Path, why: str) -> Path:
         """Under a hidden name: a campaign takes any visible folder with a marker for a checkpoint."""
-        return path.rename(self.folder / f".{why}-{path.name}-{secrets.token_hex(3)}")
+        return move_aside(path, self.folder, f".{why}-{path.name}-{secrets.token_hex(3)}")
 
     def prune(self, keep: int, newest: int) -> None:
         older = [path for step, path in self.newest_first() if step <= newest]
         for path in older[keep:]:
-            # Renamed first, so that a kill never leaves half a checkpoint under its name.
-            shutil.rmtree(path.rename(self.folder / f"{_PARTIAL}{secrets.token_hex(6)}"))
+            delete_checkpoint(path)
 
     def check_lease(self) -> None:
         if self.lease and not self.lease.is_dir():

@@ -151,7 +151,7 @@ class _Wiring:
             )
         self.inputs[name] = {"from": f"{parent.name}.{output}"} | ({"type": kind.type} if kind else {})
         state = self._executor.state
-        folder = state.run.outputs(parent.name, state.declared[parent.name].generation)
+        folder = state.run.outputs(parent.name, state.plans.stages[parent.name].generation)
         return TYPES[parent.outputs[output].type](folder / parent.outputs[output].name, parent.name)
 
 
@@ -184,8 +184,10 @@ def load_stages(
     executor = _executor_of(dfk)
     plan = load_plan(Path(file), profile, overrides)
     executor.state.run.expect(plan.name)
-    require_startable([stage for name, stage in plan.stages.items() if name not in executor.state.declared])
-    proposal = propose_plan(plan, Path(file), executor.dir)
-    declare(executor.state, proposal, executor.update, "update=True", executor.last_order)
+    require_startable(
+        [stage for name, stage in plan.stages.items() if name not in executor.state.plans.stages]
+    )
+    new_plan = propose_plan(plan, Path(file), executor.dir)
+    declare(executor.state, new_plan, executor.update, "update=True", executor.last_command)
     reconcile(executor.state)
     return {name: observe(dfk, executor, stage) for name, stage in plan.stages.items()}

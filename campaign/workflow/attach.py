@@ -19,5 +19,5 @@ def attached(run: RunDir) -> Iterator[tuple[Observer, dict[str, StageFuture]]]:
     with tempfile.TemporaryDirectory(prefix="campaign-parsl-") as scratch:
         config = Config(executors=[executor], run_dir=scratch, initialize_logging=False, strategy="none")
         with parsl.load(config) as dfk:
-            stages = executor.state.declared
+            stages = executor.state.plans.stages
             yield executor.observer, {name: observe(dfk, executor, stages[name].stage) for name in stages}

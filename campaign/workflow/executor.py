@@ -73,7 +73,7 @@ class CampaignExecutor(ParslExecutor):
 
     def start(self) -> None:
         self.state = State(RunDir.create(self.dir, self.name))
-        self.last_order = self.state.orders.last  # a stop after this one holds against this driver
+        self.last_command = self.state.commands.last  # a stop after this one holds against this driver
         self.observer = Observer(self.state)
         self._threads = ThreadPoolExecutor(thread_name_prefix="campaign-app")
 
@@ -83,7 +83,7 @@ class CampaignExecutor(ParslExecutor):
     def declare(self, name: str, keys: Mapping[str, Any]) -> Stage:
         """Put a stage on the disk, and queue its first job if it waits for nothing."""
         with self._lock:
-            known = {other: declared.stage for other, declared in self.state.declared.items()}
+            known = {other: version.stage for other, version in self.state.plans.stages.items()}
             stage = resolve_stage(name, {**self._defaults, **keys}, self._site, known, self.folder)
             if self._own.get(name, stage) != stage:
                 raise BadInput(
@@ -94,9 +94,9 @@ class CampaignExecutor(ParslExecutor):
             if name not in known:
                 require_startable([stage])
             self._source = self._source or read_source(self.dir, self.folder, self._listed, [stage])
-            proposal = NewPlan({name: stage}, "python", self._source)
+            new_plan = NewPlan({name: stage}, "python", self._source)
             start = declare(
-                self.state, proposal, self.update, "CampaignExecutor(update=True)", self.last_order
+                self.state, new_plan, self.update, "CampaignExecutor(update=True)", self.last_command
             )
             if start.changes and not start.froze and not self._own:
                 logger.warning(

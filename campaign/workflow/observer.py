@@ -11,6 +11,7 @@ from campaign.base.errors import CampaignError
 from campaign.chain.job_status import JobStates
 from campaign.chain.reconcile import reconcile
 from campaign.journal.state import State
+from campaign.node.threads import log_failures, start_thread
 from campaign.remote.transfers import tend_transfers
 
 DISK_SECONDS = 0.25
@@ -38,15 +39,19 @@ class Outputs(dict[str, Artifact]):
 
 
 def result_of(state: State, name: str, output: str | None) -> Any:
-    if state.declared[name].stage.is_template:
-        return {int(run.partition("@")[2]): result_of(state, run, output) for run in state.runs_of(name)}
-    outputs = state.outputs(name)
+    if state.plans.stages[name].stage.is_template:
+        return {
+            int(run.partition("@")[2]): result_of(state, run, output) for run in state.plans.runs_of(name)
+        }
+    outputs = state.run.committed_outputs(state.plans.stages[name])
     if output is not None:
         return outputs[output]
     return Outputs(outputs) if len(outputs) > 1 else next(iter(outputs.values()), None)
 
 
 class Observer:
+    """Has two threads: one resolves futures from the disk, and one reconciles the queue."""
+
     def __init__(self, state: State) -> None:
         self.state = state
         self.jobs: JobStates = {}  # the scheduler's latest word
@@ -55,7 +60,7 @@ class Observer:
         self._lock = threading.Lock()
         self._leaving = threading.Event()
         for work in (self._watch_disk, self._watch_queue):
-            threading.Thread(target=work, name="campaign-observer", daemon=True).start()
+            start_thread("campaign-observer", work, restart=True)
 
     def future(self, stage: str, output: str | None) -> Future[Any]:
         future: Future[Any] = Future()
@@ -74,6 +79,7 @@ class Observer:
 
     def _watch_disk(self) -> None:
         while not self._leaving.wait(DISK_SECONDS):
+            log_failures()
             try:
                 self._resolve()
             except OSError as error:
@@ -87,8 +93,8 @@ class Observer:
             try:
                 if entry is pending[0]:
                     self.state.refresh()
-                word, reason = standing = self.state.standing(stage)
-                if standing.can_go_on:
+                word, reason = stage_status = self.state.status(stage)
+                if stage_status.can_go_on:
                     continue
                 if word != "done":
                     raise StageFailed(f"{stage}: {reason}")
@@ -104,7 +110,7 @@ class Observer:
     def _watch_queue(self) -> None:
         last = time.monotonic()
         while not self._leaving.wait(1):
-            is_local = all(declared.stage.site.is_local for declared in self.state.declared.values())
+            is_local = all(version.stage.site.is_local for version in self.state.plans.stages.values())
             if self._pending and time.monotonic() - last > (
                 LOCAL_QUEUE_SECONDS if is_local else QUEUE_SECONDS
             ):

@@ -134,9 +134,9 @@ class World:
         before = self.committed()
         self.act(self.run)
         state, queued = self.state(), self.jobs("queued")
-        for name in state.declared:
-            waiting = [link for link in state.links(name) if link.job in queued and link.fate is None]
-            assert len(waiting) == (state.standing(name).state == "ready"), name
+        for name in state.plans.stages:
+            waiting = [slot for slot in state.slots(name) if slot.job in queued and slot.outcome is None]
+            assert len(waiting) == (state.status(name).state == "ready"), name
         assert len(queued) <= 1
         assert before.items() <= self.committed().items()
 
@@ -145,7 +145,7 @@ class World:
         while self.next_job() is not None:
             pass
         state = self.state()
-        assert [state.standing(name).state for name in "ab"] == ["done", "done"]
+        assert [state.status(name).state for name in "ab"] == ["done", "done"]
         assert not self.jobs("queued", "running")
         assert before.items() <= self.committed().items()
 
@@ -200,10 +200,10 @@ def test_a_stop_killed_at_any_point_holds_once_it_is_recorded(worlds):
     for point, world in enumerate(worlds):
         world.act(world.run)
         killed = world.act(lambda world=world: control.stop(world.state(), None, now=True), point)
-        if world.state().orders.stop("a"):
+        if world.state().commands.stop("a"):
             while world.next_job() is not None:
                 pass
-            assert not world.state().history.stages["a"].attempts
+            assert not world.state().history.stage("a").attempts
         world.repair_and_check()
         if not killed:
             break

@@ -64,7 +64,7 @@ def test_one_stage_at_a_time_writes_to_a_named_checkpoint_folder(project):
     project.write({"renamed": endless(project, **shared)})
     project.run("--update", "--detach")
     resumed = project.until_saved(name="renamed")
-    (old,) = project.state().history.stages["train"].attempts
+    (old,) = project.state().history.stage("train").attempts
     assert (old.ended <= resumed.started, resumed.resumed_from) == (True, old.step)
 
 

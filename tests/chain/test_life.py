@@ -112,7 +112,7 @@ def test_a_stage_that_cannot_save_within_a_walltime_says_so(project):
     project.write({"train": toy("--steps 9999 --every 0 --deaf", walltime="3s")})
     stage = project.run(code=1)["stages"]["train"]
     assert "cannot save within one walltime" in stage["reason"]
-    assert sum(link.fate == "started" for link in project.state().links("train")) == 2
+    assert sum(link.outcome == "started" for link in project.state().slots("train")) == 2
 
 
 def test_a_job_script_that_fails_is_not_resubmitted_for_ever(project):
@@ -176,7 +176,7 @@ def test_four_runs_at_once_start_one_chain(project):
     assert [run.wait() for run in runs] == [0] * 4
     project.until_saved()
     assert [job["state"] for job in project.stage()["jobs"]] == ["running", "queued"]
-    assert project.state().revision == 1
+    assert project.state().plans.revision == 1
 
 
 def test_ctrl_c_only_detaches(project):

@@ -5,6 +5,7 @@ import json
 import threading
 
 from campaign.chain import notify
+from campaign.journal.events import StageFailure
 from tests.support.campaigns import toy
 
 
@@ -37,13 +38,13 @@ def test_a_command_and_a_webhook_hear_of_each_kind_of_event(project):
     assert "secret" not in project.notes()
 
 
-def test_a_hook_that_hangs_holds_nothing_up_and_is_ended(project, monkeypatch, capfd):
+def test_a_hook_that_hangs_holds_nothing_up_and_is_ended(project, monkeypatch, caplog):
     project.write({"train": toy("--steps 1", notify={"command": "sleep 600", "on": ["failed"]})})
     project.run()
     monkeypatch.setattr(notify, "HOOK_SECONDS", 0.5)
     state, before = project.state(), set(threading.enumerate())
-    notify.announce(state, state.declared["train"], "failed", reason="x")
+    notify.announce(state, state.plans.stages["train"], StageFailure(reason="x"))
     (delivery,) = set(threading.enumerate()) - before
     delivery.join()
-    assert "did not finish" in capfd.readouterr().err
+    assert "did not finish" in caplog.text
     assert not project.processes()

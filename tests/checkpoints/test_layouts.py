@@ -200,5 +200,7 @@ def test_a_known_checkpoint_is_not_looked_at_again(tmp_path, monkeypatch, files)
     build(tmp_path, files)
     found, calls = layouts.scan(tmp_path), []
     intercept_calls(monkeypatch, calls.append)
-    assert layouts.scan(tmp_path, known=found) == found
+    committed = {each.step: each.path.relative_to(tmp_path).as_posix() for each in found}
+    scan = layouts.scan_around(tmp_path, "auto", committed)
+    assert ([each.path for each in scan.committed], scan.others) == ([each.path for each in found], [])
     assert not [call for call in calls for each in found if Path(call).is_relative_to(each.path)]

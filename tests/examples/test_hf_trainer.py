@@ -74,7 +74,7 @@ def test_it_resumes_from_a_kill_in_a_save_and_its_branch_outlives_save_total_lim
     assert weights(train["outputs"]["model"]) == weights(alone / "final")
 
     state = project.state()
-    kept = state.checkpoint_folder(state.declared["train"]).iterdir()
+    kept = state.run.checkpoint_folder(state.plans.stages["train"]).iterdir()
     assert sorted(path.name for path in kept) == ["checkpoint-150", "checkpoint-200"]
     assert weights(state.run.held_copy("train", 1, 50)) == weights(alone / "checkpoint-50")
     assert "checkpoint-50" in project.cli("artifacts", "lineage", branch["outputs"]["model"]).stdout

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from campaign.base.durations import parse_duration
 from campaign.journal.curves import read_curve
-from campaign.journal.event_log import Journal
-from campaign.journal.history import History
+from campaign.journal.layout import RunDir
+from campaign.journal.state import State
 from campaign.logs.progress import ProgressReader
 from campaign.logs.reader import LogReader
 from campaign.node.command import NotWarm, check_shape
@@ -84,7 +84,9 @@ def squeue(text):
 
 def journal(text):
     with _file(text) as path:
-        Journal(path.parent).feed(History().apply)
+        directory = RunDir(path.parent)
+        directory.journal = path.parent
+        State(directory)
 
 
 def curve(text):

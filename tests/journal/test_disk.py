@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from campaign import node
 from campaign.base.disk import Numbered, read_record
 from campaign.base.errors import CampaignError
-from campaign.journal.event_log import Journal
+from campaign.journal.event_log import EventLog
 from campaign.journal.lease import Superseded, newest_lease
 from campaign.node.wire import encode
 from campaign.supervisor.heartbeat_server import HeartbeatServer
@@ -33,11 +33,11 @@ def test_of_many_who_claim_one_wins_and_all_who_append_do(tmp_path):
 
 
 def test_events_are_ordered_by_what_their_writer_had_read(tmp_path):
-    first, second = Journal(tmp_path, "z"), Journal(tmp_path, "a")
+    first, second = EventLog(tmp_path, "z"), EventLog(tmp_path, "a")
     first.append({"event": "cause", "time": 9e9})
     second.read_new()
     second.append({"event": "effect", "time": 0})
-    assert [event["event"] for event in Journal(tmp_path).read_new()] == ["cause", "effect"]
+    assert [event["event"] for event in EventLog(tmp_path).read_new()] == ["cause", "effect"]
 
 
 @given(steps=st.lists(st.lists(st.integers(1, 3), max_size=12), max_size=4), block=st.integers(1, 400))
@@ -48,13 +48,13 @@ def test_files_read_in_blocks_merge_as_one_sort_would(tmp_path_factory, steps, b
         (folder / f"{writer}.jsonl").write_text("".join(json.dumps({"format": 1, **e}) + "\n" for e in own))
         everything += own
     with mock.patch.multiple("campaign.journal.event_log", FIRST_BLOCK=1, BLOCK=block):
-        assert Journal(folder).read_new() == sorted(everything, key=lambda event: event["n"])
+        assert EventLog(folder).read_new() == sorted(everything, key=lambda event: event["n"])
 
 
 def test_a_failed_read_loses_no_event(tmp_path):
-    Journal(tmp_path, "a").append({"event": "kept"})
+    EventLog(tmp_path, "a").append({"event": "kept"})
     (tmp_path / "b.jsonl").write_text('{"format": 2, "n": 2, "event": "new"}\n')
-    reader = Journal(tmp_path)
+    reader = EventLog(tmp_path)
     with pytest.raises(CampaignError, match="upgrade"):
         reader.read_new()
     (tmp_path / "b.jsonl").unlink()
@@ -64,7 +64,7 @@ def test_a_failed_read_loses_no_event(tmp_path):
 @given(torn=st.binary(max_size=40))
 def test_a_torn_line_costs_only_itself(tmp_path_factory, torn):
     folder = tmp_path_factory.mktemp("journal")
-    writer, reader = Journal(folder), Journal(folder)
+    writer, reader = EventLog(folder), EventLog(folder)
     writer.append({"event": "before"})
     with open(next(folder.iterdir()), "ab") as file:
         file.write(torn)
@@ -81,10 +81,13 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
 
 def test_nothing_can_be_staged_or_committed_under_an_old_lease(tmp_path, monkeypatch):
     start = newest_lease(Numbered(tmp_path / "leases"))
-    old = start.succeed({})
+    old = start.take_next(1, "job")
     (old.staging / "sealed").mkdir()
-    new = old.succeed({})
-    for late in (lambda: old.succeed({}), lambda: old.commit(old.staging / "sealed", tmp_path / "out")):
+    new = old.take_next(1, "job")
+    for late in (
+        lambda: old.take_next(1, "job"),
+        lambda: old.commit(old.staging / "sealed", tmp_path / "out"),
+    ):
         with pytest.raises(Superseded):
             late()
     monkeypatch.setattr(type(old), "check", lambda _: None)  # as if it had looked just before

@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from campaign.base.diagnosis import Cause, Diagnosis
-from campaign.journal.commands import OperatorCommands
-from campaign.journal.history import AttemptRecord, History
+from campaign.journal.events import HostIncident
+from campaign.journal.fold import fold
+from campaign.journal.history import AttemptRecord, History, StageHistory
+from campaign.journal.snapshot import Snapshot
 from campaign.policy.diagnose import Observations, RankExit, diagnose
 from campaign.policy.hang_attribution import RankState, Stragglers, holding_up
 from campaign.policy.hosts import judge_hosts
@@ -98,23 +100,28 @@ def test_the_limit_is_learned_only_from_what_looks_like_training(steps, has_loss
 
 def live_through(pause, steps, progressed=False, **wedged):
     """Each attempt pauses at the next of `steps`, on a new host. Returns their pauses and who is suspect."""
-    history = History()
-    attempts = history.stages["s"].attempts
+    attempts, strikes = [], []
     for number, last in enumerate(steps, 1):
         watchdog, host = Watchdog.after(attempts, WatchdogSettings()), f"n{number}"
         for step in range(1, last + 1):
             watchdog.saw_step(step - last, step)
         killed = next((now for now in range(pause) if watchdog.verdict(now, ranks(**wedged))), None)
         if killed:
-            where = {"event": "host", "stage": "s", "generation": 1, "order": 0, "time": 0, "attempt": number}
-            history.apply(where | {"host": host, "verdict": "strike", "weight": 1})
+            strikes.append(
+                HostIncident(stage="s", attempt=number, host=host, verdict="strike", reason="", weight=1)
+            )
         else:
             watchdog.saw_step(pause, last + 1)
-        seen = {"longest_gap": watchdog.longest_pause, "cut_pause": watchdog.cut_pause, "step": last}
+        seen = {
+            "longest_gap": watchdog.longest_pause,
+            "timed_out_after": watchdog.timed_out_after,
+            "step": last,
+        }
         attempts.append(
             AttemptRecord(number, 1, 1, 1, "1", (host,), 0, 0, progressed=progressed, blame=(host,), **seen)
         )
-        yield killed, sorted(judge_hosts(history, OperatorCommands(), 0))
+        history = fold(strikes, History({"s": StageHistory(tuple(attempts))}))
+        yield killed, sorted(judge_hosts(Snapshot(history=history), 0))
 
 
 def test_a_pause_that_comes_again_at_its_step_is_waited_for_and_the_strike_withdrawn():

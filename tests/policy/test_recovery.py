@@ -10,12 +10,16 @@ from hypothesis import strategies as st
 from campaign.base.diagnosis import Cause, Diagnosis
 from campaign.journal.commands import OperatorCommands
 from campaign.journal.curves import Point
-from campaign.journal.history import AttemptRecord, History
+from campaign.journal.events import HostIncident, RollbackOrdered
+from campaign.journal.fold import fold
+from campaign.journal.history import AttemptRecord, History, StageHistory
+from campaign.journal.snapshot import Snapshot
 from campaign.policy.attempt_result import AttemptFacts, classify_attempt, earlier_refusals
 from campaign.policy.exit_code_trust import ends_as_its_trainer
-from campaign.policy.hosts import STRIKE_HALF_LIFE, is_the_probes_fault, judge_hosts, split_hosts
+from campaign.policy.hosts import STRIKE_HALF_LIFE, is_the_probes_fault, judge_hosts
+from campaign.policy.node_pool import NodePool
 from campaign.policy.recovery import Situation, decide
-from campaign.policy.retention import ROLLBACK_STEPS, expendable
+from campaign.policy.retention import ROLLBACK_STEPS, RetentionFacts, deletable
 from campaign.policy.rollback import Divergence, remedy
 from campaign.policy.save_cost import infer_save_cost
 from campaign.spec.stage import Limits
@@ -86,28 +90,30 @@ def test_progress_never_runs_out_of_budget_and_its_absence_always_does(causes, s
 def test_elimination_gets_rid_of_any_one_bad_host(nodes, spares, data):
     hosts = [f"n{number}" for number in range(nodes + spares)]
     bad, attempts = data.draw(st.sampled_from(hosts)), []
-    active, idle = split_hosts(hosts, nodes, {})
-    while bad in active:
-        attempts.append(attempt(Cause.UNEXPLAINED, active))
-        decision = after(*attempts, spares=idle)
+    pool = NodePool(hosts)
+    pool.choose(nodes, {})
+    while bad in pool.active:
+        attempts.append(attempt(Cause.UNEXPLAINED, pool.active))
+        decision = after(*attempts, spares=pool.spares)
         assert (decision.action != "stop", decision.exclude) == (True, ())
-        active, idle = split_hosts(hosts, nodes, {}, active, decision.bench)
+        pool.bench(decision.bench)
+        pool.choose(nodes, {})
     assert len(attempts) <= 1 + -(-nodes // spares)
 
 
 def test_strikes_fade_with_healthy_running_and_exclusions_lapse_or_are_cleared():
-    history, orders = History(), OperatorCommands()
-    where = {"event": "host", "stage": "s", "generation": 1, "order": 0, "time": 0}
-    history.apply(where | {"host": "a", "verdict": "strike", "weight": 1})
-    history.apply(where | {"host": "b", "verdict": "exclude", "until": 100})
-    history.stages["s"].attempts.append(attempt(hosts="a", ended=2 * STRIKE_HALF_LIFE))
-    assert judge_hosts(history, orders, 50)["a"].suspicion == 0.25
-    assert [judge_hosts(history, orders, now)["b"].excluded for now in (50, 150)] == [True, False]
-    orders.apply(1, {"action": "clear", "names": ["a", "b"]})
-    history.apply(where | {"host": "b", "verdict": "exclude", "order": 1})
-    assert {host: record.excluded for host, record in judge_hosts(history, orders, 150).items()} == {
-        "b": True
-    }
+    healthy = History({"s": StageHistory((attempt(hosts="a", ended=2 * STRIKE_HALF_LIFE),))})
+    strike = HostIncident(host="a", verdict="strike", reason="", weight=1)
+    seen = Snapshot(
+        history=fold([strike, HostIncident(host="b", verdict="exclude", reason="", until=100)], healthy)
+    )
+    assert judge_hosts(seen, 50)["a"].suspicion == 0.25
+    assert [judge_hosts(seen, now)["b"].excluded for now in (50, 150)] == [True, False]
+    seen = Snapshot(
+        commands=OperatorCommands().followed_by([{"action": "clear", "names": ["a", "b"]}]),
+        history=fold([HostIncident(host="b", verdict="exclude", reason="", last_command=1)], seen.history),
+    )
+    assert {host: record.excluded for host, record in judge_hosts(seen, 150).items()} == {"b": True}
 
 
 @pytest.mark.parametrize(
@@ -168,8 +174,8 @@ def test_retention_keeps_the_newest_the_needed_and_one_to_roll_back_to(gaps, kee
     needed = set(steps[3:4])
     for count, step in enumerate(steps, 1):
         kept.add(step)
-        assert expendable(kept, None, keep_every, needed) == []
-        kept -= set(expendable(kept, keep, keep_every, needed))
+        assert deletable(RetentionFacts(kept, None, keep_every, needed)) == []
+        kept -= set(deletable(RetentionFacts(kept, keep, keep_every, needed)))
         milestones = {old for old in steps[:count] if keep_every and old % keep_every == 0}
         assert kept >= {*steps[:count][-keep:], *(needed & set(steps[:count])), *milestones}
         assert min(kept) <= max(steps[0], step - ROLLBACK_STEPS)
@@ -177,7 +183,7 @@ def test_retention_keeps_the_newest_the_needed_and_one_to_roll_back_to(gaps, kee
 
 
 def rolled_back(fall, cure):
-    return {**vars(fall), "trusted": fall.to_step, "replay": cure.replay, "skip": cure.skip}
+    return RollbackOrdered(**vars(fall), trusted=fall.to_step, replay=cure.replay, skip=cure.skip)
 
 
 def test_a_replay_tells_the_data_from_the_host():
@@ -217,6 +223,6 @@ def test_a_launcher_that_refuses_what_has_trained_is_waited_for_and_then_left():
         attempts.append(attempt(scope=verdict.diagnosis.scope))
         actions.append(verdict.decision.action)
     assert actions == ["relaunch"] * 4 + ["handover"]
-    assert earlier_refusals([*attempts, replace(attempt(), link=2)]) == 0
+    assert earlier_refusals([*attempts, replace(attempt(), slot=2)]) == 0
     assert earlier_refusals([attempt(), attempt()]) is None
     assert earlier_refusals([attempt(step=5), replace(attempt(), revision=2)]) is None

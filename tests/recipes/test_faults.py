@@ -50,7 +50,7 @@ def score(completion):
 
 def rollbacks(project):
     state = project.state()
-    return state.generation(state.declared["train"]).rollbacks
+    return [vars(each.event) for each in state.history.generation(state.plans.stages["train"]).rollbacks]
 
 
 def test_a_poisonous_batch_is_replayed_and_skipped(project, tmp_path):
@@ -65,7 +65,7 @@ def test_a_poisonous_batch_is_replayed_and_skipped(project, tmp_path):
     first, second = rollbacks(project)
     step = first["origin_step"]
     assert 2 < step < 8
-    assert (first["replay"], first["skip"], second["skip"]) == (True, None, [step, step])
+    assert (first["replay"], first["skip"], second["skip"]) == (True, None, (step, step))
     assert {first["host"], second["host"]} == set(status["stages"]["train"]["attempts"][0]["hosts"])
     assert (status["state"], status["excluded"]) == ("done", [])
     assert f"skipping the batches of steps {step} to {step}" in project.cli("logs", "train").stdout

@@ -1,13 +1,12 @@
 """What tells a quiet but healthy rank from a wedged one, on real processes and folders."""
 
-import itertools
 import socket
 import subprocess
 import sys
 
 import pytest
 
-from campaign.job.write_activity import WriteActivity
+from campaign.checkpoints.write_activity import WriteActivity
 from campaign.node import processes, traffic
 from campaign.node.rank_process import RankProcess
 from campaign.node.ranks import merge_alike
@@ -62,19 +61,25 @@ def test_a_wait_for_another_program_is_told_from_a_sleep(start, code, awaits):
     assert (age is not None and 0 <= age < 90) == awaits
 
 
-def test_a_save_grows_and_a_log_or_a_committed_checkpoint_does_not(tmp_path):
+def test_a_save_grows_and_a_log_or_a_committed_checkpoint_does_not(tmp_path, fake_clock):
     (tmp_path / "step-1").mkdir()
     (tmp_path / "step-0.tmp").mkdir()
-    growth = WriteActivity([tmp_path], lambda: [tmp_path / "step-1"], itertools.count(step=100).__next__)
+    growth = WriteActivity([tmp_path], lambda: [str(tmp_path / "step-1")])
+
+    def look():
+        fake_clock.sleep(100)
+        growth.poll()
+        return growth.grew_at
+
     for name in ("train.log", "metrics.jsonl", "step-1/weights"):
         (tmp_path / name).write_text("x")
-    assert (growth.look(), growth.unfinished) == (None, False)
+    assert (look(), growth.unfinished) == (None, False)
     (tmp_path / "step-2.tmp").mkdir()
-    begun = growth.look()
+    begun = look()
     assert growth.unfinished
-    assert growth.look() == begun
+    assert look() == begun
     (tmp_path / "step-2.tmp/weights").write_text("x")
-    assert growth.look() > begun
+    assert look() > begun
 
 
 def test_ranks_are_merged_only_where_nothing_is_lost():

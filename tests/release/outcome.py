@@ -12,7 +12,7 @@ from tests.release.archive import RECORDED
 
 def stored_stages(project):
     """The one place where these tests use an internal reader."""
-    return {name: each.model_dump(mode="json") for name, each in project.state().declared.items()}
+    return {name: each.model_dump(mode="json") for name, each in project.state().plans.stages.items()}
 
 
 def fold(steps, value=0):

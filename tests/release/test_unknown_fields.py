@@ -2,14 +2,10 @@
 
 import json
 
-import pytest
-
 from tests.release.archive import recorded
 from tests.release.compare import differences
 from tests.release.outcome import check_trainers
 from tests.release.views import read_views
-
-pytestmark = pytest.mark.xfail(strict=False, reason="some readers still refuse a field that they do not know")
 
 ADDED = {"from_a_later_release": {"size": 1}}
 # The keys of these mappings are names that a user chose, or those of files and packages.

@@ -27,5 +27,5 @@ def deliver(text, command=HANDLE):
 def first_jobs(project, stage="train"):
     """Jobs that start a chain. Successors are queued by jobs, and name theirs."""
     return [
-        link for link in project.state().links(stage) if link.job and not link.intent["claimer"].get("link")
+        link for link in project.state().slots(stage) if link.job and not link.intent["claimer"].get("link")
     ]

@@ -61,7 +61,7 @@ def test_start_follow_and_stop_on_slurm(cluster, project, site, configure):
     assert [body["user_endpoint_config"] for body in site.submissions] == [settings] * 2
     project.until_saved()
     project.wait(lambda: all((site.folder / f"{task}.json").exists() for task in site.tasks), "both tasks")
-    assert len(first_jobs(project)) == project.state().revision == 1
+    assert len(first_jobs(project)) == project.state().plans.revision == 1
 
     train = project.json("remote", "status", "demo.yaml", "--endpoint", ENDPOINT)["stages"]["train"]
     assert (train["state"], len(train["attempts"][0]["hosts"])) == ("running", 2)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from campaign.chain import control
+from campaign.journal.events import StageFailure
 from campaign.remote import actions, handler, ledger
 from tests.remote.asking import ask, deliver, first_jobs, request
 from tests.support.campaigns import toy
@@ -38,7 +39,7 @@ def idle(monkeypatch):
 
 
 def standing(project):
-    return project.state().standing("train").state
+    return project.state().status("train").state
 
 
 def test_two_deliveries_at_once_start_one_campaign_and_a_late_one_lifts_no_stop(project, where):
@@ -48,7 +49,7 @@ def test_two_deliveries_at_once_start_one_campaign_and_a_late_one_lifts_no_stop(
         answers = list(pool.map(deliver, [text] * 2, [command] * 2))
     assert [(reply["state"], code) for reply, code in answers] == [("running", 0)] * 2
     assert sorted(reply["duplicate"] for reply, _ in answers) == [False, True]
-    assert len(first_jobs(project)) == project.state().revision == 1
+    assert len(first_jobs(project)) == project.state().plans.revision == 1
 
     assert ask("stop", "k-2", **where)["state"] == "stopped"
     late = ask("run", "k-1", **where)
@@ -90,7 +91,7 @@ def killed(monkeypatch, at, *arguments, **fields):
 def test_a_killed_handler_loses_nothing(project, where, monkeypatch, at):
     killed(monkeypatch, at, "run", "k", **where)
     assert ask("run", "k", **where)["state"] == "running"
-    assert len(first_jobs(project)) == project.state().revision == 1
+    assert len(first_jobs(project)) == project.state().plans.revision == 1
 
 
 @pytest.mark.parametrize("at", DEATHS, ids=lambda at: at[1])
@@ -102,7 +103,7 @@ def test_a_killed_handler_undoes_nothing_that_came_after_it(project, where, idle
     if since == "stopped":
         control.stop(state, None, now=False)
     else:
-        state.record("failed", state.declared["train"], reason="It broke.")
+        state.record(state.plans.stages["train"], StageFailure(reason="It broke."))
     assert ask("run", "k", **where)["state"] == since
     ask("run", "fresh", **where)
     assert standing(project) == "ready"

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from campaign.artifacts.checksums import sum_files
-from campaign.artifacts.lineage import descent, lineage
+from campaign.artifacts.lineage import input_lineage, lineage
 from campaign.artifacts.manifest import describe, manifest_path
 from campaign.artifacts.types import Directory
 from campaign.base.disk import read_record, write_record
@@ -35,7 +35,7 @@ def put_artifact(path):
     (path / "deep").mkdir(parents=True)
     (path / "a.bin").write_text("first")
     (path / "deep/b.bin").write_text("second")
-    made = {"campaign_id": "elsewhere", "stage": "pretrain", "generation": 1, **descent([])}
+    made = {"campaign_id": "elsewhere", "stage": "pretrain", "generation": 1, **input_lineage([])}
     write_record(manifest_path(path), describe(Directory(path, "pretrain", 9), sum_files(path), made))
     return path
 
@@ -123,7 +123,7 @@ def test_a_bad_transfer_commits_nothing_and_a_retry_sends_the_rest(
     globus.end_transfer(status, spoil)
     [line] = tend_transfers(state)
     assert cause in line
-    assert state.standing("train") == ("failed", line)
+    assert state.status("train") == ("failed", line)
     assert not state.run.arrival(LOCATION).parent.exists()
     assert tend_transfers(state) == []
     assert len(globus.transfers) == 1
@@ -131,7 +131,7 @@ def test_a_bad_transfer_commits_nothing_and_a_retry_sends_the_rest(
     tend_transfers(state := declared(project))
     assert len(globus.end_transfer()) == 1
     assert tend_transfers(state) == [f"globus://{LOCATION} has arrived."]
-    assert state.standing("train").state == "ready"
+    assert state.status("train").state == "ready"
     assert sum_files(state.run.arrival(LOCATION)) == sum_files(artifact)
 
 
@@ -145,7 +145,7 @@ def test_many_tenders_and_a_lost_answer_make_one_task(project, globus, artifact)
         assert len(globus.transfers) == 1
         globus.end_transfer()
         list(pool.map(tend_transfers, [project.state() for _ in range(3)]))
-    assert project.state().standing("train").state == "ready"
+    assert project.state().status("train").state == "ready"
 
 
 def test_passing_troubles_fail_nothing(project, globus, artifact, monkeypatch):
@@ -159,10 +159,10 @@ def test_passing_troubles_fail_nothing(project, globus, artifact, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delenv("GLOBUS_COMPUTE_CLIENT_SECRET")
         assert "campaign remote login" in tend_transfers(state)[0]
-    assert state.standing("train").state == "transferring"
+    assert state.status("train").state == "transferring"
     globus.end_transfer()
     tend_transfers(state)
-    assert state.standing("train").state == "ready"
+    assert state.status("train").state == "ready"
 
 
 def test_a_tender_killed_before_it_failed_the_stage(project, globus, artifact, monkeypatch):
@@ -173,7 +173,7 @@ def test_a_tender_killed_before_it_failed_the_stage(project, globus, artifact, m
         patch.setattr(State, "record", lambda *_, **__: None)
         tend_transfers(state)
     tend_transfers(state)
-    assert (state.standing("train").state, len(globus.transfers)) == ("failed", 1)
+    assert (state.status("train").state, len(globus.transfers)) == ("failed", 1)
 
 
 @pytest.mark.parametrize(
@@ -188,8 +188,8 @@ def test_what_cannot_start_fails_the_stage(project, globus, artifact, configure,
     if collections:
         configure(collections=collections)
     tend_transfers(state := declared(project, source))
-    assert state.standing("train").state == "failed"
-    assert cause in state.standing("train").reason
+    assert state.status("train").state == "failed"
+    assert cause in state.status("train").reason
 
 
 def fetched(project, globus, source):
@@ -201,7 +201,7 @@ def fetched(project, globus, source):
 
 def test_the_type_is_checked(project, globus, artifact):
     state = fetched(project, globus, {"from": f"globus://{LOCATION}", "type": "hf-checkpoint"})
-    assert "it is a directory, not a hf-checkpoint" in state.standing("train").reason
+    assert "it is a directory, not a hf-checkpoint" in state.status("train").reason
 
 
 def test_a_plain_file_needs_no_manifest(project, globus):

@@ -1,6 +1,7 @@
 """Run directories written by hand, for histories that would take a month to live through."""
 
 from campaign.base.disk import FORMAT
+from campaign.journal.events import decode
 from campaign.journal.layout import RunDir
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
@@ -26,14 +27,18 @@ class Staged:
     def declare(self, name="train", generation=1, **keys):
         stage = Stage(name=name, **{"command": "python train.py", **keys})
         declared = StageVersion(stage=stage, origin="file", generation=generation, folder=".", workdir=".")
-        self.state.declare({name: declared})
-        self.name, self.declared = name, self.state.declared[name]
+        self.state.write_plan({name: declared})
+        self.name, self.declared = name, self.state.plans.stages[name]
 
     def record(self, kind, time, /, **fields):
-        self.state.record(kind, self.declared, time=EPOCH + time, **fields)
+        """The fields go by their stored names."""
+        where = {"event": kind, "stage": self.name, "generation": 0, "order": 0, "time": EPOCH + time}
+        if kind == "rollback":
+            fields = {"trusted": fields["to_step"], "origin_step": None, "host": None, "skip": None, **fields}
+        self.state.record(self.declared, decode(where | fields))
 
     def job(self, submitted, started, left=None, kind="walltime"):
-        links = self.run.links(self.name)
+        links = self.run.slots(self.name)
         self.link = links.last() + 1
         intent = {
             "name": "job",
@@ -42,15 +47,15 @@ class Staged:
             "after": str(self.link - 1 or ""),
         }
         links.claim(self.link, {**intent, "time": EPOCH + submitted})
-        link = self.state.links(self.name)[-1]
-        link.seal("started", job=str(self.link), time=EPOCH + started)
+        link = self.state.slots(self.name)[-1]
+        link.set_outcome("started", job=str(self.link), time=EPOCH + started)
         link.record_ending()
         if left is not None:
             self.record("job-left", left, link=self.link, kind=kind, reason=f"It left: {kind}.")
 
     def attempt(self, started, ended, ending, curve=(), saves=(), resumed_from=None, **told):
         """`curve` has rows of time, step and loss; `saves` of time and step. No `ending` is a kill."""
-        number, stage = len(self.state.history.stages[self.name].attempts) + 1, self.declared.stage
+        number, stage = len(self.state.history.stage(self.name).attempts) + 1, self.declared.stage
         hosts = [f"x{index:04d}" for index in range(stage.nodes + stage.spares)]
         where = {"attempt": number, "link": self.link, "job": str(self.link)}
         start = {"hosts": hosts[: stage.nodes], "spares": hosts[stage.nodes :], "resumed_from": resumed_from}

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from campaign.report.goodput import PARTS, Job, account, milliseconds
-from campaign.report.phases import Launch, Mark
+from campaign.report.goodput import PARTS, JobTimes, account, milliseconds
+from campaign.report.phases import AttemptTimes, StepTime
 
 NODES, SPARES, SAVE_EVERY = 4, 1, 200
 
@@ -18,11 +18,11 @@ def seconds(jobs):
 
 
 def alone(*launches):
-    return [Job(None, launches[0].started, launches[-1].ended, 1, launches=launches)]
+    return [JobTimes(None, launches[0].started, launches[-1].ended, 1, launches=launches)]
 
 
 def steps(began, first, last):
-    return [Mark(began + step - first, step) for step in range(first + 1, last + 1)]
+    return [StepTime(began + step - first, step) for step in range(first + 1, last + 1)]
 
 
 @st.composite
@@ -41,18 +41,18 @@ def lives(draw, log_every):
         for step in range(resumed + 1, last + 1):
             now += pace
             if log_every and step % log_every == 0:
-                logged.append(Mark(now, step))
+                logged.append(StepTime(now, step))
             if step % SAVE_EVERY == 0:
                 now, saved = now + stall, step
-                committed.append(Mark(now, step))
+                committed.append(StepTime(now, step))
         dead = 0 if finished else draw(st.sampled_from([1, 600]))
         truth.update(useful=(saved - resumed) * pace, redone=(last - saved) * pace, hung=dead)
         truth.update(starting=5 + startup, saving=stall * len(committed))
         ending, told = "finished" if finished else "failed", stall * len(committed) * tells
-        launch = Launch(
+        launch = AttemptTimes(
             number, started + 5, now + dead, NODES, ending, 1, resumed or None, logged, committed, told
         )
-        jobs.append(Job(started - 60, started, launch.ended, NODES + SPARES, launches=[launch]))
+        jobs.append(JobTimes(started - 60, started, launch.ended, NODES + SPARES, launches=[launch]))
     jobs = [replace(job, launches=[replace(job.launches[0], resumable=saved)]) for job in jobs]
     truth = {part: NODES * amount for part, amount in truth.items()}
     return jobs, truth | {"spare": sum(truth.values()) / NODES * SPARES}, pace, stall
@@ -76,9 +76,9 @@ def test_the_account_is_as_near_the_truth_as_the_log_allows(log_every, data):
 
 
 moments = st.floats(0, 1000)
-marks = st.lists(st.builds(Mark, moments, st.integers(0, 60)), max_size=12)
+marks = st.lists(st.builds(StepTime, moments, st.integers(0, 60)), max_size=12)
 any_launch = st.builds(
-    Launch,
+    AttemptTimes,
     started=moments,
     ended=moments,
     nodes=st.integers(1, 9),
@@ -91,7 +91,7 @@ any_launch = st.builds(
     resumable=st.none() | st.integers(0, 60),
 )
 any_job = st.builds(
-    Job,
+    JobTimes,
     submitted=st.none() | moments,
     started=st.none() | moments,
     ended=st.none() | moments,
@@ -117,61 +117,65 @@ def test_the_parts_are_the_whole_whatever_the_clocks_and_logs_say(jobs):
 
 def test_a_successor_waits_in_the_queue_only_once_its_predecessor_is_gone():
     jobs = [
-        Job(0, 100, 1000, 2),
-        Job(101, None, 500, 2),  # withdrawn while it was held
-        Job(501, 1030, 2000, 2),
-        Job(1031, 1990, 3000, 2, running=True),  # on a clock that is behind
-        Job(1991, None, 3500, 2),
+        JobTimes(0, 100, 1000, 2),
+        JobTimes(101, None, 500, 2),  # withdrawn while it was held
+        JobTimes(501, 1030, 2000, 2),
+        JobTimes(1031, 1990, 3000, 2, running=True),  # on a clock that is behind
+        JobTimes(1991, None, 3500, 2),
     ]
     assert [job.queue_wait for job in account(jobs).jobs] == [100_000, 0, 30_000, 0, 0]
 
 
 def test_of_the_jobs_that_never_started_only_the_first_waits():
-    results = account([Job(0, None, 70, 8), Job(1, None, 70, 8)]).jobs
+    results = account([JobTimes(0, None, 70, 8), JobTimes(1, None, 70, 8)]).jobs
     assert [(job.queue_wait, job.parts.total()) for job in results] == [(70_000, 0), (0, 0)]
 
 
 def test_a_rollback_takes_back_the_work_of_earlier_attempts():
-    first = Launch(1, 0, 110, 1, "left", logged=steps(10, 0, 100), committed=[Mark(50, 40), Mark(110, 100)])
-    second = Launch(2, 110, 170, 1, "failed", resumed_from=100, logged=steps(120, 100, 150))
-    third = Launch(3, 170, 340, 1, "finished", resumed_from=40, logged=steps(180, 40, 200))
+    first = AttemptTimes(
+        1, 0, 110, 1, "left", logged=steps(10, 0, 100), committed=[StepTime(50, 40), StepTime(110, 100)]
+    )
+    second = AttemptTimes(2, 110, 170, 1, "failed", resumed_from=100, logged=steps(120, 100, 150))
+    third = AttemptTimes(3, 170, 340, 1, "finished", resumed_from=40, logged=steps(180, 40, 200))
     assert seconds(alone(first, second, third)) == {"starting": 30, "useful": 200, "redone": 110}
 
 
 def test_with_every_checkpoint_set_aside_nothing_is_kept():
-    first = Launch(1, 0, 50, 1, "left", logged=steps(10, 0, 40), committed=[Mark(50, 40)])
-    second = Launch(2, 50, 80, 1, "failed", resumed_from=40, logged=steps(60, 40, 60), resumable=None)
+    first = AttemptTimes(1, 0, 50, 1, "left", logged=steps(10, 0, 40), committed=[StepTime(50, 40)])
+    second = AttemptTimes(2, 50, 80, 1, "failed", resumed_from=40, logged=steps(60, 40, 60), resumable=None)
     assert seconds(alone(first, second)) == {"starting": 20, "redone": 60}
 
 
 def test_a_rerun_takes_nothing_from_a_generation_that_finished():
-    first = Launch(1, 0, 60, 1, "finished", logged=steps(10, 0, 50))
-    second = Launch(2, 60, 120, 1, "finished", generation=2, logged=steps(70, 0, 50))
+    first = AttemptTimes(1, 0, 60, 1, "finished", logged=steps(10, 0, 50))
+    second = AttemptTimes(2, 60, 120, 1, "finished", generation=2, logged=steps(70, 0, 50))
     assert seconds(alone(first, second)) == {"starting": 20, "useful": 100}
 
 
 def test_a_save_that_comes_before_its_step_is_logged_is_found():
     logged = steps(10, 0, 49) + steps(66, 49, 100)
-    launch = Launch(1, 0, 117, 1, "finished", logged=logged, committed=[Mark(66, 50)])
+    launch = AttemptTimes(1, 0, 117, 1, "finished", logged=logged, committed=[StepTime(66, 50)])
     assert seconds(alone(launch)) == {"starting": 10, "useful": 100, "saving": 7}
 
 
 def test_a_trainer_that_resumes_by_itself_is_followed():
-    first = Launch(1, 0, 110, 1, "failed", logged=steps(10, 0, 100))
-    second = Launch(2, 110, 160, 1, "finished", logged=steps(120, 80, 120))
+    first = AttemptTimes(1, 0, 110, 1, "failed", logged=steps(10, 0, 100))
+    second = AttemptTimes(2, 110, 160, 1, "finished", logged=steps(120, 80, 120))
     assert seconds(alone(first, second)) == {"starting": 20, "useful": 120, "redone": 20}
 
 
 def test_a_progress_bar_that_shows_zero_before_it_resumes_is_still_starting():
-    launch = Launch(1, 0, 60, 1, "finished", resumed_from=500, logged=[Mark(2, 0), *steps(10, 500, 550)])
+    launch = AttemptTimes(
+        1, 0, 60, 1, "finished", resumed_from=500, logged=[StepTime(2, 0), *steps(10, 500, 550)]
+    )
     assert seconds(alone(launch)) == {"starting": 10, "useful": 50}
 
 
 @pytest.mark.parametrize("number", [lambda step: step % 30, lambda step: 0], ids=["by epoch", "not at all"])
 def test_steps_that_do_not_count_up_are_still_training(number):
-    logged = [Mark(10 + step, number(step)) for step in range(101)]
-    launch = Launch(
-        1, 0, 110, 1, "failed", logged=logged, committed=[Mark(50, 40), Mark(90, 80)], resumable=80
+    logged = [StepTime(10 + step, number(step)) for step in range(101)]
+    launch = AttemptTimes(
+        1, 0, 110, 1, "failed", logged=logged, committed=[StepTime(50, 40), StepTime(90, 80)], resumable=80
     )
     assert seconds(alone(launch)) == {"starting": 10, "useful": 80, "redone": 20}
 
@@ -187,10 +191,10 @@ def test_steps_that_do_not_count_up_are_still_training(number):
     ],
 )
 def test_an_attempt_that_shows_nothing(ending, expects_steps, part):
-    assert seconds(alone(Launch(1, 0, 60, 1, ending, expects_steps=expects_steps))) == {part: 60}
+    assert seconds(alone(AttemptTimes(1, 0, 60, 1, ending, expects_steps=expects_steps))) == {part: 60}
 
 
 def test_a_running_attempt_hangs_once_its_next_step_is_long_overdue():
-    launch = Launch(1, 0, 62, 1, "running", logged=steps(10, 0, 50))
+    launch = AttemptTimes(1, 0, 62, 1, "running", logged=steps(10, 0, 50))
     assert seconds(alone(launch)) == {"starting": 10, "useful": 52}
     assert seconds(alone(replace(launch, ended=660)))["hung"] == pytest.approx(600, abs=1)

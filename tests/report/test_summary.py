@@ -36,7 +36,7 @@ def test_a_killed_job_counts_until_it_was_last_seen_even_if_it_is_rerun(staged):
     staged.declare()
     staged.job(0, 0, left=9000, kind="signalled")
     staged.attempt(0, None, None, steady(10, 0, 70), [(60, 50)])
-    write_record(staged.run.pulse("train"), {"attempt": 1, "time": EPOCH + 81})
+    write_record(staged.run.progress_file("train"), {"attempt": 1, "time": EPOCH + 81})
     summary = staged.summary()
     assert node_seconds(summary) == {"starting": 10, "useful": 50, "redone": 21, "total": 81}
     assert summary["stages"]["train"]["attempts"][0]["reason"] == "Job 1 ended under it."
@@ -57,7 +57,7 @@ def test_a_removed_stage_keeps_what_it_cost(staged):
     staged.declare()
     staged.job(0, 0, left=60)
     staged.attempt(0, 60, FINISHED)
-    staged.state.declare({}, removed=["train"])
+    staged.state.write_plan({}, removed=["train"])
     assert staged.summary()["stages"]["train"]["state"] == "removed"
     assert node_seconds(staged.summary()) == {"useful": 60, "total": 60}
     assert "removed" in staged.page().read_text()

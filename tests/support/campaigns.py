@@ -84,7 +84,7 @@ class Project:
 
         def settled():
             state.refresh()
-            return not any(state.standing(name).can_go_on for name in state.declared)
+            return not any(state.status(name).can_go_on for name in state.plans.stages)
 
         self.wait(settled, "the campaign to settle")
         self.wait(lambda: not self.live_jobs(), "the queue to empty")
@@ -100,7 +100,7 @@ class Project:
 
         def saved():
             state.refresh()
-            return next((a for a in state.history.stages[name].attempts[attempt - 1 :] if a.progressed), None)
+            return next((a for a in state.history.stage(name).attempts[attempt - 1 :] if a.progressed), None)
 
         return self.wait(saved, f"attempt {attempt} to save")
 
@@ -129,6 +129,6 @@ class Project:
         return next(p for p in self.processes() if p.info["cmdline"][2:4] == ["-m", "campaign.chain.job"])
 
     def close(self):
-        if is_run_directory(self.dir) and self.state().declared:
+        if is_run_directory(self.dir) and self.state().plans.stages:
             control.stop(self.state(), None, now=True)
             control.clear_queue(self.state(), None, cancel_running=True)

@@ -100,7 +100,7 @@ def test_mistakes_are_refused_and_failures_reach_the_future(project):
     expected = ("stage_name=", "hf-checkpoint", "did you mean nodes", "nupmy", "waits for broken")
     lines = done.stdout.splitlines()
     assert all(words in line for words, line in zip(expected, lines, strict=True)), done.stdout + done.stderr
-    assert set(project.state().declared) == {"train", "broken", "later"}
+    assert set(project.state().plans.stages) == {"train", "broken", "later"}
     assert "update=True" in script(project, "train(3)").stderr
     assert script(project, "print(train(3).result().read()['step'])", '"demo", update=True').stdout == "3\n"
 

@@ -4,7 +4,7 @@ import fnmatch
 import json
 from pathlib import Path
 
-from campaign.frameworks.files import names_in, read_if_there
+from campaign.base.files import names_in, read_if_there
 from campaign.frameworks.protocol import CheckpointLayout, Completeness, Framework
 
 _TRAINER_STATE = "trainer_state.json"

@@ -7,36 +7,45 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from campaign.base.diagnosis import Cause
-from campaign.base.disk import read_record
 from campaign.chain.job_status import JobStates
 from campaign.journal.curves import Point, read_curve
-from campaign.journal.event_log import Event, Journal
+from campaign.journal.event_log import EventLog
+from campaign.journal.events import (
+    AttemptEnded,
+    AttemptStarted,
+    CheckpointCommitted,
+    JobLeft,
+    UnreadableEvent,
+    decode,
+)
 from campaign.journal.history import AttemptRecord
+from campaign.journal.progress_file import read_progress
 from campaign.journal.slots import JobSlot
 from campaign.journal.state import State
-from campaign.report.goodput import Job
-from campaign.report.phases import Launch, Mark
+from campaign.report.goodput import JobTimes
+from campaign.report.phases import AttemptTimes, StepTime
 
 _ORDERLY = (Cause.NONE, Cause.WALLTIME, Cause.PREEMPTED)
 _LARGEST_STEP = 2**53
 
 
 @dataclass
-class Sightings:
+class JournalDetails:
     """What the journal's fold leaves out, and the account needs."""
 
-    committed: defaultdict[int, list[Mark]] = field(default_factory=lambda: defaultdict(list))  # by attempt
-    cut_off: set[int] = field(default_factory=set)  # attempts whose end another job had to record
-    departures: dict[int, Event] = field(default_factory=dict)  # by link: the first word, as a rerun adds one
+    committed: defaultdict[int, list[StepTime]] = field(
+        default_factory=lambda: defaultdict(list)
+    )  # by attempt
+    job_exits: dict[int, JobLeft] = field(default_factory=dict)  # by slot; a rerun adds a second
 
 
 @dataclass(frozen=True)
 class ChainJob:
-    link: int
+    slot: int
     id: str | None
     state: str
     reason: str
-    job: Job
+    job: JobTimes
 
 
 @dataclass(frozen=True)
@@ -45,36 +54,37 @@ class Chain:
     curves: dict[int, list[Point]]  # by attempt
 
 
-def read_sightings(state: State) -> defaultdict[str, Sightings]:
+def read_details(state: State) -> defaultdict[str, JournalDetails]:
     """Checkpoints go to attempts by the journal's order, since two jobs' clocks may differ."""
-    stages: defaultdict[str, Sightings] = defaultdict(Sightings)
+    stages: defaultdict[str, JournalDetails] = defaultdict(JournalDetails)
     running: dict[str, int] = {}
-    for event in Journal(state.run.journal).read_new():
-        kind, name = event["event"], event["stage"]
-        if kind == "attempt-started":
-            running[name] = event["attempt"]
-        elif kind == "attempt-ended" and running.get(name) == event["attempt"]:
-            del running[name]
-            if "last_seen" in event:
-                stages[name].cut_off.add(event["attempt"])
-        elif kind == "checkpoint" and name in running:
-            stages[name].committed[running[name]].append(Mark(event["time"], event["step"]))
-        elif kind == "job-left":
-            stages[name].departures.setdefault(event["link"], event)
+    for record in EventLog(state.run.journal).read_new():
+        try:
+            event = decode(record)
+        except UnreadableEvent:
+            continue  # the state has counted it
+        if isinstance(event, AttemptStarted):
+            running[event.stage] = event.attempt
+        elif isinstance(event, AttemptEnded) and running.get(event.stage) == event.attempt:
+            del running[event.stage]
+        elif isinstance(event, CheckpointCommitted) and event.stage in running:
+            stages[event.stage].committed[running[event.stage]].append(StepTime(event.time, event.step))
+        elif isinstance(event, JobLeft):
+            stages[event.stage].job_exits.setdefault(event.slot or 0, event)
     return stages
 
 
-def read_chain(state: State, name: str, seen: Sightings, queue: JobStates, now: float) -> Chain:
-    attempts = state.history.stages[name].attempts
+def read_chain(state: State, name: str, seen: JournalDetails, queue: JobStates, now: float) -> Chain:
+    attempts = state.history.stage(name).attempts
     curves = {attempt.number: _read_points(state, name, attempt) for attempt in attempts}
-    links = {link.number: link for link in state.links(name)}
-    by_link: defaultdict[int, list[AttemptRecord]] = defaultdict(list)
+    slots = {slot.number: slot for slot in state.slots(name)}
+    by_slot: defaultdict[int, list[AttemptRecord]] = defaultdict(list)
     for attempt in attempts:
-        by_link[attempt.link].append(attempt)
-    reader = _Reader(state, name, seen, curves, queue, now)
+        by_slot[attempt.slot].append(attempt)
+    reader = _ChainReader(state, name, seen, curves, queue, now)
     jobs = [
-        reader.job(links[number], by_link[number]) if number in links else reader.launched(by_link[number])
-        for number in sorted({*links, *by_link})
+        reader.job(slots[number], by_slot[number]) if number in slots else reader.launched(by_slot[number])
+        for number in sorted({*slots, *by_slot})
     ]
     return Chain(jobs, curves)
 
@@ -84,67 +94,71 @@ def _read_points(state: State, name: str, attempt: AttemptRecord) -> list[Point]
     return [p for p in points if math.isfinite(p.time) and abs(p.step or 0) < _LARGEST_STEP]
 
 
-def _logged(points: list[Point]) -> list[Mark]:
+def _logged(points: list[Point]) -> list[StepTime]:
     """A run of losses without steps still shows when training began and ended."""
-    numbered = [Mark(point.time, point.step) for point in points if point.step is not None]
-    return numbered if numbered or len(points) < 3 else [Mark(points[0].time, 0), Mark(points[-1].time, 0)]
+    numbered = [StepTime(point.time, point.step) for point in points if point.step is not None]
+    return (
+        numbered
+        if numbered or len(points) < 3
+        else [StepTime(points[0].time, 0), StepTime(points[-1].time, 0)]
+    )
 
 
-class _Reader:
+class _ChainReader:
     def __init__(
         self,
         state: State,
         name: str,
-        seen: Sightings,
+        seen: JournalDetails,
         curves: Mapping[int, list[Point]],
         queue: JobStates,
         now: float,
     ) -> None:
         self._state, self._name, self._seen = state, name, seen
         self._curves, self._queue, self._now = curves, queue, now
-        self._pulse = read_record(state.run.pulse(name)) or {}
+        self._progress = read_progress(state.run.progress_file(name))
 
-    def _job_state(self, link: JobSlot) -> str:
-        info = self._queue.get((link.stage, link.number))
-        if link.fate in ("withdrawn", "lost"):
-            return link.fate
-        if link.ending is not None or link.number in self._seen.departures:
+    def _job_state(self, slot: JobSlot) -> str:
+        info = self._queue.get((slot.stage, slot.number))
+        if slot.outcome in ("withdrawn", "lost"):
+            return slot.outcome
+        if slot.ending is not None or slot.number in self._seen.job_exits:
             return "ended"
         if info is None or info.state == "queued":
-            return "running" if link.fate else "queued"
+            return "running" if slot.outcome else "queued"
         return info.state
 
-    def job(self, link: JobSlot, attempts: list[AttemptRecord]) -> ChainJob:
-        outcome, word = link.outcome or {}, self._job_state(link)
-        stage = self._state.declared_in(link.intent["revision"], self._name).stage
+    def job(self, slot: JobSlot, attempts: list[AttemptRecord]) -> ChainJob:
+        outcome, word = slot.outcome_record or {}, self._job_state(slot)
+        stage = self._state.version_in(slot.intent["revision"], self._name).stage
         nodes = len(outcome.get("hosts", ())) or stage.nodes + stage.spares
-        left = self._seen.departures.get(link.number, {})
-        info = self._queue.get((link.stage, link.number))
-        reason = left.get("reason") or link.error or outcome.get("reason") or (info and info.reason) or ""
-        if link.fate != "started":
-            job = Job(link.intent["time"], None, self._left_queue(link, word), nodes)
-            return ChainJob(link.number, link.job, word, reason, job)
+        left = self._seen.job_exits.get(slot.number)
+        info = self._queue.get((slot.stage, slot.number))
+        reason = (left and left.reason) or slot.error or outcome.get("reason") or (info and info.reason) or ""
+        if slot.outcome != "started":
+            job = JobTimes(slot.intent["time"], None, self._left_queue(slot, word), nodes)
+            return ChainJob(slot.number, slot.job, word, reason, job)
         running = word != "ended"
         launches = [self._launch(attempt, running) for attempt in attempts]
         signs = [outcome["time"], *(launch.ended for launch in launches)]
         last = attempts[-1] if attempts else None
-        was_killed = last and (last.ended is None or last.number in self._seen.cut_off)
-        if left and not (was_killed and left["kind"] == "signalled"):  # which a rerun of it says, much later
-            signs.append(left["time"])
+        was_killed = last and (last.ended is None or last.cut_off)
+        if left and not (was_killed and left.kind == "signalled"):  # which a rerun of it says, much later
+            signs.append(left.time)
         if word == "running" and not was_killed:
-            signs.append(self._now)  # no pulse is written between attempts
-        job = Job(link.intent["time"], outcome["time"], max(signs), nodes, running, launches)
-        return ChainJob(link.number, link.job, word, reason, job)
+            signs.append(self._now)  # no progress is written between attempts
+        job = JobTimes(slot.intent["time"], outcome["time"], max(signs), nodes, running, launches)
+        return ChainJob(slot.number, slot.job, word, reason, job)
 
-    def _left_queue(self, link: JobSlot, word: str) -> float | None:
+    def _left_queue(self, slot: JobSlot, word: str) -> float | None:
         """None if that is not known, or if the job was only there in case its predecessor failed."""
         if word == "queued":
             return self._now
-        before = max((number for number in self._seen.departures if number < link.number), default=0)
-        left = self._seen.departures.get(before, {})
-        if link.intent["after"] and left.get("kind") in ("done", "failed", "stopped"):
+        before = max((number for number in self._seen.job_exits if number < slot.number), default=0)
+        left = self._seen.job_exits.get(before)
+        if slot.intent["after"] and left and left.kind in ("done", "failed", "stopped"):
             return None
-        return (link.outcome or {}).get("time") if link.job else None
+        return (slot.outcome_record or {}).get("time") if slot.job else None
 
     def launched(self, attempts: list[AttemptRecord]) -> ChainJob:
         """`campaign launch` works inside an allocation that was never ours to queue."""
@@ -152,17 +166,18 @@ class _Reader:
         running = last.ended is None
         launches = [self._launch(attempt, running) for attempt in attempts]
         nodes = len(first.hosts) + len(first.spares)
-        job = Job(None, first.started, launches[-1].ended, nodes, running, launches)
-        return ChainJob(first.link, first.job, "running" if running else "ended", "", job)
+        job = JobTimes(None, first.started, launches[-1].ended, nodes, running, launches)
+        return ChainJob(first.slot, first.job, "running" if running else "ended", "", job)
 
-    def _launch(self, attempt: AttemptRecord, job_runs: bool) -> Launch:
-        declared = self._state.declared_in(attempt.revision, self._name)
+    def _launch(self, attempt: AttemptRecord, job_runs: bool) -> AttemptTimes:
+        version = self._state.version_in(attempt.revision, self._name)
         points, committed = self._curves[attempt.number], self._seen.committed[attempt.number]
         signs = [attempt.started, attempt.ended or attempt.started]
-        if attempt.ended is None or attempt.number in self._seen.cut_off:
+        if attempt.ended is None or attempt.cut_off:
             signs += [point.time for point in points[-1:]] + [save.time for save in committed[-1:]]
-            signs += [self._pulse["time"]] if self._pulse.get("attempt") == attempt.number else []
-        return Launch(
+            if self._progress and self._progress.attempt == attempt.number:
+                signs.append(self._progress.time)
+        return AttemptTimes(
             number=attempt.number,
             started=attempt.started,
             ended=max(signs),
@@ -173,8 +188,8 @@ class _Reader:
             logged=_logged(points),
             committed=committed,
             save_stall=attempt.save_stall,
-            expects_steps=bool(declared.stage.recipe and "steps" in declared.stage.arguments),
-            resumable=max(self._state.generation(declared).checkpoints, default=None),
+            expects_steps=bool(version.stage.recipe and "steps" in version.stage.arguments),
+            resumable=max(self._state.history.generation(version).checkpoints, default=None),
         )
 
     def _ending(
@@ -184,4 +199,4 @@ class _Reader:
             return "running" if job_runs else "failed"
         if attempt.action == "finish":
             return "finished"
-        return "left" if attempt.cause in _ORDERLY and attempt.number not in self._seen.cut_off else "failed"
+        return "left" if attempt.cause in _ORDERLY and not attempt.cut_off else "failed"

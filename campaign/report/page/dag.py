@@ -28,9 +28,9 @@ class Dag:
     box: tuple[int, int] = (WIDTH, HEIGHT)
 
 
-def dag(declared: Mapping[str, Sequence[str]]) -> Dag:
+def dag(version: Mapping[str, Sequence[str]]) -> Dag:
     """`declared` gives each stage's parents."""
-    parents = {name: [parent for parent in named if parent in declared] for name, named in declared.items()}
+    parents = {name: [parent for parent in named if parent in version] for name, named in version.items()}
     depth: dict[str, int] = {}
     for name in graphlib.TopologicalSorter(parents).static_order():
         depth[name] = max((depth[parent] + 1 for parent in parents[name]), default=0)

@@ -1,0 +1,266 @@
+"""Verifies each checkpoint that the trainer writes, and records it as safe to resume from."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from campaign.artifacts.manifest import describe, write_manifest
+from campaign.artifacts.types import TYPES
+from campaign.base import clock
+from campaign.base.disk import Record
+from campaign.base.files import exists, status_of
+from campaign.base.polling import poll_interval
+from campaign.chain.stage_run import StageRun
+from campaign.checkpoints import layouts
+from campaign.checkpoints.held_copies import CannotHold, hold_checkpoint
+from campaign.checkpoints.layouts import FolderScan, FoundCheckpoint
+from campaign.checkpoints.retention import awaited_steps, is_being_pruned, prune
+from campaign.checkpoints.verification import Fingerprint, Verifier, fingerprint
+from campaign.journal.events import (
+    CheckpointCommitted,
+    CheckpointLost,
+    CheckpointsCleared,
+    CheckpointsUnrecognised,
+)
+from campaign.journal.lease import Lease, Superseded
+from campaign.journal.provenance import provenance
+from campaign.node.threads import report_failure, start_thread
+
+LONGEST_PAUSE_SECONDS = 3  # between two looks at a folder in which nothing happens
+UNSEEN_SECONDS = 120  # for which an attempt may have gone on saving after its job was last seen
+
+log = logging.getLogger(__name__)
+
+
+class CheckpointCommitter:
+    """Serves one attempt: on the main thread before and after it, and on its own while the ranks run.
+
+    A committed checkpoint is not looked into again, except to see whether the newest is being rewritten.
+    """
+
+    def __init__(self, run: StageRun, lease: Lease, verifier: Verifier, input_lineage: Record) -> None:
+        self.commits = 0
+        self.saving = False  # the newest checkpoint is half written
+        self._run, self._lease, self._verifier, self._input_lineage = run, lease, verifier, input_lineage
+        self._folder = run.checkpoint_folder
+        self._inherited = dict(run.generation.checkpoints)
+        self._trusted_until: Callable[[], int | None] = lambda: None
+        self._seals: dict[int, tuple[FoundCheckpoint, int]] = {}  # by step, with when each was completed
+        self._unsettled: dict[Path, Fingerprint] = {}
+        self._rejected: dict[Path, tuple[Fingerprint, str]] = {}
+        self._never_whole: set[int] = set()
+        self._seen: list[FoundCheckpoint] = []
+        self._changed_at = clock.monotonic()
+        self._wake, self._closing = threading.Event(), False
+        self._thread: threading.Thread | None = None
+
+    def start(self, trusted_until: Callable[[], int | None], first: Callable[[], None]) -> None:
+        """Commit in the background from now on, after doing `first` there.
+
+        While the guard doubts the steps after `trusted_until()`, nothing is pruned or branched from.
+        """
+        self._trusted_until, self._changed_at = trusted_until, clock.monotonic()
+        self._thread = start_thread("checkpoints", lambda: self._watch(first))
+
+    def expect_save(self) -> None:
+        """Look often again, as when the trainer has been asked to save."""
+        self._changed_at = clock.monotonic()
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._closing = True
+        self._wake.set()
+        if self._thread:
+            self._thread.join()
+
+    def finish(self, first_step: int | None) -> None:
+        """Once the ranks are gone: commit their last saves, and any older step that they saved again."""
+        self.stop()
+        began = status_of(self._lease.folder / "record.json")
+        for step, name in self._inherited.items():
+            if began and step > (first_step or 0) and self._run.generation.checkpoints.get(step) == name:
+                self._commit_if_rewritten(step, True, since=began.st_mtime_ns)
+        self.commit_new(ranks_stopped=True)
+
+    def _watch(self, first: Callable[[], None]) -> None:
+        work: Callable[[], object] = first
+        while not self._closing:
+            began = clock.monotonic()
+            try:
+                work()
+            except Superseded:
+                return
+            except Exception as error:
+                report_failure("checkpoints", error)
+            work, now = self._commit_while_running, clock.monotonic()
+            pause = poll_interval(now - self._changed_at, 0.1, LONGEST_PAUSE_SECONDS)
+            if began > self._changed_at:  # nothing was committed, so the time went on looking
+                pause = max(pause, min(30, 10 * (now - began)))
+            clock.wait(self._wake, pause)
+            self._wake.clear()
+
+    def _commit_while_running(self) -> None:
+        self.commit_new(ranks_stopped=False)
+
+    def commit_new(self, ranks_stopped: bool) -> FolderScan:
+        """Commit every whole checkpoint that is new, and prune. Returns what lay there before."""
+        run, commits = self._run, self.commits
+        scan = layouts.scan_around(self._folder, run.stage.checkpoints.layout, run.generation.checkpoints)
+        if run.generation.pending_rollback is not None:
+            return scan
+        if scan.others != self._seen:
+            self._seen, self._changed_at = scan.others, clock.monotonic()
+        newest = scan.committed[-1] if scan.committed else None
+        last = scan.others[-1] if scan.others else None
+        self.saving = bool(last and last.flaw and (not newest or last.step > newest.step))
+        if newest and self._thread:
+            self._commit_if_rewritten(newest.step, ranks_stopped)
+        for checkpoint in scan.others:
+            if not checkpoint.flaw and self._is_new(checkpoint):
+                self._commit(checkpoint, ranks_stopped)
+        self._record_deleted(scan)
+        if self._thread:  # before that, the guard has not had its say
+            self._clear_doubts()
+            self._notice_unrecognised(scan.others)
+        if self.commits > commits:
+            prune(run, guard_doubts=self._trusted_until() is not None if self._thread else None)
+        return scan
+
+    def rejection_reason(self, checkpoint: FoundCheckpoint) -> str | None:
+        """Why it was not committed."""
+        rejected = self._rejected.get(checkpoint.path)
+        return checkpoint.flaw or (rejected[1] if rejected else None)
+
+    def examine_again(self) -> None:
+        """Forget the rejections, so that the next look does not rest on earlier reads."""
+        self._rejected.clear()
+
+    def _is_new(self, checkpoint: FoundCheckpoint) -> bool:
+        """Not a second folder of a step that has one, nor somebody's own copy of one that we pruned."""
+        generation = self._run.generation
+        loss = generation.lost.get(checkpoint.step)
+        was_pruned = loss and loss.pruned and checkpoint.step < max(generation.checkpoints, default=0)
+        return checkpoint.step not in generation.checkpoints and not was_pruned
+
+    def _commit_if_rewritten(self, step: int, ranks_stopped: bool, since: int | None = None) -> None:
+        """A trainer may save a step twice. What it writes last then changes, which damage does not do."""
+        known, sealed = self._seals.get(step, (None, since))
+        known = known or self._judge(step)
+        status = status_of(known.seal) if known and known.seal != known.path else None
+        if known is None or status is None:
+            if known:
+                self._seals.setdefault(step, (known, sealed or 0))
+        elif sealed is None:
+            self._seals[step] = (known, status.st_mtime_ns)
+        elif status.st_mtime_ns > sealed and (again := self._judge(step)) and not again.flaw:
+            self._commit(again, ranks_stopped)
+
+    def _judge(self, step: int) -> FoundCheckpoint | None:
+        name = self._run.generation.checkpoints.get(step)
+        return (
+            layouts.judge_committed(self._folder / name, step, self._run.stage.checkpoints.layout)
+            if name
+            else None
+        )
+
+    def _commit(self, checkpoint: FoundCheckpoint, ranks_stopped: bool) -> None:
+        path = checkpoint.path
+        try:
+            seal, files = status_of(checkpoint.seal), fingerprint(path)
+            if seal is None or self._rejected.get(path, (None, ""))[0] == files:
+                return
+            # Without a marker, other ranks may still be writing when the first has finished.
+            if (
+                not ranks_stopped
+                and checkpoint.layout != layouts.MARKER
+                and self._unsettled.get(path) != files
+            ):
+                self._unsettled[path], self._changed_at = files, clock.monotonic()
+                return
+            sums = self._verifier.examine(self._run, path, files, self._previous(checkpoint.step))
+            if isinstance(sums, str):
+                self._rejected[path] = (files, sums)
+                log.warning("%s is not trusted, because %s.", path.name, sums)
+                return
+            if not files <= fingerprint(path):
+                return
+        except FileNotFoundError as error:
+            log.debug("The trainer has deleted %s: %s", path.name, error)
+            return
+        artifact = TYPES[checkpoint.type](path, self._run.name, checkpoint.step)
+        made_by = provenance(self._run.state, self._run.version, self._input_lineage)
+        self._record(checkpoint, describe(artifact, sums, made_by), seal.st_mtime)
+        self._seals[checkpoint.step] = (checkpoint, seal.st_mtime_ns)
+        self._rejected.pop(path, None)
+        self._unsettled.pop(path, None)
+        self.commits, self._changed_at = self.commits + 1, clock.monotonic()
+
+    def _previous(self, step: int) -> Path | None:
+        committed = self._run.generation.checkpoints
+        before = max((old for old in committed if old < step), default=None)
+        return None if before is None else self._folder / committed[before]
+
+    def _record(self, checkpoint: FoundCheckpoint, manifest: Record, sealed_at: float) -> None:
+        run, step, staged = self._run, checkpoint.step, self._lease.staging / "manifest.json"
+        self._lease.check()
+        write_manifest(staged, manifest)
+        self._lease.commit(staged, run.manifest_file(step))
+        awaited = bool(awaited_steps(run, [step]))
+        run.record(
+            CheckpointCommitted(
+                step=step,
+                path=checkpoint.path.relative_to(self._folder).as_posix(),
+                doubted=awaited and self._is_doubted(step),
+                adopted=not self._was_written_by_this_stage(sealed_at),
+            )
+        )
+        if awaited or awaited_steps(run, [step]):
+            try:
+                hold_checkpoint(run, step, self._verifier.hasher)
+            except CannotHold as error:
+                log.warning("%s", error)
+
+    def _was_written_by_this_stage(self, sealed_at: float) -> bool:
+        """What appears while our ranks run is ours. So is what the last attempt saved and did not commit."""
+        if self._thread:
+            return True
+        for last in self._run.attempts[-1:]:
+            return (
+                last.started
+                <= sealed_at
+                <= (last.ended or last.started) + (UNSEEN_SECONDS if last.cut_off else 0)
+            )
+        return False
+
+    def _record_deleted(self, scan: FolderScan) -> None:
+        """A folder that is missing as a whole may only be unmounted, so it says nothing of what it held."""
+        if not scan.unlisted or not exists(self._folder):
+            return
+        for step, name in self._run.generation.checkpoints.items():
+            path = self._folder / name
+            if name in scan.unlisted and not is_being_pruned(path) and not exists(path):
+                self._lease.check()
+                self._run.state.refresh()  # somebody's prune may have recorded it
+                if step in self._run.generation.checkpoints:
+                    self._run.record(CheckpointLost(step=step, reason="it was deleted"))
+
+    def _is_doubted(self, step: int) -> bool:
+        return (until := self._trusted_until()) is not None and step > until
+
+    def _clear_doubts(self) -> None:
+        if steps := tuple(
+            step for step in sorted(self._run.generation.doubted) if not self._is_doubted(step)
+        ):
+            self._lease.check()
+            self._run.record(CheckpointsCleared(steps=steps))
+
+    def _notice_unrecognised(self, found: list[FoundCheckpoint]) -> None:
+        """One checkpoint that is not whole is torn. Several, and no other, are of a kind that we misread."""
+        generation = self._run.generation
+        if generation.highest is None and not generation.unrecognised:
+            self._never_whole |= {checkpoint.step for checkpoint in found if checkpoint.flaw}
+            if len(self._never_whole) > 1 and found and all(checkpoint.flaw for checkpoint in found):
+                reason = f"{found[0].path.name} cannot be resumed from, as {found[0].flaw}"
+                self._run.record(CheckpointsUnrecognised(reason=reason))
+                log.warning("No checkpoint has become whole so far: %s.", reason)

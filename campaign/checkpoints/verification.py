@@ -1,0 +1,133 @@
+"""Finds out whether a checkpoint is sound: before it is committed, and again before it is resumed from.
+
+Each answer rests on reads that worked. An I/O error is no answer, so it is waited out or raised.
+"""
+
+import logging
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from campaign.artifacts.checksums import (
+    OWN_SUMS,
+    Hasher,
+    Sums,
+    file_names,
+    find_damage,
+    sum_files,
+    total_size,
+)
+from campaign.artifacts.manifest import make_durable
+from campaign.base import clock, liveness
+from campaign.base.disk import read_record
+from campaign.base.errors import CampaignError
+from campaign.base.storage import may_pass, retrying
+from campaign.chain.environment import as_argv, stage_environment, workdir
+from campaign.chain.stage_run import StageRun
+from campaign.checkpoints.nan_scan import find_nan
+from campaign.checkpoints.truncation import visible_damage
+
+CHECK_SECONDS = 1800  # for the user's own check of a checkpoint
+ALWAYS_READ_BYTES = 64 << 20  # up to this size, reading again costs too little to be worth saving
+# Our own checkpointer verifies as it loads, spread over the ranks, so a large one need not be read first.
+LARGEST_SELF_VERIFYING_READ = 2 << 30
+
+Fingerprint = frozenset[tuple[str, int, int, int]]
+
+log = logging.getLogger(__name__)
+
+
+@retrying
+def fingerprint(path: Path) -> Fingerprint:
+    """Each file's size and times. No program can write to a file and leave its change time as it was."""
+    statuses = ((name, (path / name).stat()) for name in file_names(path))
+    return frozenset((name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in statuses)
+
+
+class Verifier:
+    """Serves one job, and remembers the last checkpoint that it read, so that a relaunch need not."""
+
+    def __init__(self, hasher: Hasher) -> None:
+        self.hasher = hasher
+        self._last_read: tuple[Path, Fingerprint] | None = None
+
+    def forget(self) -> None:
+        """Have the next check read every byte, as after an attempt that may have failed to load."""
+        self._last_read = None
+
+    def examine(self, run: StageRun, path: Path, files: Fingerprint, previous: Path | None) -> Sums | str:
+        """For a new checkpoint: the sums of its files, or why it cannot be trusted."""
+        own = _own_sums(path)
+        flaw = find_damage(path, own, read=False) or visible_damage(path, previous)
+        if flaw := flaw or (run.stage.guard.enabled and find_nan(path)) or _run_users_check(run, path):
+            return flaw
+        if not own:  # our own checkpointer has done this, and has summed its shards
+            make_durable(path)
+        sums = {**own, **sum_files(path, {name for name, *_ in files} - own.keys(), self.hasher)}
+        self._last_read = (path, files)
+        return sums
+
+    def damage(self, path: Path, sums: Sums) -> str | None:
+        """For a committed checkpoint: how it differs from its manifest, if it does."""
+        if wrong_size := find_damage(path, sums, read=False):
+            return wrong_size
+        size, files = total_size(sums), fingerprint(path)
+        if size > LARGEST_SELF_VERIFYING_READ and OWN_SUMS in sums:
+            return None
+        if size > ALWAYS_READ_BYTES and self._last_read == (path, files):
+            return None
+        damage = find_damage(path, sums, hasher=self.hasher)
+        self._last_read = None if damage else (path, files)
+        return damage
+
+
+def _own_sums(path: Path) -> Sums:
+    try:
+        sums: Sums = (read_record(path / OWN_SUMS) or {}).get("files", {})
+    except CampaignError as error:
+        log.debug("Taking it for another program's file: %s", error)
+        return {}
+    return sums
+
+
+@retrying
+def _run_users_check(run: StageRun, path: Path) -> str | None:
+    """Why the stage's `guard.check` refuses the checkpoint, if it does."""
+    if not (command := run.stage.guard.check):
+        return None
+    env = {**os.environ, **stage_environment(run.dir, run.version), "CAMPAIGN_CHECKPOINT": str(path)}
+    with tempfile.TemporaryFile() as output:
+        try:
+            check = subprocess.Popen(
+                as_argv(command),
+                cwd=workdir(run.dir, run.version),
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        except OSError as error:
+            if may_pass(error):
+                raise
+            return f"the stage's check could not be run ({error})"
+        if not _ends_in_time(check):
+            return f"the stage's check did not finish in {CHECK_SECONDS} s"
+        output.seek(max(0, output.tell() - 300))
+        lines = output.read().decode(errors="replace").splitlines()
+    said = f" ({lines[-1]})" if lines else ""
+    return f"the stage's check exited with {check.returncode}{said}" if check.returncode else None
+
+
+def _ends_in_time(process: subprocess.Popen[bytes]) -> bool:
+    give_up = clock.monotonic() + CHECK_SECONDS
+    while clock.monotonic() < give_up:
+        try:
+            process.wait(1)
+        except subprocess.TimeoutExpired:
+            liveness.tick()
+        else:
+            return True
+    process.kill()
+    process.wait()
+    return False

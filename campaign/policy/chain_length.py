@@ -1,0 +1,31 @@
+"""How many jobs a stage should have waiting in the queue, and when a failed submission is tried again."""
+
+from collections.abc import Sequence
+
+from campaign.spec.requests import may_chain
+from campaign.spec.stage import Stage
+
+FIRST_RETRY_SECONDS = 10
+LONGEST_RETRY_SECONDS = 600
+
+
+def jobs_wanted(stage: Stage, has_working_job: bool, asking_job: Stage | None) -> int:
+    """For a ready stage. `asking_job` is the stage of the job that would submit, or None for a person.
+
+    A working job needs one successor. Only a person queues the stage's `ahead` jobs, which are for sites
+    where a job cannot submit.
+    """
+    if asking_job is not None and not may_chain(asking_job):
+        return 0
+    ahead = stage.ahead if asking_job is None else 0
+    if not has_working_job:
+        return 1 + ahead
+    return max(ahead, 1) if may_chain(stage) else ahead
+
+
+def is_too_soon_to_resubmit(failure_times: Sequence[float], now: float) -> bool:
+    """`failure_times` are of the latest submissions that failed in a row, newest first."""
+    if not failure_times:
+        return False
+    delay = min(LONGEST_RETRY_SECONDS, FIRST_RETRY_SECONDS << min(len(failure_times) - 1, 10))
+    return now - failure_times[0] < delay
