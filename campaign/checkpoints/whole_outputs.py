@@ -7,7 +7,7 @@ import json
 import logging
 from pathlib import Path
 
-from campaign.artifacts.checksums import COMPLETE
+from campaign.artifacts.checksums import COMPLETE, file_names
 from campaign.artifacts.types import Artifact, HFCheckpoint, Metrics
 from campaign.base.files import exists, files_under, is_file
 from campaign.base.storage import retrying
@@ -17,13 +17,19 @@ from campaign.checkpoints.truncation import states_its_length, visible_damage
 log = logging.getLogger(__name__)
 
 
+def looks_torn(output: Artifact) -> bool:
+    """Whether a file of it is cut short, or is still under a temporary name."""
+    unfinished = any(TEMPORARY_NAME.search(Path(name).name) for name in file_names(output.path))
+    return unfinished or visible_damage(output.path, None) is not None
+
+
 @retrying
 def proves_itself_whole(output: Artifact) -> bool:
     """For an output that is in place."""
     path = output.path
     if isinstance(output, Metrics):
         return isinstance(output.read(), dict | list)  # a bare number may have been cut short
-    if visible_damage(path, None):
+    if looks_torn(output):
         return False
     if is_file(path):
         return states_its_length(path) or (path.suffix == ".json" and _read_json(path) is not None)
@@ -36,7 +42,7 @@ def _is_whole_model(folder: Path) -> bool:
     """Every JSON file parses, and every shard of the weights is there and has its full length."""
     files = files_under(folder)
     texts = {file: _read_json(file) for file in files if file.suffix == ".json"}
-    if None in texts.values() or any(TEMPORARY_NAME.search(file.name) for file in files):
+    if None in texts.values():
         return False
     weights = {file for file in files if file.suffix in (".safetensors", ".bin")}
     indexed = {

@@ -1,6 +1,7 @@
 """After an attempt: gathers the facts, has the policy decide, and carries out and records the decision."""
 
 import logging
+import signal
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,17 +11,17 @@ from campaign.artifacts.checksums import Hasher
 from campaign.base import clock, storage
 from campaign.base.diagnosis import NOT_FINISHED, Cause, Diagnosis
 from campaign.base.disk import Record
-from campaign.base.files import exists
 from campaign.base.storage_check import await_readable, await_storage
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.layouts import FoundCheckpoint
 from campaign.checkpoints.resume import put_aside
 from campaign.checkpoints.rollback import carry_out_rollback
+from campaign.checkpoints.whole_outputs import looks_torn, proves_itself_whole
 from campaign.job.attempt_monitor import AttemptMonitor
 from campaign.job.loss_monitor import LossMonitor
 from campaign.job.node_checks import NodeChecks
-from campaign.job.outputs import commit_outputs, missing_output, outputs_prove_whole
+from campaign.job.outputs import commit_outputs, missing_output, staged_outputs
 from campaign.journal.curves import read_curve
 from campaign.journal.events import AttemptEnded, StageDone
 from campaign.journal.lease import Lease
@@ -96,7 +97,7 @@ def _result(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> At
     run.state.refresh()
     if run.generation.pending_rollback is not None:  # ordered by hand
         return _ended_by("rollback", run.generation.rollbacks[-1].event.reason, outcome.diagnosis)
-    facts = _facts(attempt, outcome, nodes)
+    facts = _facts(attempt, _unmasked(outcome), nodes)
     result = classify_attempt(facts)
     finished = result.decision is not None and result.decision.action == "finish"
     if divergence := attempt.losses.conclude(finished, supported_diagnosis(facts)):
@@ -104,6 +105,18 @@ def _result(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> At
     if result.decision:  # what the guard doubted and has now cleared was held back
         attempt.committer.commit_new(ranks_stopped=True)
     return result
+
+
+def _unmasked(outcome: Outcome) -> Outcome:
+    """The outcome as it would be had no wrapper hidden the trainer's exit status."""
+    hidden = outcome.hidden_failure
+    if hidden is None or outcome.exit_code != 0:
+        return outcome
+    status = -signal.SIGKILL if hidden.status is None else hidden.status
+    diagnosis = outcome.diagnosis
+    if diagnosis.cause == Cause.NONE and status != NOT_FINISHED:
+        diagnosis = Diagnosis("software", Cause.UNEXPLAINED, f"The command exited with 0, but {hidden}.")
+    return replace(outcome, exit_code=128 - status if status < 0 else status, diagnosis=diagnosis)
 
 
 def _facts(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> AttemptFacts:
@@ -119,16 +132,19 @@ def _facts(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> Att
     if request is None and outcome.exit_code == 0 and steps.reached is not None:
         request = monitor.request_from_outside()
     failed = outcome.exit_code not in (0, NOT_FINISHED) or outcome.diagnosis.cause != Cause.NONE
+    at_end = (
+        list(staged_outputs(stage, attempt.lease).values())
+        if failed and steps.at_total and not missing
+        else None
+    )
     return AttemptFacts(
         exit_code=outcome.exit_code,
         diagnosis=outcome.diagnosis,
         interruption=(request.kind, request.reason) if request else None,
         has_outputs=bool(stage.outputs),
         missing=missing,
-        outputs_prove_whole=failed
-        and steps.at_total
-        and not missing
-        and outputs_prove_whole(stage, attempt.lease),
+        outputs_prove_whole=at_end is not None and all(map(proves_itself_whole, at_end)),
+        outputs_look_torn=any(map(looks_torn, at_end or ())),
         steps=steps,
         trains=bool(checkpoints) or outcome.progress.step is not None,
         saved_on_request=monitor.saved_on_request,
@@ -136,8 +152,9 @@ def _facts(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> Att
         job_progressed=run.generation.progress_slot == run.slot,
         scheduler_was_away=not outcome.launched and nodes.await_scheduler(monitor.must_leave),
         refusals=None if outcome.launched else earlier_refusals(attempts),
-        own_exit=ends_as_its_trainer(stage.command),
-        hidden_crash=exists(attempt.lease.folder / "crashed"),
+        own_exit=ends_as_its_trainer(stage.command) and not outcome.uncaught_exception,
+        was_exiting=outcome.on_way_out,
+        more_to_run=outcome.rest_may_not_have_run,
         storage_error=_storage_error(attempt) if failed else None,
         free_retries=free_retries(attempts),
     )

@@ -7,7 +7,6 @@ from campaign.artifacts.manifest import seal_outputs
 from campaign.artifacts.types import TYPES, Artifact
 from campaign.base.disk import Record, make_folder
 from campaign.chain.stage_run import StageRun
-from campaign.checkpoints.whole_outputs import proves_itself_whole
 from campaign.journal.lease import Lease
 from campaign.spec.changes import alters_result
 from campaign.spec.stage import Stage
@@ -17,7 +16,7 @@ def outputs_folder(lease: Lease) -> Path:
     return lease.staging / "outputs"
 
 
-def _staged(stage: Stage, lease: Lease, step: int | None = None) -> dict[str, Artifact]:
+def staged_outputs(stage: Stage, lease: Lease, step: int | None = None) -> dict[str, Artifact]:
     return {
         name: TYPES[output.type](outputs_folder(lease) / output.name, stage.name, step)
         for name, output in stage.outputs.items()
@@ -27,19 +26,15 @@ def _staged(stage: Stage, lease: Lease, step: int | None = None) -> dict[str, Ar
 def prepare_outputs(stage: Stage, lease: Lease) -> dict[str, Path]:
     """The paths at which the command is to create them."""
     make_folder(outputs_folder(lease))
-    return {name: artifact.path for name, artifact in _staged(stage, lease).items()}
+    return {name: artifact.path for name, artifact in staged_outputs(stage, lease).items()}
 
 
 def missing_output(stage: Stage, lease: Lease) -> str | None:
     """What is wrong with the first output that is not in place, if one is not."""
-    for name, artifact in _staged(stage, lease).items():
+    for name, artifact in staged_outputs(stage, lease).items():
         if flaw := artifact.flaw():
             return f"its output {name} {flaw}"
     return None
-
-
-def outputs_prove_whole(stage: Stage, lease: Lease) -> bool:
-    return all(map(proves_itself_whole, _staged(stage, lease).values()))
 
 
 def commit_outputs(run: StageRun, lease: Lease, step: int | None, provenance: Record, hasher: Hasher) -> bool:
@@ -48,7 +43,7 @@ def commit_outputs(run: StageRun, lease: Lease, step: int | None, provenance: Re
     False if they come from a version of the stage that an update has replaced.
     """
     lease.check()
-    seal_outputs(_staged(run.stage, lease, step), lease.staging / "sealed", provenance, hasher)
+    seal_outputs(staged_outputs(run.stage, lease, step), lease.staging / "sealed", provenance, hasher)
     run.state.refresh_commands()
     if alters_result(run.stage, run.state.plans.of_generation(run.name, run.version.generation).stage):
         return False

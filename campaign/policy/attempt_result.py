@@ -46,12 +46,13 @@ class StepCount:
 
 @dataclass(frozen=True)
 class AttemptFacts:
-    exit_code: int
+    exit_code: int  # the trainer's own, if a wrapper such as `| tee` was seen to hide it
     diagnosis: Diagnosis
     interruption: tuple[InterruptionKind, str] | None = None  # why it was asked to leave, or was ended
     has_outputs: bool = True  # declared ones
     missing: str | None = None  # what is wrong with the first output that is not in place
     outputs_prove_whole: bool = False  # each one's own format shows that nothing of it is missing
+    outputs_look_torn: bool = False  # a file of theirs is cut short, or has a temporary name
     steps: StepCount = field(default_factory=StepCount)
     trains: bool = False  # the stage has logged a step or saved a checkpoint
     saved_on_request: bool = False  # it committed a checkpoint after it was asked to leave
@@ -59,8 +60,9 @@ class AttemptFacts:
     job_progressed: bool = False
     scheduler_was_away: bool = False
     refusals: int | None = None  # before this one in a row, if the launcher refused what has run before
-    own_exit: bool = False  # the trainer itself gave the exit code, and no wrapper
-    hidden_crash: bool = False  # the trainer crashed or was killed under a wrapper that went on
+    own_exit: bool = (
+        False  # the trainer itself gave the exit code, and no wrapper, and nothing under it crashed
+    )
     was_exiting: bool = False  # each rank that failed or hung had finished its script
     more_to_run: bool = False  # the command has a later part, which may not have run
     storage_error: str | None = None  # that the job itself met as the attempt ended
@@ -96,9 +98,6 @@ def classify_attempt(facts: AttemptFacts) -> AttemptResult:
             return AttemptResult(unfinished, Decision("handover", "it sees no use in the rest of this job"))
         return AttemptResult(unfinished, counts=True)
     if code == 0 and diagnosis.cause == Cause.NONE:
-        if facts.hidden_crash:
-            reason = "The trainer crashed or was killed, although the command around it exited with 0."
-            return AttemptResult(Diagnosis("software", Cause.UNEXPLAINED, reason), counts=True)
         if facts.progressed:
             return AttemptResult(_no_fault(f"The command exited with 0 after progress, and {facts.missing}."))
         reason = f"The command exited with 0, but saved no new checkpoint and {facts.missing}."
@@ -110,15 +109,15 @@ def _no_fault(reason: str) -> Diagnosis:
     return Diagnosis("none", Cause.NONE, reason)
 
 
-def exited_cleanly(facts: AttemptFacts) -> bool:
+def _exited_cleanly(facts: AttemptFacts) -> bool:
     """Whether no process is known to have failed."""
-    return facts.exit_code in (0, NOT_FINISHED) and not facts.hidden_crash
+    return facts.exit_code in (0, NOT_FINISHED)
 
 
 def supported_diagnosis(facts: AttemptFacts) -> Diagnosis:
     """What is left of the diagnosis: when no process failed, a message was handled, or only quoted."""
     diagnosis = facts.diagnosis
-    if not exited_cleanly(facts) or diagnosis.cause in _FROM_THE_SCHEDULER:
+    if not _exited_cleanly(facts) or diagnosis.cause in _FROM_THE_SCHEDULER:
         return diagnosis
     if facts.interruption or facts.exit_code == NOT_FINISHED or facts.steps.at_total:
         return _no_fault("It handled the errors in its log.")
@@ -134,7 +133,7 @@ def _as_done(facts: AttemptFacts) -> AttemptResult | None:
     if facts.missing is not None:
         return None
     finish, steps = Decision("finish", "every output is in place"), facts.steps
-    if facts.exit_code == 0 and not facts.hidden_crash and _ran_to_its_end(facts):
+    if facts.exit_code == 0 and _ran_to_its_end(facts):
         warning = (
             f"It ended by itself at step {steps.reached} of {steps.total}." if steps.well_short else None
         )
@@ -164,14 +163,14 @@ def _failed_only_on_the_way_out(facts: AttemptFacts) -> bool:
     """An abort or a hang after the last step, with proof that the export was over."""
     if not facts.steps.at_total or facts.more_to_run or facts.diagnosis.cause == Cause.DIVERGED:
         return False
-    if facts.exit_code in (*_ABORTS, IDLE_WATCHDOG):
-        return facts.was_exiting or (facts.has_outputs and facts.outputs_prove_whole)
-    return facts.exit_code == 0 and facts.hidden_crash and facts.was_exiting
+    if facts.was_exiting and not _exited_cleanly(facts):
+        return not facts.outputs_look_torn
+    return facts.exit_code in (*_ABORTS, IDLE_WATCHDOG) and facts.has_outputs and facts.outputs_prove_whole
 
 
 def _failed_in_an_outage(facts: AttemptFacts) -> bool:
     """Whatever a trainer says as its files vanish, it costs no host, checkpoint or budget."""
-    failed = not exited_cleanly(facts) or facts.diagnosis.cause != Cause.NONE
+    failed = not _exited_cleanly(facts) or facts.diagnosis.cause != Cause.NONE
     explained = facts.diagnosis.cause in (*_FROM_THE_SCHEDULER, Cause.QUOTA, Cause.DIVERGED)
     return (
         failed
