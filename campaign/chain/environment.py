@@ -40,9 +40,9 @@ def stage_environment(run: RunDir, version: StageVersion) -> dict[str, str]:
     """What the command and the stage's probe both get, in every attempt."""
     stage = version.stage
     defaults = {"PYTHONUNBUFFERED": "1"}
-    if stage.site.scheduler == "local":
+    if stage.site.is_local:
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    if stage.site.scheduler == "local" or stage.ranks_per_node > 1:
+    if stage.site.is_local or stage.ranks_per_node > 1:
         defaults |= {"OMP_NUM_THREADS": "1"} if stage.nodes * stage.ranks_per_node > 1 else {}
     env = {name: value for name, value in defaults.items() if name not in os.environ}
     env["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])

@@ -15,6 +15,7 @@ from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.removal import delete_checkpoint, finish_deletions, move_aside
 from campaign.checkpoints.retention import is_pinned, needed_steps
 from campaign.journal.state import State
+from campaign.spec.recipe import uses_campaign_train
 
 ABANDONED_SECONDS = 3600  # since a half-made copy last grew
 
@@ -36,7 +37,7 @@ def hold_checkpoint(owner: StageRun, step: int, hasher: Hasher = LOCAL_HASHER) -
     if relative is None:
         raise CannotHold(f"{owner.name} has no checkpoint of step {step} any more.")
     original = owner.checkpoint_folder / relative
-    if owner.stage.recipe:
+    if uses_campaign_train(owner.stage.recipe):
         return original
     folder = owner.dir.held_checkpoint(*which)
     _copy_into(folder, original, owner.manifest_file(step), hasher)

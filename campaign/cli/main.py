@@ -31,6 +31,7 @@ from campaign.cli import (
     status,
     stop,
 )
+from campaign_providers.jobs import SchedulerError
 from campaign_providers.registry import PluginError
 
 app = typer.Typer(
@@ -89,7 +90,7 @@ def _run(arguments: list[str]) -> tuple[int, str | None]:
         return int(leaving.code or 0), None
     except CampaignError as error:
         return error.exit_code, str(error)
-    except PluginError as error:
+    except (PluginError, SchedulerError) as error:
         return 1, str(error)
     except KeyboardInterrupt:
         return 130, None

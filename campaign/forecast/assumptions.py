@@ -61,7 +61,7 @@ class Assumptions:
     @classmethod
     def of_site(cls, site: Site) -> "Assumptions":
         node_mtbf = site.node_mtbf or ASSUMED_NODE_MTBF
-        if site.scheduler == "local":
+        if site.is_local:
             return cls(node_mtbf, restart=10, job_start=0, step=1, queue_wait=0)
         return cls(node_mtbf)
 

@@ -11,6 +11,7 @@ from campaign.job.outputs import prepare_outputs
 from campaign.journal.lease import Lease
 from campaign.policy.interval import advised_interval
 from campaign.policy.watchdog import Watchdog
+from campaign.spec.recipe import uses_campaign_train
 from campaign.supervisor.attempt import AttemptSpec
 
 INTERVAL_FILE = "interval"  # in the lease's folder; our own checkpointer reads it after each save
@@ -48,7 +49,7 @@ def attempt_spec(
         cwd=environment.workdir(run.dir, run.version),
         folder=lease.folder,
         next_lease=lease.next_path,
-        watchdog=Watchdog.after(run.attempts, stage.watchdog, is_recipe=bool(stage.recipe)),
+        watchdog=Watchdog.after(run.attempts, stage.watchdog, is_recipe=uses_campaign_train(stage.recipe)),
         faults=[(index, fault) for index, fault in enumerate(stage.drill) if index not in drilled],
         drilled=list(drilled.values()),
     )

@@ -34,7 +34,7 @@ from campaign.spec.site import Site
 from campaign.spec.stage import Limits, Stage, WatchdogSettings
 from campaign.supervisor.agent_pool import AgentPool
 from campaign.supervisor.launching import Machine
-from campaign_providers.clients import scheduler_client
+from campaign_providers.clients import scheduler_client, scheduler_of_this_job
 from campaign_providers.jobs import Allocation
 
 log = logging.getLogger(__name__)
@@ -102,10 +102,11 @@ def without_a_chain(decision: Decision, failures: int, retries: int | None) -> D
 def _find_site(name: str | None) -> tuple[Site, Allocation | None]:
     from campaign.spec.sites import resolve_site
 
-    found = "slurm" if "SLURM_JOB_ID" in os.environ else "pbs" if "PBS_NODEFILE" in os.environ else "local"
-    site = resolve_site(name or found, Path.cwd())
-    allocation = None if site.scheduler == "local" else scheduler_client(site.scheduler, Path()).allocation()
-    if allocation is None and site.scheduler != "local":
+    site = resolve_site(name or scheduler_of_this_job(), Path.cwd())
+    if site.is_local and not site.scheduler_plugin.job_variable:
+        return site, None
+    allocation = scheduler_client(site.scheduler, Path()).allocation()
+    if allocation is None and not site.is_local:
         raise BadInput(f"`launch` on {site.name} runs inside a job; outside one, use `campaign run`")
     return site, allocation
 
@@ -114,7 +115,7 @@ def _stage(
     command: Sequence[str], options: LaunchOptions, site: Site, available: int | None, walltime: float
 ) -> Stage:
     nodes, per_node, spares = shape(options, available, site.ranks_per_node)
-    if options.launcher_args and site.launcher == "local":
+    if options.launcher_args and site.launcher_plugin.virtual_nodes:
         raise BadInput(f"unknown flags: {' '.join(options.launcher_args)}")
     changes = {
         "cpu_bind": options.cpu_bind or site.cpu_bind,
@@ -189,7 +190,7 @@ def launch_command(command: Sequence[str], options: LaunchOptions) -> int:
         return without_a_chain(decision, next(failures), options.retries)
 
     def scheduler_answers() -> bool:
-        return site.scheduler != "slurm" or scheduler.status([job])[job].state != "unknown"
+        return not site.scheduler_plugin.starts_ranks or scheduler.status([job])[job].state != "unknown"
 
     lease = last.take_next(number, job)
     agents = AgentPool(Machine.of(hosts, site), lease.folder / "agents", stage.watchdog.node)

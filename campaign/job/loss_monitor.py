@@ -17,6 +17,7 @@ from campaign.logs.progress import Reading
 from campaign.policy.recovery import Decision
 from campaign.policy.rollback import Divergence, DivergenceSigns, locate_divergence, remedy
 from campaign.spec.changes import alters_result
+from campaign.spec.recipe import uses_campaign_train
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +129,10 @@ class LossMonitor:
         self.save_memory()
         newest = max(self._run.generation.checkpoints, default=0)
         if found and not (
-            self._run.stage.recipe or found.origin_step or signs.probe or self._numbering.agrees(newest)
+            uses_campaign_train(self._run.stage.recipe)
+            or found.origin_step
+            or signs.probe
+            or self._numbering.agrees(newest)
         ):
             # The log numbers its steps in another way than the checkpoints do.
             return replace(found, step=newest + 1, to_step=self._numbering.checkpoint_before(found.to_step))
@@ -167,7 +171,7 @@ class LossMonitor:
     def _ignored_rollback(self) -> RollbackOrdered | None:
         """The guard's last rollback, if this attempt came right after it and has logged no loss."""
         run = self._run
-        if len(self._numbering) or run.stage.recipe or not run.stage.guard.enabled:
+        if len(self._numbering) or uses_campaign_train(run.stage.recipe) or not run.stage.guard.enabled:
             return None
         *earlier, current = run.attempts
         for last in run.generation.rollbacks[-1:]:
@@ -180,7 +184,7 @@ class LossMonitor:
         """Decide, and record the intent. The checkpoints are moved after that, by this job or the next."""
         run, generation = self._run, self._run.generation
         earlier = [old.event for old in generation.rollbacks if old.event.last_command >= run.last_continue]
-        can_replay = bool(run.stage.recipe) or exists(
+        can_replay = uses_campaign_train(run.stage.recipe) or exists(
             self._faults / "replays"
         )  # it uses `campaign.train.Guard`
         plan = remedy(found, earlier, list(generation.checkpoints), run.stage.guard.rollbacks, can_replay)

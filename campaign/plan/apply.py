@@ -13,8 +13,6 @@ from campaign.plan.inputs import require_inputs
 from campaign.plan.write import apply_plan
 from campaign.spec.stage import Plan, Stage
 
-_CLIENTS = {"slurm": "sbatch", "pbs": "qsub"}
-
 
 class PlanChanged(BadInput):
     """The declaration differs from what the campaign runs, and no update was asked for."""
@@ -43,10 +41,10 @@ def propose_plan(plan: Plan, file: Path, run_dir: Path, rerun: Collection[str] =
 
 def require_startable(stages: Collection[Stage]) -> None:
     """What would make the first job fail at once is refused before anything is written."""
-    for scheduler in {stage.site.scheduler for stage in stages} & _CLIENTS.keys():
-        if shutil.which(_CLIENTS[scheduler]) is None:
+    for command in {stage.site.scheduler_plugin.submit_command for stage in stages}:
+        if command and shutil.which(command) is None:
             raise BadInput(
-                f"{_CLIENTS[scheduler]} is not on the PATH: run this on the site's login node, "
+                f"{command} is not on the PATH: run this on the site's login node, "
                 "or see the job scripts with `campaign check`"
             )
     for stage in stages:
