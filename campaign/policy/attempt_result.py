@@ -61,7 +61,7 @@ class AttemptFacts:
     scheduler_was_away: bool = False
     refusals: int | None = None  # before this one in a row, if the launcher refused what has run before
     own_exit: bool = (
-        False  # the trainer itself gave the exit code, and no wrapper, and nothing under it crashed
+        False  # the trainer itself gave the exit code, and no process under it crashed
     )
     was_exiting: bool = False  # each rank that failed or hung had finished its script
     more_to_run: bool = False  # the command has a later part, which may not have run
