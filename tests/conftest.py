@@ -7,6 +7,7 @@ from hypothesis import settings
 from campaign.base import clock
 from tests.support.campaigns import Project
 from tests.support.clock import FakeClock
+from tests.support.faulty_storage import FaultyStorage, build_library
 
 # Tests start hundreds of interpreters, which should not each compile the package.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -28,3 +29,16 @@ def project(tmp_path, monkeypatch):
 def fake_clock():
     with clock.replaced_by(fake := FakeClock()):
         yield fake
+
+
+@pytest.fixture(scope="session")
+def storage_library(tmp_path_factory):
+    return build_library(tmp_path_factory.mktemp("library"))
+
+
+@pytest.fixture
+def storage(project, storage_library):
+    """Faults under the project's folder, for every process that the test starts."""
+    storage = FaultyStorage(storage_library, project.folder, project.root / "storage-control")
+    project.use(storage.env)
+    return storage
