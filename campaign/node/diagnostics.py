@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 
@@ -11,8 +10,10 @@ LEVEL_VARIABLE = "CAMPAIGN_LOG_LEVEL"
 
 def say(text: str) -> None:
     """Write a line to stderr, which leads to the job's log."""
-    with contextlib.suppress(OSError):  # there is nowhere left to report it
+    try:
         os.write(2, f"[campaign] {text}\n".encode(errors="replace"))
+    except OSError:
+        return  # there is nowhere left to report it
 
 
 def debug(text: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import select
@@ -242,7 +241,7 @@ class Shim:
 
 
 def _relay(data: bytes) -> None:
-    with contextlib.suppress(OSError):  # there is nowhere left to report it
+    with ignoring("pass on the rank's stderr"):
         sys.stderr.buffer.write(data)
         sys.stderr.buffer.flush()
 

@@ -26,7 +26,7 @@ def test_a_shim_imports_nothing_slow(module):
         [sys.executable, "-ISc", f"{code}; print(*sys.modules)"], capture_output=True, text=True
     )
     assert "campaign.node.wire" in done.stdout.split()
-    assert {"logging", "typing", "subprocess", "threading", "dataclasses"}.isdisjoint(done.stdout.split())
+    assert {"logging", "typing", "subprocess", "threading", "dataclasses", "contextlib"}.isdisjoint(done.stdout.split())
 
 
 @pytest.mark.parametrize(
