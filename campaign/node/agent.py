@@ -202,6 +202,7 @@ class Agent:
         message: messages.ExitMessage = {
             "is": "exit",
             "mark": shim.attempt_id,
+            "host": self._host,
             "rank": shim.rank,
             "status": ending["status"],
             "stderr": ending["stderr"],

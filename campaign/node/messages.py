@@ -185,7 +185,8 @@ _BeatMessage = TypedDict(
     {"is": Literal["beat"], "mark": str, "collectives": int, "counting": int, "waited": Optional[float]},
 )
 _ExitMessage = TypedDict(
-    "_ExitMessage", {"is": Literal["exit"], "mark": str, "rank": int, "status": int, "stderr": str}
+    "_ExitMessage",
+    {"is": Literal["exit"], "mark": str, "host": str, "rank": int, "status": int, "stderr": str},
 )
 _NoticeMessage = TypedDict("_NoticeMessage", {"is": Literal["remark"], "mark": str, "rank": int})
 

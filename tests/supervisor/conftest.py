@@ -29,8 +29,10 @@ class Hooks:
         self.each_turn = lambda progress: None  # may return an interruption
         self._rig = rig
 
-    def interruption(self, progress):
+    def poll(self, progress):
         self._rig.agents.confirm_lease()
+
+    def interruption(self, progress):
         return self.each_turn(progress)
 
     def scheduler_answers(self):

@@ -126,7 +126,7 @@ def test_an_exception_in_each_thread_of_an_agent(rig):
         if all(f"injected into {name}" in rig.agents_log for name in targets.keys() - {"end"}):
             (rig.folder / "gate").touch()
 
-    rig.hooks.interruption = all_but_the_teardown_have_failed  # which does not confirm the lease
+    rig.hooks.poll = all_but_the_teardown_have_failed  # which does not confirm the lease
     rig.write(train=f"{TRAINER}\nwhile not os.path.exists('gate'): time.sleep(0.05)")
     outcome = rig.run("python train.py", watchdog={"step": 60})
     assert (outcome.exit_code, outcome.clean, rig.output) == (0, True, EVERY_LINE)

@@ -29,13 +29,13 @@ _MPI_OFFERS = ("PMI_FD", "PMI_PORT", "PMI_RANK", "PMIX_RANK", "PALS_RANKID")
 
 
 class ForkedRank:
-    """`notify` passes news on to the supervisor. A signal in `received` ends the wait for the parent."""
+    """`remark` passes a notice on to the supervisor. A signal in `received` ends the wait for the parent."""
 
-    def __init__(self, notify: Callable[[ShimNotice], None], received: list[int]) -> None:
+    def __init__(self, remark: Callable[[ShimNotice], None], received: list[int]) -> None:
         self.pid = 0
         self.returncode: int | None = None
         self.stderr = -1
-        self._notify, self._received = notify, received
+        self._notify, self._received = remark, received
         self._leaving_with: int | None = None
         self._gone_at: float | None = None
         self._refusal: NotWarm | None = None
