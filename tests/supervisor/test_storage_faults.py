@@ -128,10 +128,10 @@ def test_an_outage_while_an_agent_is_being_replaced(rig, monkeypatch):
 
 
 def test_a_storage_error_in_the_jobs_own_hook(rig, caplog):
-    def each_turn(progress):
+    def poll(progress):
         raise OSError(errno.EIO, "injected")
 
-    rig.hooks.each_turn = each_turn
+    rig.hooks.poll = poll
     assert rig.run("sleep 0.3").exit_code == 0
     assert "injected" in caplog.text
 
