@@ -85,10 +85,13 @@ def file_names(root: Path) -> list[str]:
     return sorted(path.relative_to(root).as_posix() for path in files_under(root))
 
 
-def sum_files(root: Path, names: Iterable[str] | None = None, hasher: Hasher = LOCAL_HASHER) -> Sums:
+def sum_files(
+    root: Path, names: Iterable[str] | None = None, hasher: Hasher = LOCAL_HASHER, in_parts: bool = False
+) -> Sums:
+    """With `in_parts`, a file that is too large for one of the hasher's nodes is split between them."""
     names = file_names(root) if names is None else names
     sizes = {name: retrying((root / name).stat)().st_size for name in names}
-    limit = hasher.part_size(sum(sizes.values()))
+    limit = hasher.part_size(sum(sizes.values())) if in_parts else None
     return _sums(root, {name: (size, limit) for name, size in sizes.items()}, hasher)
 
 

@@ -16,21 +16,13 @@ from typing import ParamSpec, TypeVar
 
 from campaign.base import clock
 from campaign.base.durations import format_duration
+from campaign.node import storage as node_storage
 
 LONGEST_OUTAGE_SECONDS = 20 * 60  # that a job waits out before it hands over and tells the user
 FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 5
 
 _FULL = frozenset({errno.ENOSPC, errno.EDQUOT})
-_PASSING = _FULL | {
-    getattr(errno, name)
-    for name in (
-        *("EIO", "ESTALE", "ETIMEDOUT", "EAGAIN", "EBUSY", "EINTR", "ENODEV", "ENXIO", "EROFS", "ENOLCK"),
-        *("ENOTCONN", "ESHUTDOWN", "ECONNABORTED", "ECONNRESET", "ECONNREFUSED", "ECOMM", "ENOLINK"),
-        *("EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETUNREACH", "EREMOTEIO", "ENOMEM", "ENFILE"),
-    )
-    if hasattr(errno, name)
-}
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +36,7 @@ class StorageUnavailable(Exception):
 
 def may_pass(error: BaseException) -> bool:
     """Whether the same call may work later. A missing file or a refused permission will last."""
-    return isinstance(error, OSError) and error.errno in _PASSING
+    return isinstance(error, OSError) and (is_full(error) or node_storage.may_pass(error))
 
 
 def is_full(error: BaseException) -> bool:

@@ -64,7 +64,10 @@ class Verifier:
             return flaw
         if not own:  # our own checkpointer has done this, and has summed its shards
             make_durable(path)
-        sums = {**own, **sum_files(path, {name for name, *_ in files} - own.keys(), self.hasher)}
+        sums = {
+            **own,
+            **sum_files(path, {name for name, *_ in files} - own.keys(), self.hasher, in_parts=True),
+        }
         self._last_read = (path, files)
         return sums
 

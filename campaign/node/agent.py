@@ -14,7 +14,7 @@ import socket
 import time
 from typing import TYPE_CHECKING, Any, cast
 
-from campaign.node import diagnostics, probe, storage, threads
+from campaign.node import diagnostics, hashing, probe, storage, threads
 from campaign.node.agent_log import logging_to_stderr
 from campaign.node.dialling import dial_supervisor
 from campaign.node.head_monitor import HeadMonitor
@@ -267,6 +267,8 @@ class Agent:
         if request["do"] == "release":
             self._cache.close()
             return None
+        if request["do"] == "hash":
+            return hashing.hash_parts(self._host, request)
         if request["do"] == "port":
             return probe.free_port()
         if request["do"] == "inspect":

@@ -59,8 +59,20 @@ class PrepareRequest(TypedDict):
     plan: CachePlan
 
 
+class HashRequest(TypedDict):
+    do: Literal["hash"]
+    parts: list[tuple[str, int, int]]  # each a path, a start and a length
+
+
 AgentRequest = Union[
-    BeatAnswer, SignalRequest, DrillRequest, RanksRequest, NodeRequest, ProbeRequest, PrepareRequest
+    BeatAnswer,
+    SignalRequest,
+    DrillRequest,
+    RanksRequest,
+    NodeRequest,
+    ProbeRequest,
+    PrepareRequest,
+    HashRequest,
 ]
 
 # The values of replies.

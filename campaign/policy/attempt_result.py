@@ -60,9 +60,7 @@ class AttemptFacts:
     job_progressed: bool = False
     scheduler_was_away: bool = False
     refusals: int | None = None  # before this one in a row, if the launcher refused what has run before
-    own_exit: bool = (
-        False  # the trainer itself gave the exit code, and no process under it crashed
-    )
+    own_exit: bool = False  # the trainer itself gave the exit code, and no process under it crashed
     was_exiting: bool = False  # each rank that failed or hung had finished its script
     more_to_run: bool = False  # the command has a later part, which may not have run
     storage_error: str | None = None  # that the job itself met as the attempt ended

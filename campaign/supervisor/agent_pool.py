@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -151,6 +151,16 @@ class AgentPool:
     def inspect(self, hosts: Sequence[str], attempt_id: str, timeout: float) -> dict[str, list[RankState]]:
         """The state of the attempt's ranks on each host that answers."""
         return self._ask(hosts, {"do": "inspect", "mark": attempt_id}, timeout, _rank_states)
+
+    def hash_parts(
+        self, shares: Mapping[str, Sequence[tuple[str, int, int]]], timeout: float
+    ) -> dict[str, list[str] | None]:
+        """Have each host hash its parts of files: a path, a start and a length each. Any thread may ask."""
+
+        def request_for(host: str) -> messages.HashRequest:
+            return {"do": "hash", "parts": list(shares[host])}
+
+        return self._server.ask(shares, request_for, timeout, self.silence_limit)
 
     def kill_ranks(self, hosts: Sequence[str], attempt_id: str) -> bool:
         """Returns whether every host has confirmed that no process of the attempt is left."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, cast
 
-from campaign.base import clock
+from campaign.base import clock, liveness
 from campaign.node import messages, threads
 from campaign.node.wire import LONGEST_MESSAGE, Channel, encode
 from campaign.supervisor.attempt_reports import AttemptReports
@@ -123,16 +123,23 @@ class HeartbeatServer:
     def ask(
         self,
         hosts: Collection[str],
-        request: messages.AgentRequest,
+        request: messages.AgentRequest | Callable[[str], messages.AgentRequest],
         timeout: float,
         silence: float,
         decode: Decoder | None = None,
     ) -> dict[str, Any]:
-        """The answers of the hosts that give one. Does not wait for those that have fallen silent."""
+        """The answers of the hosts that give one. Does not wait for those that have fallen silent.
+
+        `request` is the same for all, or a function that makes each host's.
+        """
         with self._changed:
             number = next(self._ids)
             question = self._questions[number] = _Question(decode, {}, set())
-            self.tell(hosts, request, number)
+            if callable(request):
+                for host in hosts:
+                    self.tell([host], request(host), number)
+            else:
+                self.tell(hosts, request, number)
             waited, awaited = AwakeClock(), list(hosts)
             while awaited and waited.tick() < timeout:
                 host = awaited[-1]
@@ -141,6 +148,7 @@ class HeartbeatServer:
                 if replied or agent is None or self._clock.now - agent.heard > silence:
                     awaited.pop()
                 else:
+                    liveness.tick()
                     self._changed.wait(0.25)
             return self._questions.pop(number).answers
 
