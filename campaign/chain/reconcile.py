@@ -139,8 +139,9 @@ class _Reconciler:
         version = self.state.plans.stages.get(name)
         if not self.own or not version or self.state.history.generation(version).done:
             return
-        others = (slot for slot in self.chains[name] if slot.folder != self.own.folder)
-        if self.state.run.has_outputs(name, version.generation) and not any(map(self.is_working, others)):
+        last = {attempt.slot for attempt in self.state.history.attempts(version)[-1:]}
+        will_say = any(self.is_working(slot) for slot in self.chains[name] if slot.number in last)
+        if last and not will_say and self.state.run.has_outputs(name, version.generation):
             paths = {key: str(each.path) for key, each in self.state.run.committed_outputs(version).items()}
             announce(self.state, version, StageDone(outputs=paths))
 

@@ -4,7 +4,6 @@ The scheduler is a folder of files, and each actor is a forked child that runs t
 """
 
 import itertools
-import json
 import os
 import random
 import signal
@@ -25,23 +24,21 @@ from campaign.journal.state import State
 from campaign.plan.apply import declare, propose_plan
 from campaign.spec.load import load_plan
 from campaign.supervisor.attempt import Outcome
-from campaign_providers.jobs import Allocation, JobInfo
+from tests.support.folder_scheduler import FolderScheduler
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
-class World:
-    """Also the scheduler client."""
-
+class World(FolderScheduler):
     def __init__(self, root, monkeypatch):
-        self.root, self.queue, self.run_dir = root, root / "queue", root / "run"
-        self.queue.mkdir(parents=True)
+        super().__init__(root / "queue")
+        self.root, self.run_dir = root, root / "run"
         (root / "c.yaml").write_text(
             "name: c\nsource: []\ndefaults: {command: x, outputs: {out: file}, limits: {jobs: 99}}\n"
             "stages: {a: {}, b: {inputs: {x: a}}}"
         )
         self.plan = load_plan(root / "c.yaml")
-        self.countdown, self.own_job = None, None
+        self.countdown = None
         monkeypatch.setattr(job_status, "scheduler_client", lambda *_: self)
 
     def point(self):
@@ -49,39 +46,6 @@ class World:
             self.countdown -= 1
             if self.countdown < 0:
                 os.kill(os.getpid(), signal.SIGKILL)
-
-    def jobs(self, *states):
-        found = {path.name: json.loads(path.read_text()) for path in self.queue.iterdir()}
-        return {id: found[id] for id in sorted(found, key=int) if not states or found[id]["state"] in states}
-
-    def put(self, id, **fields):
-        (self.queue / id).write_text(json.dumps(self.jobs().get(id, {}) | fields))
-
-    def submit(self, request):
-        self.point()
-        id = str(len(self.jobs()) + 1)
-        self.put(id, name=request.name, after=request.after, arguments=request.command[-3:], state="queued")
-        self.point()
-        return id
-
-    def status(self, ids):
-        return {id: JobInfo(id, self.jobs()[id]["state"], self.jobs()[id]["name"]) for id in ids}
-
-    def find(self, name):
-        return list(
-            self.status([i for i, j in self.jobs("queued", "running").items() if j["name"] == name]).values()
-        )
-
-    def cancel(self, id, name):
-        self.point()
-        self.put(id, state="ended")
-        self.point()
-
-    def exclude(self, id, request):
-        pass
-
-    def allocation(self):
-        return Allocation(self.own_job, ("n1",), None)
 
     def act(self, work, die_at=None):
         """True if the actor was killed."""
@@ -113,10 +77,7 @@ class World:
 
     def next_job(self, die_at=None):
         """Runs the first job that may start. None if there is none."""
-        ended = self.jobs("ended")
-        id = next(
-            (i for i, j in self.jobs("queued").items() if j["after"] is None or j["after"] in ended), None
-        )
+        id = self.startable()
         if id is None:
             return None
         self.own_job = id
