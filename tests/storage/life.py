@@ -53,7 +53,7 @@ SCRIPTED = {
     "score": {"command": "x", "inputs": {"model": f"train@every:{HANDOVER}"}},
 }
 REAL = {
-    "train": {"command": f"{sys.executable} {TOY} --steps 10 --pace 0 --fault kill:7", "walltime": WALLTIME}
+    "train": {"command": f"{sys.executable} {TOY} --steps 10 --pace 0 --fault exit:7", "walltime": WALLTIME}
 }
 
 
