@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 import psutil
@@ -49,7 +49,7 @@ def _still_submitting(slot: JobSlot) -> bool:
 
 @retrying
 def query_jobs(
-    run: RunDir, slots: Iterable[JobSlot], own: JobSlot | None = None, *, record_ended: bool = True
+    run: RunDir, slots: Sequence[JobSlot], own: JobSlot | None = None, *, record_ended: bool = True
 ) -> JobStates:
     """Ask about every slot that has not ended, in one query per scheduler.
 
@@ -57,7 +57,6 @@ def query_jobs(
     """
     found: JobStates = {}
     batches: defaultdict[str, list[JobSlot]] = defaultdict(list)
-    slots = list(slots)
     for slot in slots:
         if slot.ending is not None:
             found[slot.stage, slot.number] = slot.ended_job()
@@ -92,7 +91,7 @@ def _has_ended(slot: JobSlot, own: JobSlot | None) -> bool:
     return slot.ending is not None or bool(own and own.stage == slot.stage and own.number > slot.number)
 
 
-def _record_ended(asked: list[JobSlot], slots: list[JobSlot], found: JobStates) -> None:
+def _record_ended(asked: list[JobSlot], slots: Sequence[JobSlot], found: JobStates) -> None:
     for slot in asked:
         info = found[slot.stage, slot.number]
         if info.state != "ended":

@@ -44,7 +44,7 @@ def reconcile(
     names = list(state.plans.last_generations if names is None else names)
     chains = {name: state.slots(name) for name in names}
     result = ReconcileResult(
-        query_jobs(state.run, (slot for slots in chains.values() for slot in slots), own)
+        query_jobs(state.run, [slot for slots in chains.values() for slot in slots], own)
     )
     state.refresh()  # a job that the scheduler calls ended has written all that it will
     reconciler = _Reconciler(state, chains, result, own, patient)

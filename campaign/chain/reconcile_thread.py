@@ -4,6 +4,7 @@ import logging
 import threading
 
 from campaign.base import clock
+from campaign.base.storage import StorageUnavailable
 from campaign.chain.reconcile import reconcile
 from campaign.journal.slots import JobSlot
 from campaign.journal.state import State
@@ -39,7 +40,16 @@ class ReconcileThread:
         self._requested.set()
 
     def run_once(self) -> None:
+        """One round. If it fails, the error is logged and the next comes soon."""
         self._failures += 1
+        try:
+            self._reconcile()
+        except StorageUnavailable:
+            raise
+        except Exception as error:
+            report_failure("reconcile", error)
+
+    def _reconcile(self) -> None:
         result = reconcile(self._state, own=self._own, patient=True)
         for slot in result.submitted:
             whose = "its successor" if slot.stage == self._own.stage else f"the first of {slot.stage}"
@@ -63,8 +73,5 @@ class ReconcileThread:
         while not self._closing:
             clock.wait(self._requested, self._pause())
             self._requested.clear()
-            try:
-                if not self._closing:
-                    self.run_once()
-            except Exception as error:
-                report_failure("reconcile", error)
+            if not self._closing:
+                self.run_once()

@@ -100,6 +100,13 @@ class ChainedJob:
                 with optional("record why the job leaves"):
                     self._run.record(JobLeft(kind="storage", reason=str(error)))
                 return STORAGE_FAILURE_CODE
+            except Exception as error:
+                log.error("The job itself failed, and cannot record that.", exc_info=error)
+                if not self.has_successor:
+                    self.tell_stalled(
+                        f"Its job failed and left no successor: {type(error).__name__}: {error}."
+                    )
+                return OWN_FAILURE_CODE
             finally:
                 log_failures()
 
@@ -236,6 +243,10 @@ class ChainedJob:
             log.info("Queued job %s for %s.", slot.job, slot.stage)
         for stage, error in result.errors.items():
             log.warning("Could not queue a job for %s: %s `campaign run --repair` will.", stage, error)
+            if not any(slot.job and not slot.outcome for slot in self._state.slots(stage)):
+                self.tell_stalled(
+                    f"No job could be queued for {stage}: {error} `campaign run --repair` queues one."
+                )
         if self._lost_nodes:
             release_successor(self._state, self._slot)
 

@@ -71,7 +71,7 @@ class Server:
         self._thread.join()
         for job in self.jobs.values():
             if job.state == "R":
-                for child in psutil.Process(job.process.pid).children(recursive=True):
+                for child in _descendants(job.process.pid):
                     with contextlib.suppress(psutil.Error):
                         child.kill()
                 _signal_session(job, signal.SIGKILL)
@@ -207,3 +207,10 @@ def _signal_session(job, number):
         with contextlib.suppress(OSError):
             if os.getsid(pid) == job.process.pid:
                 os.kill(pid, number)
+
+
+def _descendants(pid):
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.NoSuchProcess:  # it has just ended
+        return []
