@@ -37,6 +37,14 @@ def is_moderate(loss: float, base: float) -> bool:
     return loss - base <= (MODERATE - 1) * abs(base)
 
 
+def upper_level(rise: Rise, points: Sequence[LossPoint], patience: int) -> float:
+    """The loss that a fifth of the latest points reach. Repeated spikes may leave the median low."""
+    losses = sorted(
+        point.loss for point in after(after(points, rise.since), points[-1].step - patience / 2, 3)
+    )
+    return losses[len(losses) * 4 // 5] if losses else rise.base
+
+
 def has_levelled_off(rise: Rise, points: Sequence[LossPoint], patience: int) -> bool:
     recent = after(after(points, rise.since), points[-1].step - patience, 3)
     third = max(1, len(recent) // 3)

@@ -5,7 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from campaign.guard.acceptance import LONGEST_CLIMB, RolledBackRise, has_levelled_off, is_moderate
+from campaign.guard.acceptance import (
+    LONGEST_CLIMB,
+    RolledBackRise,
+    has_levelled_off,
+    is_moderate,
+    upper_level,
+)
 from campaign.guard.baseline import find_rise, follow_former_level
 from campaign.guard.collapse import find_collapse
 from campaign.guard.memory import GuardMemory, StepValues
@@ -239,7 +245,8 @@ class LossGuard:
             memory.move_baseline(patience)
             return GuardVerdict(step, "ride", None, f"The loss rose {change}, but the reward holds up.")
         # Accepted rises add up, so that a slow divergence is not accepted piece by piece.
-        moderate = is_moderate(loss, rise.base if memory.accepted_from is None else memory.accepted_from)
+        base = rise.base if memory.accepted_from is None else memory.accepted_from
+        moderate = is_moderate(upper_level(rise, points, patience), base)
         earlier = memory.last_rolled_back
         rise.returned |= earlier is not None and earlier.has_returned(rise, points, patience)
         if rise.returned and moderate and has_levelled_off(rise, points, patience):

@@ -190,8 +190,9 @@ def test_a_moderate_rise_that_returns_unchanged_is_accepted(rise):
         (jump(1), jump(1, at=2200)),
         (lambda s: max(0, s - 1500) / 300,) * 2,
         (lambda s: max(0, s - 1500) / 1000,) * 2,
+        (lambda s: 8 if s > 1500 and s % 50 < 20 else 0,) * 2,
     ],
-    ids=["severe", "NaN", "higher", "elsewhere", "climbs past moderate", "still climbs at the end"],
+    ids=["severe", "NaN", "higher", "elsewhere", "climbs past moderate", "still climbs at the end", "spikes"],
 )
 def test_any_other_rise_is_rolled_back_again(first, second):
     assert live_through(first, second) == ["rollback", "rollback"]
