@@ -22,7 +22,7 @@ from campaign.node.threads import start_thread
 HOOK_SECONDS = 15  # and so the longest that a job outstays its work
 
 # Whoever wants to hear of the second also hears of the first.
-_ALSO_SENT_WITH = {"stalled": "failed"}
+_ALSO_SENT_WITH = {"stalled": "failed", "accepted": "rollback"}
 _DETAILS = ("reason", "job", "attempt", "host", "step", "to_step", "outputs", "evidence", "warning")
 
 log = logging.getLogger(__name__)

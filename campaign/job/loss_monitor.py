@@ -5,21 +5,24 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
+from campaign.base import clock
 from campaign.base.diagnosis import Cause, Diagnosis
 from campaign.base.disk import Record, make_folder, read_record, write_record
 from campaign.base.errors import CampaignError
 from campaign.base.files import exists, names_in
+from campaign.chain.notify import notify
 from campaign.chain.stage_run import StageRun
-from campaign.guard.numbering import Numbering
-from campaign.guard.watcher import GuardVerdict, LossGuard
+from campaign.guard.follower import LossFollower
 from campaign.journal.events import GuardNotice, HostIncident, ReplayPassed, RollbackOrdered
 from campaign.logs.progress import Reading
 from campaign.policy.recovery import Decision
-from campaign.policy.rollback import Divergence, DivergenceSigns, locate_divergence, remedy
+from campaign.policy.rollback import Divergence, DivergenceSigns, locate_divergence, plan_rollback
 from campaign.spec.changes import alters_result
 from campaign.spec.recipe import uses_campaign_train
 
 log = logging.getLogger(__name__)
+
+COMMIT_SECONDS = 10  # for a checkpoint from before a rise to be committed, before the rise is accepted
 
 
 class LossMonitor:
@@ -29,14 +32,11 @@ class LossMonitor:
     """
 
     def __init__(self, run: StageRun, attempt_folder: Path, resumed_from: int) -> None:
-        self._run, self._step = run, resumed_from
+        self._run = run
         self._faults = attempt_folder / "faults"
         self._memory_file = run.dir.guard_memory(run.name, run.version.generation)
-        self._guard = LossGuard.restore(run.stage.guard, self._read_memory())
-        self._guard.rewind(resumed_from)
-        self._numbering = Numbering(resumed_from)
-        self._notices: list[GuardVerdict] = []
-        self._divergence: GuardVerdict | None = None
+        self._follower = LossFollower(run.stage.guard, self._read_memory(), resumed_from)
+        self._accept_at: float | None = None
         self._lock = threading.Lock()
 
     def _read_memory(self) -> Record | None:
@@ -48,7 +48,7 @@ class LossMonitor:
 
     def save_memory(self) -> None:
         with self._lock:
-            memory = self._guard.snapshot()
+            memory = self._follower.guard.snapshot()
         write_record(self._memory_file, {"revision": self._run.version.revision, "memory": memory})
 
     def environment(self) -> dict[str, str]:
@@ -65,36 +65,57 @@ class LossMonitor:
 
     @property
     def diverged(self) -> bool:
-        return self._divergence is not None
+        """Whether the ranks have to be ended."""
+        with self._lock:
+            follower = self._follower
+            return bool(follower.divergence) and not follower.should_accept_rise(self._checkpoints)
+
+    @property
+    def _checkpoints(self) -> list[int]:
+        return list(self._run.generation.checkpoints)
 
     @property
     def trusted_until(self) -> int | None:
         """Set while the guard doubts the steps after this one."""
         with self._lock:
-            return self._guard.trusted_until
+            return self._follower.guard.trusted_until
 
     def take(self, reading: Reading) -> None:
         with self._lock:
-            if not self._divergence:
-                self._step = self._numbering.take(reading.step, self._run.generation.highest or 0)
-                self._keep(self._guard.observe(self._step, reading.loss, reading.grad_norm))
-
-    def _keep(self, verdict: GuardVerdict | None) -> None:
-        if verdict and verdict.action == "rollback":
-            self._divergence = verdict
-        elif verdict:
-            self._notices.append(verdict)
+            self._follower.take(reading, self._run.generation.highest or 0)
 
     def record_notices(self) -> None:
         """Write down warnings, and what a replay has shown."""
-        while self._notices:
-            verdict = self._notices[0]
-            self._run.record(GuardNotice(step=verdict.step, action=verdict.action, reason=verdict.reason))
-            log.info("Guard, at step %d: %s", verdict.step, verdict.reason)
-            del self._notices[0]
+        self._accept_rise_when_due()
+        self._record_warnings()
         replay = self._run.generation.open_replay
-        if replay and self._step > replay.event.step and self.trusted_until is None:
+        if replay and self._follower.step > replay.event.step and self.trusted_until is None:
             self._close_replay()
+
+    def _accept_rise_when_due(self) -> None:
+        """A moderate rise is no reason to start again from step 0."""
+        with self._lock:
+            if not self._follower.should_accept_rise(self._checkpoints):
+                self._accept_at = None
+            elif self._accept_at is None:
+                self._accept_at = clock.monotonic() + COMMIT_SECONDS
+            elif clock.monotonic() >= self._accept_at:
+                self._follower.accept_rise()
+                self._accept_at = None
+
+    def _record_warnings(self) -> None:
+        run, notices = self._run, self._follower.notices
+        while notices:
+            verdict = notices[0]
+            if (
+                verdict.accepted and run.generation.open_replay
+            ):  # it came back, and no batch is skipped for it
+                run.record(ReplayPassed(host=None))
+            run.record(GuardNotice(step=verdict.step, action=verdict.action, reason=verdict.reason))
+            log.info("Guard, at step %d: %s", verdict.step, verdict.reason)
+            if verdict.accepted:
+                notify(run.dir, run.version, "accepted", {"step": verdict.step, "reason": verdict.reason})
+            del notices[0]
 
     def _close_replay(self) -> None:
         """A fault that does not come back was no fault of the data, so its host gets a strike."""
@@ -114,7 +135,8 @@ class LossMonitor:
     def conclude(self, complete: bool, diagnosis: Diagnosis) -> Divergence | None:
         """Once the ranks are gone: where the run diverged, if it did. `complete`: it has finished."""
         with self._lock:
-            self._keep(self._guard.finish(complete))
+            self._follower.finish(complete, self._checkpoints)
+        self._record_warnings()
         signs = self._signs(complete, diagnosis)
         found = locate_divergence(signs)
         if found is None and complete and (ignored := self._ignored_rollback()):
@@ -127,30 +149,32 @@ class LossMonitor:
             if complete:
                 self._close_replay()
         self.save_memory()
-        newest = max(self._run.generation.checkpoints, default=0)
+        newest, numbering = max(self._checkpoints, default=0), self._follower.numbering
         if found and not (
             uses_campaign_train(self._run.stage.recipe)
             or found.origin_step
             or signs.probe
-            or self._numbering.agrees(newest)
+            or numbering.agrees(newest)
         ):
             # The log numbers its steps in another way than the checkpoints do.
-            return replace(found, step=newest + 1, to_step=self._numbering.checkpoint_before(found.to_step))
+            return replace(found, step=newest + 1, to_step=numbering.checkpoint_before(found.to_step))
         return found
 
     def _signs(self, complete: bool, diagnosis: Diagnosis) -> DivergenceSigns:
         faults = self._rank_faults()
         origin = min((fault["step"] for fault in faults), default=None)
         refused = None if complete else read_record(self._faults / "refused")
-        seen = self._divergence
+        seen = self._follower.divergence
         stopped_itself = (
             self._run.stage.guard.enabled and not complete and (diagnosis.cause == Cause.DIVERGED or faults)
         )
         return DivergenceSigns(
             probe=Divergence(refused["step"], refused["trusted"], refused["reason"]) if refused else None,
-            guard=Divergence(seen.step, seen.to_step or 0, seen.reason) if seen else None,
+            guard=Divergence(seen.step, seen.to_step or 0, seen.reason, is_rise=bool(seen.rise))
+            if seen
+            else None,
             trainer=diagnosis.reason if stopped_itself else None,
-            last_step=self._step,
+            last_step=self._follower.step,
             trusted_until=self.trusted_until,
             origin_step=origin,
             origin_hosts={fault["host"] for fault in faults if fault["step"] == origin},
@@ -171,7 +195,11 @@ class LossMonitor:
     def _ignored_rollback(self) -> RollbackOrdered | None:
         """The guard's last rollback, if this attempt came right after it and has logged no loss."""
         run = self._run
-        if len(self._numbering) or uses_campaign_train(run.stage.recipe) or not run.stage.guard.enabled:
+        if (
+            len(self._follower.numbering)
+            or uses_campaign_train(run.stage.recipe)
+            or not run.stage.guard.enabled
+        ):
             return None
         *earlier, current = run.attempts
         for last in run.generation.rollbacks[-1:]:
@@ -186,20 +214,25 @@ class LossMonitor:
         earlier = [old.event for old in generation.rollbacks if old.event.last_command >= run.last_continue]
         can_replay = uses_campaign_train(run.stage.recipe) or exists(
             self._faults / "replays"
-        )  # it uses `campaign.train.Guard`
-        plan = remedy(found, earlier, list(generation.checkpoints), run.stage.guard.rollbacks, can_replay)
-        run.record(
-            RollbackOrdered(
-                step=found.step,
-                trusted=found.to_step,
-                to_step=plan.to_step,
-                reason=found.reason,
-                origin_step=found.origin_step,
-                host=found.host,
-                replay=plan.replay,
-                skip=plan.skip,
+        )  # left by `train.Guard`
+        plan = plan_rollback(found, earlier, self._checkpoints, run.stage.guard.rollbacks, can_replay)
+        if plan.to_step is None:  # whoever continues the stage has chosen to go on with the rise
+            with self._lock:
+                self._follower.guard.accept()
+            self.save_memory()
+        else:
+            run.record(
+                RollbackOrdered(
+                    step=found.step,
+                    trusted=found.to_step,
+                    to_step=plan.to_step,
+                    reason=found.reason,
+                    origin_step=found.origin_step,
+                    host=found.host,
+                    replay=plan.replay,
+                    skip=plan.skip,
+                )
             )
-        )
         blame = (plan.exclude,) if plan.exclude else ()
         evidence = (f"step {found.to_step} is the last one trusted",)
         diagnosis = Diagnosis("dynamics", Cause.DIVERGED, found.reason, blame, evidence)

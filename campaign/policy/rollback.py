@@ -8,16 +8,21 @@ from campaign.journal.events import RollbackOrdered
 
 @dataclass(frozen=True)
 class Divergence:
+    """Where a run went wrong."""
+
     step: int  # at which it was certain
     to_step: int  # the last step that is trusted
     reason: str
     origin_step: int | None = None  # where a rank first saw a value that is not finite
     host: str | None = None  # of that rank, if it was on one host alone
+    is_rise: bool = False  # the only sign is that the loss rose, and it stayed finite
 
 
 @dataclass(frozen=True)
 class RollbackPlan:
-    to_step: int
+    """How far to go back, and what to do differently."""
+
+    to_step: int | None  # None leaves every checkpoint where it is
     reason: str
     give_up: bool = False
     replay: bool = False  # deterministically, and with each host on another's share of the batches
@@ -58,48 +63,58 @@ def locate_divergence(signs: DivergenceSigns) -> Divergence | None:
         return None
     to_step = min(found.to_step, origin - 1) if origin else found.to_step
     host = next(iter(hosts)) if len(hosts) == 1 and signs.nodes > 1 else None
-    return replace(found, to_step=to_step, origin_step=origin, host=host)
+    return replace(
+        found, to_step=to_step, origin_step=origin, host=host, is_rise=found.is_rise and not origin
+    )
 
 
-def _at_the_same_place(fall: Divergence, earlier: Sequence[RollbackOrdered]) -> list[RollbackOrdered]:
+def _at_the_same_place(found: Divergence, earlier: Sequence[RollbackOrdered]) -> list[RollbackOrdered]:
     """The latest rollbacks that the run has not got clear of."""
-    run: list[RollbackOrdered] = []
-    reached = fall.to_step
+    repeats: list[RollbackOrdered] = []
+    reached = found.to_step
     for old in reversed(earlier):
         if old.by or reached >= 2 * old.step - old.trusted:
             break
-        run.insert(0, old)
+        repeats.insert(0, old)
         reached = old.trusted
-    return run
+    return repeats
 
 
-def remedy(
-    fall: Divergence,
+def plan_rollback(
+    found: Divergence,
     earlier: Sequence[RollbackOrdered],
     checkpoints: Sequence[int],
     most: int,
     can_replay: bool,
 ) -> RollbackPlan:
-    """`earlier` are the stage's rollbacks since a person last continued it."""
-    run = _at_the_same_place(fall, earlier)
-    if len(run) >= most:
-        return RollbackPlan(
-            fall.to_step, f"it diverged {len(run) + 1} times near step {fall.step}", give_up=True
+    """Decide on a divergence. `earlier` are the stage's rollbacks since a person last continued it."""
+    if found.is_rise and not any(0 < step <= found.to_step for step in checkpoints):
+        reason = (
+            "no checkpoint is from before the rise: `campaign run` goes on from the newest one, "
+            "and `campaign rollback STAGE --to 0` starts afresh"
         )
-    if not run:
-        return RollbackPlan(fall.to_step, "the checkpoints after that are poisoned", replay=can_replay)
-    last = run[-1]
+        return RollbackPlan(None, reason, give_up=True)
+    repeats = _at_the_same_place(found, earlier)
+    if len(repeats) >= most:
+        return RollbackPlan(
+            found.to_step, f"it diverged {len(repeats) + 1} times near step {found.step}", give_up=True
+        )
+    if not repeats:
+        return RollbackPlan(found.to_step, "the checkpoints after that are poisoned", replay=can_replay)
+    last = repeats[-1]
     if not can_replay:
         # A step's loss is taken before its update, so the checkpoint of the last good step can be bad.
-        good = sorted(step for step in checkpoints if step <= fall.to_step)
-        if len(good) > 1 and good[-1] == fall.to_step:
+        good = sorted(step for step in checkpoints if step <= found.to_step)
+        if len(good) > 1 and good[-1] == found.to_step:
             return RollbackPlan(good[-2], f"it came back right after the checkpoint of step {good[-1]}")
-        return RollbackPlan(fall.to_step, "it came back, and is tried once more")
-    if fall.host and fall.host == last.host and last.replay:
-        return RollbackPlan(fall.to_step, f"it came back on {fall.host} with other data", exclude=fall.host)
-    if fall.origin_step is not None and fall.origin_step != last.origin_step and not last.skip:
-        return RollbackPlan(fall.to_step, "it came back at another step", replay=True)
-    exact = fall.origin_step if not last.skip else None
-    first, end = (exact, exact) if exact else (min(fall.to_step, last.trusted) + 1, fall.step)
+        return RollbackPlan(found.to_step, "it came back, and is tried once more")
+    if found.host and found.host == last.host and last.replay:
+        return RollbackPlan(
+            found.to_step, f"it came back on {found.host} with other data", exclude=found.host
+        )
+    if found.origin_step is not None and found.origin_step != last.origin_step and not last.skip:
+        return RollbackPlan(found.to_step, "it came back at another step", replay=True)
+    exact = found.origin_step if not last.skip else None
+    first, end = (exact, exact) if exact else (min(found.to_step, last.trusted) + 1, found.step)
     reason = f"it came back in the replay, so the batches of steps {first} to {end} are skipped"
-    return RollbackPlan(min(fall.to_step, first - 1), reason, skip=(first, end))
+    return RollbackPlan(min(found.to_step, first - 1), reason, skip=(first, end))

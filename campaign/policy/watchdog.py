@@ -1,8 +1,14 @@
-"""Has an attempt stopped making progress? Times are seconds since its launch."""
+"""Decides whether an attempt has stopped making progress. Times are seconds since its launch.
+
+Progress is a new step, a collective or a checkpoint. The longest pause so far sets the limit, which is
+stretched while the ranks are visibly at work. A bar that advances, as in an evaluation, restarts it.
+"""
 
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
 
 from campaign.base.durations import format_duration
 from campaign.journal.history import AttemptRecord
@@ -10,7 +16,8 @@ from campaign.policy.hang_attribution import RankState
 from campaign.spec.stage import WatchdogSettings
 
 MAX_TIMEOUT_SECONDS = 1800  # for start-up, for idle output, and for a step that is visibly at work
-SHORTEST_LEARNED = 60
+MAX_BAR_SECONDS = 4 * 3600  # without progress, for which a bar that advances counts as work
+SHORTEST_LEARNED = 60  # the least limit, in seconds, that pauses can teach
 MARGIN = 3  # times the longest pause seen so far
 SETUP_COLLECTIVES = 8  # wrapping a model in DDP takes fewer than this for each rank
 MANY_STEPS = 10  # without a loss or a collective, fewer may be any script's "Step 2/3"
@@ -27,33 +34,55 @@ _PHASE_FUNCTIONS = {
 }
 
 
+class _Awaited(Enum):
+    """What a limit is waiting for. The value is its name in a message."""
+
+    PROGRESS = "progress"
+    FIRST_STEP = "first step"
+    OUTPUT = "output"
+
+
+class _Timeout(NamedTuple):
+    seconds: float  # zero for none
+    since: float
+    awaited: _Awaited
+
+
 @dataclass
 class Watchdog:
+    """Hears of one attempt's signs of life in the `saw_` methods, and says in `verdict` if it hangs."""
+
     limits: WatchdogSettings
     longest_pause: float = 0  # carried over from earlier attempts
     expects_steps: bool = False  # earlier attempts logged steps, so collectives alone are still start-up
     doubted_steps: Collection[int] = ()  # where the learned limit may have ended a healthy attempt
-    benefit: float = 0  # of the doubt, for a pause at any step
+    # Seconds granted to a pause at any step, after attempts were ended in pauses that may have been healthy.
+    extra_timeout: float = 0
 
     @classmethod
     def after(
         cls, earlier: Sequence[AttemptRecord], limits: WatchdogSettings, is_recipe: bool = False
     ) -> "Watchdog":
-        """A quiet wait looks just like a wedge, so a pause that comes again is given time to end."""
-        cut = [attempt for attempt in earlier if attempt.timed_out_after and attempt.step is not None]
-        waited_out = {attempt.step for attempt in cut if attempt.timed_out_after >= MAX_TIMEOUT_SECONDS}
+        """The watchdog for the attempt after `earlier`.
+
+        A rank that waits without using the CPU cannot be told from one that hangs, so a pause that comes
+        again is given time to end.
+        """
+        ended = [attempt for attempt in earlier if attempt.timed_out_after and attempt.step is not None]
+        waited_out = {attempt.step for attempt in ended if attempt.timed_out_after >= MAX_TIMEOUT_SECONDS}
         return cls(
             limits,
             longest_pause=max((attempt.longest_gap for attempt in earlier), default=0),
             expects_steps=is_recipe or any(attempt.step is not None for attempt in earlier),
-            doubted_steps={attempt.step or 0 for attempt in cut if attempt.step not in waited_out},
-            benefit=_benefit(earlier),
+            doubted_steps={attempt.step or 0 for attempt in ended if attempt.step not in waited_out},
+            extra_timeout=_extra_timeout(earlier),
         )
 
     def __post_init__(self) -> None:
-        self.timed_out_after = 0.0  # the one that the learned limit ended, unless a rank was plainly stuck
+        # The pause that the learned limit ended, unless a rank was plainly stuck.
+        self.timed_out_after = 0.0
         self._progress_at = self._output_at = 0.0
-        self._worked_at = float("-inf")
+        self._worked_at = self._bar_at = float("-inf")
         self._has_loss = False
         self._step: int | None = None
         self._steps = self._bursts = self._collectives = self._per_rank = 0
@@ -93,12 +122,27 @@ class Watchdog:
         """A checkpoint or an output has grown: not progress, but a reason to wait for it."""
         self._worked_at = now
 
+    def saw_bar(self, now: float) -> None:
+        """The bar of an evaluation, an upload or the like has advanced."""
+        if now - self._progress_at <= MAX_BAR_SECONDS:
+            if self._training:
+                self._learn(now - self._moved_at)
+            self._bar_at = now
+
     def _advance(self, now: float, learn: bool) -> None:
         if learn:
-            self.longest_pause = max(self.longest_pause, now - self._progress_at)
-            if now - self._progress_at >= SHORTEST_LEARNED:
-                self.benefit = 0
+            self._learn(now - self._moved_at)
         self._progress_at = now
+
+    def _learn(self, pause: float) -> None:
+        self.longest_pause = max(self.longest_pause, pause)
+        if pause >= SHORTEST_LEARNED:
+            self.extra_timeout = 0
+
+    @property
+    def _moved_at(self) -> float:
+        """When the present pause began. A long evaluation with a bar is many short ones."""
+        return max(self._progress_at, self._bar_at)
 
     @property
     def _training(self) -> bool:
@@ -119,39 +163,43 @@ class Watchdog:
     def _idle_limit(self) -> float:
         return MAX_TIMEOUT_SECONDS if self.limits.idle is None else self.limits.idle
 
-    def _limit(self) -> tuple[float, float, str]:
-        """The limit in force, the time it runs from, and what has been missing since."""
+    def _timeout(self) -> _Timeout:
+        """The limit in force."""
         if self._training:
             learned = max(SHORTEST_LEARNED, MARGIN * self.longest_pause)
-            return learned if self.limits.step is None else self.limits.step, self._progress_at, "no progress"
+            seconds = learned if self.limits.step is None else self.limits.step
+            return _Timeout(seconds, self._moved_at, _Awaited.PROGRESS)
         if self.limits.startup is not None:
-            return self.limits.startup, self._progress_at if self._steps else 0, "no first step"
+            return _Timeout(self.limits.startup, self._progress_at if self._steps else 0, _Awaited.FIRST_STEP)
         if self.limits.idle is None and (self._has_loss or self._bursts or self.expects_steps):
-            return MAX_TIMEOUT_SECONDS, self._progress_at, "no first step"
-        return self._idle_limit, max(self._output_at, self._progress_at), "no output"
+            return _Timeout(MAX_TIMEOUT_SECONDS, self._moved_at, _Awaited.FIRST_STEP)
+        return _Timeout(self._idle_limit, max(self._output_at, self._progress_at), _Awaited.OUTPUT)
 
     def seconds_left(self, now: float) -> float:
         """Until the ranks have to be looked at."""
-        limit, since, _ = self._limit()
+        limit, since, _ = self._timeout()
         return since + limit - now if limit else float("inf")
 
     def verdict(self, now: float, ranks: Sequence[RankState] | None) -> str | None:
         """Why the attempt is hung, if it is. `ranks` is None where heartbeats cannot show them all."""
         if self.seconds_left(now) > 0:
             return None
-        _, since, missing = self._limit()
+        _, since, awaited = self._timeout()
         if self._training and self.limits.step is None:
             if now - since < MAX_TIMEOUT_SECONDS and (ranks is None or self._may_be_healthy(now, ranks)):
                 return None
             if not any(rank.stale for rank in ranks or ()):
                 self.timed_out_after = now - since
-        elif missing == "no first step" and self.limits.startup is None:
+        elif awaited is _Awaited.FIRST_STEP and self.limits.startup is None:
             working = ranks is None or any(rank.busy and not rank.waiting for rank in ranks)
             if working and now - self._output_at < MAX_TIMEOUT_SECONDS:
                 return None
-        return f"There was {missing} for {format_duration(round(now - since))}"
+        if since == self._bar_at:
+            since = self._progress_at
+        return f"There was no {awaited.value} for {format_duration(round(now - since))}"
 
     def _may_be_healthy(self, now: float, ranks: Sequence[RankState]) -> bool:
+        """Whether the ranks, or what the log has announced, give a reason to outwait the limit."""
         pause = now - self._progress_at
         free = [rank for rank in ranks if not rank.waiting and not rank.gone]
         if any(rank.busy for rank in free):
@@ -161,13 +209,13 @@ class Watchdog:
             return False
         if (
             now - self._worked_at < SHORTEST_LEARNED
-            or pause < self.benefit
+            or now - self._moved_at < self.extra_timeout
             or self._step in self.doubted_steps
         ):
             return True
         # A program that was started long before this pause is the trainer itself, under a wrapper.
         if any(rank.awaits is not None and rank.awaits < pause + 2 for rank in free):
-            self.saw_phase("errand")
+            self.saw_phase("child program")
         for phase, function in _PHASE_FUNCTIONS.items():
             if any(function.search(frame) for rank in free for frame in rank.stack):
                 self.saw_phase(phase)
@@ -177,7 +225,7 @@ class Watchdog:
         return self._steps < 2 and self._bursts < 3 and len(free) == len(ranks)
 
 
-def _benefit(earlier: Sequence[AttemptRecord]) -> float:
+def _extra_timeout(earlier: Sequence[AttemptRecord]) -> float:
     """For pauses that come by the clock, or where no step is logged. It doubles while progress goes on."""
     count = 0
     for attempt in reversed(earlier):
@@ -195,12 +243,12 @@ def false_alarms(attempts: Sequence[AttemptRecord]) -> set[int]:
     found: set[int] = set()
     open_cases: list[AttemptRecord] = []
     for attempt in attempts:
-        for cut in open_cases:
-            moved = attempt.timed_out_after and cut.step is not None and attempt.step == cut.step
-            if moved and set(cut.blame).isdisjoint(attempt.blame):
-                found |= {cut.number, attempt.number}
-            elif attempt.longest_gap > 0.9 * cut.timed_out_after:
-                found.add(cut.number)
+        for ended in open_cases:
+            moved = attempt.timed_out_after and ended.step is not None and attempt.step == ended.step
+            if moved and set(ended.blame).isdisjoint(attempt.blame):
+                found |= {ended.number, attempt.number}
+            elif attempt.longest_gap > 0.9 * ended.timed_out_after:
+                found.add(ended.number)
         if attempt.timed_out_after:
             open_cases = [*open_cases[-9:], attempt]
         elif open_cases and attempt.progressed and (attempt.step or 0) > (open_cases[-1].step or -1):

@@ -162,6 +162,7 @@ class AttemptRunner:
         if job.saving:
             phases.append("save")
         watch.observe(now, output.bytes_read, job.checkpoints_committed, phases)
+        watch.observe_bars(now, output.bar_advances)
         watch.observe_disk(now, job.grew_at)
         for host, reason in watch.read_beats(now).items():
             job.record_straggler(host, reason)

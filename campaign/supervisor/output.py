@@ -65,6 +65,11 @@ class OutputReader:
         """The phase, such as a save, that the log says is under way."""
         return self._progress.announced
 
+    @property
+    def bar_advances(self) -> int:
+        """How often the bar of an evaluation, an upload or the like has advanced."""
+        return self._progress.bar_advances
+
     def _pump(self) -> None:
         while self._await_more() and (chunk := os.read(self._source, _CHUNK)):
             self._writer.add(chunk)

@@ -35,7 +35,7 @@ class ProgressWatch:
         self._agents, self._hosts, self._reports = agents, hosts, reports
         self._readings: collections.deque[Reading] = collections.deque(maxlen=64)
         self._stragglers = Stragglers()
-        self._collectives = self._output = self._checkpoints = 0
+        self._collectives = self._output = self._checkpoints = self._bar_advances = 0
         self._grew_at: float | None = None
         self._looked: float | None = None
         self._beats_read = 0.0
@@ -66,6 +66,11 @@ class ProgressWatch:
             self.watchdog.saw_phase(phase)
         if self.progress.total and self.progress.step == self.progress.total:
             self.watchdog.saw_phase("export")
+
+    def observe_bars(self, now: float, advances: int) -> None:
+        if advances != self._bar_advances:
+            self._bar_advances = advances
+            self.watchdog.saw_bar(now)
 
     def observe_disk(self, now: float, grew_at: float | None) -> None:
         if grew_at != self._grew_at:

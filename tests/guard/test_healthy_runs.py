@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from campaign.guard.follower import LossFollower
 from campaign.guard.named import NamedLosses
-from campaign.logs.progress import ProgressReader
+from campaign.logs.progress import ProgressReader, Reading
 from campaign.report.columns import Choice
 from campaign.report.curves import read_curve
 from campaign.report.replay import replay_curve
@@ -212,3 +213,23 @@ def test_a_memory_of_version_1_goes_on():
     assert guard.trusted_until == 950
     said = [guard.observe(step, 3.0, 1.0, name="lm") for step in range(1150, 1400, 50)]
     assert [(verdict.action, verdict.to_step) for verdict in said if verdict] == [("rollback", 950)]
+
+
+@pytest.mark.parametrize(
+    ("extra", "checkpoints", "accepted", "to_step"),
+    [
+        (jump(1, at=900), [1000, 1500], 1, None),
+        (jump(1, at=1850), [], 1, None),
+        (jump(1, at=900), [500, 1000], 0, 900),
+        (jump(9, at=900), [1000], 0, 900),
+        (lambda step: jump(1, at=900)(step) + jump(math.nan, at=1600)(step), [1000, 1500], 1, 1600),
+    ],
+)
+def test_a_moderate_rise_with_no_checkpoint_before_it_is_accepted(extra, checkpoints, accepted, to_step):
+    follower = LossFollower(GuardSettings(), None, 0)
+    for step in range(10, 2001, 10):
+        newest = max((saved for saved in checkpoints if saved < step), default=0)
+        follower.take(Reading(step, falling(step) + extra(step)), newest)
+    follower.finish(True, checkpoints)
+    assert sum(notice.accepted for notice in follower.notices) == accepted
+    assert (follower.divergence and follower.divergence.to_step) == to_step

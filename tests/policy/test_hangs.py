@@ -12,7 +12,7 @@ from campaign.journal.snapshot import Snapshot
 from campaign.policy.diagnose import Observations, RankExit, diagnose
 from campaign.policy.hang_attribution import RankState, Stragglers, holding_up
 from campaign.policy.hosts import judge_hosts
-from campaign.policy.watchdog import Watchdog
+from campaign.policy.watchdog import MAX_BAR_SECONDS, Watchdog
 from campaign.spec.stage import WatchdogSettings
 
 WAITING = RankState("a", "0", {"0": 6}, waiting=True, busy=True)
@@ -228,3 +228,30 @@ def test_exits_and_silence(exits, more, blame):
     assert (
         "".join(diagnose(Observations("abc", 3, **{"log": NOTHING, "exits": endings, **more})).blame) == blame
     )
+
+
+def evaluate(watchdog, start, seconds, every=5):
+    """A bar advances while the ranks are idle. Returns when the attempt is ended, if it is."""
+    for now in range(start, start + seconds, every):
+        if watchdog.verdict(now, ranks()):
+            return now
+        watchdog.saw_bar(now)
+    return None
+
+
+@pytest.mark.parametrize("limits", [{}, {"step": 20}])
+def test_a_bar_that_advances_is_no_hang_up_to_a_limit(limits):
+    killed = evaluate(training(**limits), 15, 2 * MAX_BAR_SECONDS)
+    assert killed == 10 + MAX_BAR_SECONDS + limits.get("step", 60)
+
+
+def test_a_bar_that_stops_is_a_hang_and_a_long_evaluation_does_not_blunt_the_limit():
+    stopped, finished = training(), training()
+    assert evaluate(stopped, 15, 1000) is evaluate(finished, 15, 1000) is None
+    finished.saw_step(1015, 11)
+    assert (first_kill(stopped, ranks(), chatty=True), first_kill(finished, ranks())) == (1070, 1075)
+
+
+def test_a_bar_before_the_first_step_stretches_only_the_default_startup():
+    assert evaluate(Watchdog(WatchdogSettings(), expects_steps=True), 0, 4000) is None
+    assert evaluate(Watchdog(WatchdogSettings(startup=100)), 0, 4000) == 100

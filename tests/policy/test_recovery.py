@@ -20,7 +20,7 @@ from campaign.policy.hosts import STRIKE_HALF_LIFE, is_the_probes_fault, judge_h
 from campaign.policy.node_pool import NodePool
 from campaign.policy.recovery import Situation, decide
 from campaign.policy.retention import ROLLBACK_STEPS, RetentionFacts, deletable
-from campaign.policy.rollback import Divergence, remedy
+from campaign.policy.rollback import Divergence, plan_rollback
 from campaign.policy.save_cost import infer_save_cost
 from campaign.spec.stage import Limits
 
@@ -183,23 +183,26 @@ def test_retention_keeps_the_newest_the_needed_and_one_to_roll_back_to(gaps, kee
 
 
 def rolled_back(fall, cure):
-    return RollbackOrdered(**vars(fall), trusted=fall.to_step, replay=cure.replay, skip=cure.skip)
+    fields = {name: value for name, value in vars(fall).items() if name != "is_rise"}
+    return RollbackOrdered(**fields, trusted=fall.to_step, replay=cure.replay, skip=cure.skip)
 
 
 def test_a_replay_tells_the_data_from_the_host():
     first = Divergence(73, 70, "", origin_step=73, host="a")
-    cure = remedy(first, [], [50], 3, can_replay=True)
+    cure = plan_rollback(first, [], [50], 3, can_replay=True)
     assert (cure.replay, cure.skip, cure.exclude) == (True, None, None)
     earlier = [rolled_back(first, cure)]
-    moved, stayed = (remedy(Divergence(73, 70, "", 73, host), earlier, [50], 3, True) for host in "ba")
+    moved, stayed = (plan_rollback(Divergence(73, 70, "", 73, host), earlier, [50], 3, True) for host in "ba")
     assert (moved.skip, moved.exclude, stayed.skip, stayed.exclude) == ((73, 73), None, None, "a")
-    assert remedy(Divergence(900, 890, ""), earlier * 3, [50], 3, True).replay
+    assert plan_rollback(Divergence(900, 890, ""), earlier * 3, [50], 3, True).replay
 
 
 def test_a_checkpoint_that_diverges_at_once_is_gone_past():
     fall = Divergence(30, 20, "")
     assert (
-        remedy(fall, [rolled_back(fall, remedy(fall, [], [10, 20], 3, False))], [10, 20], 3, False).to_step
+        plan_rollback(
+            fall, [rolled_back(fall, plan_rollback(fall, [], [10, 20], 3, False))], [10, 20], 3, False
+        ).to_step
         == 10
     )
 
