@@ -57,6 +57,10 @@ class OutageWaiter:
     def note(self, error: OSError) -> None:
         self.last_error, self.last_error_at = error, clock.monotonic()
 
+    def announce(self, error: OSError) -> None:
+        """Say that a wait begins."""
+        log.warning("Storage fails (%s). Waiting for it.", error)
+
     def call(self, work: Callable[[], T]) -> T:
         began, pause = None, FIRST_PAUSE_SECONDS
         while True:
@@ -68,7 +72,7 @@ class OutageWaiter:
                 self.note(error)
                 if began is None:
                     began = clock.monotonic()
-                    log.warning("Storage fails (%s). Waiting for it.", error)
+                    self.announce(error)
                 if not self._keep_waiting(waited := clock.monotonic() - began, error):
                     lasted = format_duration(round(waited))
                     raise StorageUnavailable(f"Storage has failed for {lasted} ({error}).") from error

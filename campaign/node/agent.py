@@ -174,6 +174,8 @@ class Agent:
             channel.broken = True
         elif hello["is"] == "saved":
             self._tell({"is": "saved", "mark": hello["mark"], "stall": hello["stall"]})
+        elif hello["is"] == "storage-wait":
+            self._tell({"is": "storage-wait", "mark": hello["mark"]})
         elif hello["is"] == "exiting":
             self._scripts.take(hello["mark"], hello["pid"], hello["main"], stays_connected=False)
         else:

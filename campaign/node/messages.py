@@ -128,7 +128,7 @@ class PythonHello(_PythonHello, total=False):
     main: MainScriptState  # not from a launcher, or from a process that a trainer started
 
 
-# These two are alone on their connection. An agent of the first release takes them for a `PythonHello`.
+# These three are alone on their connection. An agent of the first release takes them for a `PythonHello`.
 ExitingHello = TypedDict(
     "ExitingHello",
     {
@@ -144,7 +144,11 @@ SaveHello = TypedDict(
     "SaveHello",
     {"is": Literal["saved"], "key": str, "mark": str, "pid": int, "stack_signal": int, "stall": float},
 )
-LocalHello = Union[ShimHello, PythonHello, ExitingHello, SaveHello]
+StorageWaitHello = TypedDict(
+    "StorageWaitHello",
+    {"is": Literal["storage-wait"], "key": str, "mark": str, "pid": int, "stack_signal": int},
+)
+LocalHello = Union[ShimHello, PythonHello, ExitingHello, SaveHello, StorageWaitHello]
 
 
 class PythonReport(TypedDict, total=False):
@@ -218,9 +222,17 @@ class NoticeMessage(_NoticeMessage, ShimNotice):
 
 StartedMessage = TypedDict("StartedMessage", {"is": Literal["started"], "mark": str})
 SavedMessage = TypedDict("SavedMessage", {"is": Literal["saved"], "mark": str, "stall": float})
+StorageWaitMessage = TypedDict("StorageWaitMessage", {"is": Literal["storage-wait"], "mark": str})
 ReplyMessage = TypedDict("ReplyMessage", {"is": Literal["reply"], "id": int, "value": object})
 NoReplyMessage = TypedDict("NoReplyMessage", {"is": Literal["failed"], "mark": str, "id": int, "why": str})
 
 AgentMessage = Union[
-    BeatMessage, ExitMessage, NoticeMessage, StartedMessage, SavedMessage, ReplyMessage, NoReplyMessage
+    BeatMessage,
+    ExitMessage,
+    NoticeMessage,
+    StartedMessage,
+    SavedMessage,
+    StorageWaitMessage,
+    ReplyMessage,
+    NoReplyMessage,
 ]

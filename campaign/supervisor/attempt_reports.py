@@ -70,6 +70,7 @@ class AttemptReports:
         self.traceback_at: dict[int, float] = {}  # when each rank last printed one
         self.cold_starts: collections.deque[ColdStart] = collections.deque()
         self.save_stalls: collections.deque[float] = collections.deque()  # seconds, one for each save
+        self.storage_wait_at = float("-inf")  # when a rank last said that it waits out a storage outage
         self.joined_late: set[str] = set()  # hosts whose agent connected in the middle of the attempt
         self._stderr_kept = 0
 

@@ -158,6 +158,7 @@ class AttemptRunner:
 
     def _is_hung(self, now: float) -> bool:
         job, watch, output = self._job, self._watch, self._output
+        now = watch.watchdog_time(now)
         phases = [output.announced] if output.announced else []
         if job.saving:
             phases.append("save")

@@ -256,6 +256,8 @@ class HeartbeatServer:
             reports.ranks_started += 1
         elif message["is"] == "saved":
             reports.save_stalls.append(float(message["stall"]))
+        elif message["is"] == "storage-wait":
+            reports.storage_wait_at = clock.monotonic()
         elif message["is"] == "remark":
             reports.add_notice(host, message)
             self.news.set()

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from campaign.base import clock, storage
 from campaign.logs.progress import Reading
 from campaign.policy.hang_attribution import RankState, Stragglers
 from campaign.policy.watchdog import Watchdog
@@ -12,6 +13,7 @@ from campaign.supervisor.attempt_reports import AttemptReports
 
 MEASURE_SECONDS = 5  # between two looks at the ranks, over which their CPU and disk use is judged
 FIRST_MEASURE_SECONDS = 30  # longer, so that work that comes in bursts is seen
+STORAGE_WAIT_SECONDS = 3 * storage.LONGEST_PAUSE_SECONDS  # for which a rank's report that it waits holds
 
 
 @dataclass
@@ -39,8 +41,16 @@ class ProgressWatch:
         self._grew_at: float | None = None
         self._looked: float | None = None
         self._beats_read = 0.0
+        self._age = self._storage_waits = 0.0
         self.collectives_moved_at: float | None = None
         self.hung_ranks: list[RankState] | None = None  # as the verdict saw them, if every host answered
+
+    def watchdog_time(self, age: float) -> float:
+        """The attempt's age without the time for which a rank waited for storage, which is no hang."""
+        if clock.monotonic() - self._reports.storage_wait_at < STORAGE_WAIT_SECONDS:
+            self._storage_waits += age - self._age
+        self._age = age
+        return age - self._storage_waits
 
     def take_reading(self, reading: Reading) -> None:
         """Called on the thread that reads the output."""

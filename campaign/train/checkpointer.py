@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shutil
 import sys
 import threading
 import time
@@ -15,12 +14,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from campaign.base.diagnosis import NOT_FINISHED
+from campaign.base.disk import discard
 from campaign.base.errors import BadInput, CampaignError
+from campaign.base.storage import optional
 from campaign.node.trainer_reports import report_save
 from campaign.train import faults
 from campaign.train.cadence import Cadence
 from campaign.train.errors import CheckpointFailed, CheckpointMismatch, CheckpointUnreadable, one_line
 from campaign.train.local import LocalCopies
+from campaign.train.outages import RankWaiter
 from campaign.train.probe import Probe, Trial, Unsound
 from campaign.train.ranks import Ranks, anywhere
 from campaign.train.reader import Reader
@@ -28,8 +31,6 @@ from campaign.train.shards import write_shards
 from campaign.train.snapshot import Snapshot
 from campaign.train.state import TrainingState
 from campaign.train.store import Store
-
-NOT_FINISHED = 75
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,13 @@ class Checkpointer:
 
     def _load_newest(self) -> int | None:
         damaged: dict[Path, CheckpointUnreadable] = {}
-        for _, path in self._ranks.first(self._store.newest_first):
+        waiter = RankWaiter(self._ranks.rank)
+
+        def set_damaged_aside() -> None:
+            for each in damaged:
+                self._store.set_aside(each, "damaged")
+
+        for _, path in self._ranks.first(lambda: waiter.call(self._store.newest_first)):
             try:
                 step = self._load(path)
             except CheckpointUnreadable as error:
@@ -217,7 +224,7 @@ class Checkpointer:
                 damaged[path] = error
                 continue
             # Only now: with all of them set aside, the next run would start from nothing.
-            self._ranks.first(lambda: [self._store.set_aside(each, "damaged") for each in damaged])
+            self._ranks.first(lambda: waiter.call(set_damaged_aside))
             return step
         if damaged:
             newest = next(iter(damaged.values()))
@@ -246,7 +253,7 @@ class Checkpointer:
                     report_save(stall)
                 self._ranks.say(f"saved {path.name} in {seconds:.2f} s; training stalled {stall:.3f} s")
         except BaseException as error:
-            why = "it failed its probe: " * isinstance(error, Unsound) + one_line(error)
+            why = f"it failed its probe: {error}" if isinstance(error, Unsound) else one_line(error)
             self._failure = CheckpointFailed(f"{self._store.path(step)} was not saved: {why}")
             self._failure.__cause__ = None if isinstance(error, CampaignError) else error
             self._ranks.say(str(self._failure))
@@ -258,10 +265,11 @@ class Checkpointer:
         figures = self._probe.examine(step, self._snapshot, trial)
         copies = self._copies
         node_local = functools.partial(copies.begin, step, self._snapshot.size) if copies else None
-        scratch = None
+        waiter, scratch = RankWaiter(ranks.rank), None
         try:
-            scratch = ranks.first(lambda: store.begin(step))
-            shares = ranks.gather(write_shards(self._snapshot, scratch, ranks, node_local, released.set))
+            scratch = ranks.first(lambda: waiter.call(lambda: store.begin(step)))
+            own_sums = write_shards(self._snapshot, scratch, ranks, node_local, released.set, waiter)
+            shares = ranks.gather(own_sums)
             sums = {name: entry for share in shares for name, entry in share.items()}
             record = {
                 "world_size": ranks.size,
@@ -269,13 +277,14 @@ class Checkpointer:
                 "write_seconds": round(time.monotonic() - begun, 3),
                 **figures,
             }
-            path = ranks.first(lambda: store.commit(scratch, step, sums, record, self._files))
+            path = ranks.first(lambda: store.commit(scratch, step, sums, record, self._files, waiter))
         except Exception:
             if scratch and ranks.rank == 0:
-                shutil.rmtree(scratch, ignore_errors=True)
+                discard(scratch)
             if self._copies:
                 self._copies.keep_only(self._probe.previous.get("step"))
-            store.check_lease()  # the likelier cause of a folder that vanished
+            with optional("read the lease"):
+                store.check_lease()  # the likelier cause of a folder that vanished
             raise
         self._probe.previous = {"step": step, **figures}
         if self._copies:

@@ -1,6 +1,5 @@
 """Copies of the newest checkpoint's shards on a node's own disk."""
 
-import contextlib
 import hashlib
 import os
 import shutil
@@ -9,6 +8,8 @@ import time
 from pathlib import Path
 
 from campaign.artifacts.checksums import FileSum, sum_file
+from campaign.base.disk import discard
+from campaign.base.storage import optional
 
 _PREFIX = "campaign-shards-"
 _EXPIRY = "expires-"  # and the job's deadline; an empty file, so that a kill cannot tear it
@@ -41,32 +42,37 @@ class LocalCopies:
     def find(self, step: int, name: str, expected: FileSum) -> Path | None:
         """This node's copy of a file, if it is the very one that was committed."""
         copy = self._path(step) / name
-        with contextlib.suppress(OSError):
+        with optional(f"use {copy}"):
             fits = _is_private(self.folder) and copy.stat().st_size == expected["size"]
             if fits and sum_file(copy) == expected:
                 return copy
         return None
 
     def keep_only(self, step: int | None) -> None:
-        with contextlib.suppress(OSError):
+        with optional(f"clear {self.folder}"):
             for path in list(self.folder.glob("step-*")) if _is_private(self.folder) else ():
                 if step is None or path != self._path(step):
-                    shutil.rmtree(path, ignore_errors=True)
+                    discard(path)
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        discard(self.folder)
 
     def remove_expired(self) -> None:
-        """What this user's killed jobs have left here, once their deadline has passed."""
-        for folder in self.folder.parent.glob(f"{_PREFIX}*"):
-            with contextlib.suppress(OSError, ValueError):
-                if folder != self.folder and _is_private(folder):
-                    ends = (int(mark.name.removeprefix(_EXPIRY)) for mark in folder.glob(f"{_EXPIRY}*"))
-                    if max(ends) < time.time():
-                        shutil.rmtree(folder, ignore_errors=True)
+        """Delete what this user's killed jobs have left here, once their deadline has passed."""
+        with optional(f"list {self.folder.parent}"):
+            for folder in self.folder.parent.glob(f"{_PREFIX}*"):
+                with optional(f"clear {folder}"):
+                    if folder != self.folder and _is_private(folder) and _has_expired(folder):
+                        discard(folder)
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
+
+
+def _has_expired(folder: Path) -> bool:
+    texts = [file.name.removeprefix(_EXPIRY) for file in folder.glob(f"{_EXPIRY}*")]
+    deadlines = [int(text) for text in texts if text.isdecimal()]
+    return bool(deadlines) and max(deadlines) < time.time()
 
 
 def _is_private(folder: Path) -> bool:

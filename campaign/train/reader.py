@@ -1,32 +1,35 @@
-"""Verifies and loads a checkpoint, and tells damage from every other failure."""
+"""Verifies a checkpoint against its checksums, and loads it. A storage outage is waited out."""
 
 import contextlib
-import errno
 import json
+import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 
 from campaign.artifacts.checksums import COMPLETE, OWN_SUMS, Sums, find_damage
 from campaign.base.disk import FORMAT, Record, read_record
-from campaign.base.errors import CampaignError
-from campaign.train.errors import CheckpointMismatch, CheckpointUnreadable, one_line
+from campaign.base.files import exists
+from campaign.train.damage import dcp_reader, read_or_prove_damage
+from campaign.train.errors import CheckpointMismatch, CheckpointUnreadable
 from campaign.train.local import LocalCopies
+from campaign.train.outages import RankWaiter
 from campaign.train.ranks import Ranks
 from campaign.train.state import MODEL, TrainingState, check_fit, rank_key, unpack
 from campaign.train.store import BOOKKEEPING, METADATA
 
 _SHARD = ".distcp"
-_DAMAGE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO)
-_OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "not enough memory")
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 class Reader:
@@ -37,29 +40,29 @@ class Reader:
 
     def __init__(self, path: Path, ranks: Ranks, copies: LocalCopies | None = None) -> None:
         self._path, self._ranks, self._copies = path, ranks, copies
-        self._sums = ranks.first(lambda: _read_sums(path))
+        self._waiter = RankWaiter(ranks.rank)
+        self._sums = ranks.first(lambda: self._read(lambda: _read_sums(path)))
         self._verified: set[str] = set()
         self._local: dict[str, Path | None] = {}
         self._bytes_read = [0, 0]  # from the node's own disk, and from the shared one
         self._verify([name for name in self._sums if not name.endswith(_SHARD)])
-        self.record = cast(Record, ranks.first(lambda: read_record(path / BOOKKEEPING)))
-        self._metadata = ranks.each(self._read_metadata)
+        self.record = ranks.first(lambda: self._read(lambda: _read_bookkeeping(path)))
+        self._metadata = ranks.each(lambda: self._read(dcp_reader(path).read_metadata))
 
     def load_state(self, state: TrainingState) -> None:
         ranks, key = self._ranks, rank_key(self._ranks.rank % self.record["world_size"])
 
         def allocate() -> Tensor:
-            with _blaming(self._path):
-                size = cast(TensorStorageMetadata, self._metadata.state_dict_metadata[key]).size
-                return torch.empty(size, dtype=torch.uint8, device="cpu")
+            size = cast(TensorStorageMetadata, self._metadata.state_dict_metadata[key]).size
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
 
         def prepare() -> tuple[dict[str, Any], dict[str, Tensor]]:
             # The bytes are the ones that were saved, so what fails from here on is the program.
             own = unpack(packed)
-            with _naming(self._path):
+            with _naming_mismatch(self._path):
                 return own, state.targets(own, self._metadata)
 
-        packed = ranks.each(allocate)
+        packed = ranks.each(lambda: self._read(allocate))
         self._read_into({key: packed})
         own, tensors = ranks.each(prepare)
         self._read_into(tensors)
@@ -68,7 +71,7 @@ class Reader:
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Fill a model's state dict."""
         tensors = {MODEL + name: tensor for name, tensor in weights.items()}
-        with _naming(self._path):
+        with _naming_mismatch(self._path):
             self._ranks.each(lambda: check_fit(tensors, self._metadata))
         self._read_into(tensors)
 
@@ -76,9 +79,9 @@ class Reader:
         """By all ranks: from their nodes' own disks, and from the shared one."""
         return self._ranks.total(self._bytes_read)
 
-    def _read_metadata(self) -> Metadata:
-        with _blaming(self._path):
-            return FileSystemReader(self._path).read_metadata()
+    def _read(self, work: Callable[[], T]) -> T:
+        """Do one rank's work on the shared disk. It is repeated after an error, so it has no collective."""
+        return self._waiter.call(lambda: read_or_prove_damage(self._path, work))
 
     def _read_into(self, tensors: dict[str, Tensor]) -> None:
         # Each rank finds its own slices in the metadata, so no plan has to pass through a coordinator.
@@ -86,16 +89,15 @@ class Reader:
 
         def make_plans() -> dict[str, list[ReadItem]]:
             by_file: dict[str, list[ReadItem]] = defaultdict(list)
-            with _blaming(self._path):
-                planner.set_up_planner(tensors, self._metadata)
-                for item in planner.create_local_plan().items:
-                    by_file[self._metadata.storage_data[item.storage_index].relative_path].append(item)
-                for name in by_file.keys() - self._local.keys():
-                    expected, step = self._sums[name], self.record["step"]
-                    self._local[name] = self._copies.find(step, name, expected) if self._copies else None
+            planner.set_up_planner(tensors, self._metadata)
+            for item in planner.create_local_plan().items:
+                by_file[self._metadata.storage_data[item.storage_index].relative_path].append(item)
+            for name in by_file.keys() - self._local.keys():
+                expected, step = self._sums[name], self.record["step"]
+                self._local[name] = self._copies.find(step, name, expected) if self._copies else None
             return by_file
 
-        plans = self._ranks.each(make_plans)
+        plans = self._ranks.each(lambda: self._read(make_plans))
         names = sorted(self._sums.keys() - self._verified)
         wanted = self._ranks.total([name in plans and not self._local[name] for name in names])
         self._verify([name for name, count in zip(names, wanted, strict=True) if count])
@@ -108,7 +110,7 @@ class Reader:
 
     def _read_file(self, name: str, items: list[ReadItem], planner: DefaultLoadPlanner) -> None:
         def read(folder: Path) -> None:
-            reader = FileSystemReader(folder)
+            reader = dcp_reader(folder)
             reader.set_up_storage_reader(self._metadata, False)
             reader.read_data(LoadPlan(items), planner).wait()
 
@@ -116,13 +118,13 @@ class Reader:
         if copy := self._local[name]:
             try:
                 read(copy.parent)
-            except Exception:  # the node's disk failed after the hash, which says nothing of the checkpoint
+            except Exception as error:  # the node's own disk failed, which says nothing of the checkpoint
+                log.debug("Cannot load %s, so the shared copy is read: %r", copy, error)
                 self._hash([name])
             else:
                 self._bytes_read[0] += size
                 return
-        with _blaming(self._path):
-            read(self._path)
+        self._read(lambda: read(self._path))
         self._bytes_read[1] += size
 
     def _verify(self, names: list[str]) -> None:
@@ -131,54 +133,42 @@ class Reader:
         self._verified.update(names)
 
     def _hash(self, names: list[str]) -> None:
-        with _blaming(self._path):
+        def compare() -> None:
             if damage := find_damage(self._path, {name: self._sums[name] for name in names}):
                 raise CheckpointUnreadable(f"{self._path}: {damage}")
 
+        self._read(compare)
+
 
 def _read_sums(path: Path) -> Sums:
-    with _blaming(path):
-        if not (path / COMPLETE).exists():
-            raise CheckpointUnreadable(f"{path}: {COMPLETE if path.exists() else 'the folder'} is missing")
-        try:
-            record = json.loads((path / OWN_SUMS).read_bytes())
-            sums: Sums = record["files"]
-            version = record["format"]
-            intact = all(set(entry) >= {"size", "xxh3_128"} for entry in sums.values())
-        except FileNotFoundError:
-            raise CheckpointUnreadable(f"{path}: {OWN_SUMS} is missing") from None
-        except (ValueError, KeyError, TypeError, AttributeError):
-            intact = False
-        if not intact or not {METADATA, BOOKKEEPING} <= set(sums):
-            raise CheckpointUnreadable(f"{path}: {OWN_SUMS} is damaged")
-        if version != FORMAT and not find_damage(path, {BOOKKEEPING: sums[BOOKKEEPING]}):
-            read_record(path / BOOKKEEPING)  # refuses a newer release's format, which is not damage
-        return sums
+    if not exists(path / COMPLETE):
+        raise CheckpointUnreadable(f"{path}: {COMPLETE if exists(path) else 'the folder'} is missing")
+    try:
+        record = json.loads((path / OWN_SUMS).read_bytes())
+        sums: Sums = record["files"]
+        version = record["format"]
+        intact = all(set(entry) >= {"size", "xxh3_128"} for entry in sums.values())
+    except FileNotFoundError:
+        raise CheckpointUnreadable(f"{path}: {OWN_SUMS} is missing") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        intact = False
+    if not intact or not {METADATA, BOOKKEEPING} <= set(sums):
+        raise CheckpointUnreadable(f"{path}: {OWN_SUMS} is damaged")
+    if version != FORMAT and not find_damage(path, {BOOKKEEPING: sums[BOOKKEEPING]}):
+        read_record(path / BOOKKEEPING)  # refuses a newer release's format, which is not damage
+    return sums
+
+
+def _read_bookkeeping(path: Path) -> Record:
+    record = read_record(path / BOOKKEEPING)
+    if record is None:
+        raise CheckpointUnreadable(f"{path}: {BOOKKEEPING} is missing")
+    return record
 
 
 @contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming_mismatch(path: Path) -> Iterator[None]:
     try:
         yield
     except CheckpointMismatch as error:
         raise CheckpointMismatch(f"{path} does not fit this run: {error}") from None
-
-
-@contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    """Hold the checkpoint responsible for an error, unless the machine is."""
-    try:
-        yield
-    except Exception as error:
-        if not _is_damage(error):
-            raise
-        raise CheckpointUnreadable(f"{path}: {one_line(error)}") from None
-
-
-def _is_damage(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        return error.errno in _DAMAGE
-    if isinstance(error, CampaignError | MemoryError | torch.OutOfMemoryError):
-        return False
-    device_fault = isinstance(error, getattr(torch, "AcceleratorError", ()))
-    return not device_fault and not any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)

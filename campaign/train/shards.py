@@ -22,7 +22,9 @@ from torch.futures import Future
 
 from campaign.artifacts.checksums import Sums
 from campaign.base.disk import sync
+from campaign.base.storage import optional
 from campaign.train.errors import CheckpointFailed, one_line
+from campaign.train.outages import RankWaiter
 from campaign.train.ranks import Ranks, first_cause
 from campaign.train.snapshot import Snapshot
 
@@ -35,12 +37,13 @@ def write_shards(
     ranks: Ranks,
     node_local: Callable[[], Path] | None,
     release: Callable[[], None],
+    waiter: RankWaiter,
 ) -> Sums:
     """Write this rank's share durably into `folder`, by way of the folder that `node_local` gives.
 
     `release` is called once the snapshot has been read.
     """
-    writer = _Writer(folder, node_local, release)
+    writer = _Writer(folder, node_local, release, waiter)
     try:
         state_dict_saver.save(
             dict(snapshot.state.tensors),
@@ -103,7 +106,7 @@ class _HashedFiles(FileSystem):
             with file:
                 yield file
         except Exception as error:
-            with contextlib.suppress(OSError):
+            with optional(f"delete {path}"):
                 path.unlink()  # or it would keep a node's own disk full
             # torch.save buries a full disk under an assertion about its own file position.
             cause = file.error or error
@@ -119,26 +122,39 @@ class _HashedFiles(FileSystem):
 
 class _Writer(FileSystemWriter):
     def __init__(
-        self, folder: Path, node_local: Callable[[], Path] | None, release: Callable[[], None]
+        self,
+        folder: Path,
+        node_local: Callable[[], Path] | None,
+        release: Callable[[], None],
+        waiter: RankWaiter,
     ) -> None:
         super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
         self.fs = self.files = _HashedFiles()
         self._folder, self._node_local, self._release = folder, node_local, release
+        self._waiter = waiter
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         if written_locally := self._write_locally(plan, planner):
             local, results = written_locally
             self._release()
-            for name in self.files.sums:
-                shutil.copyfile(local / name, self._folder / name)
-        else:
-            results = super().write_data(plan, planner)
-            self._release()
+            self._waiter.call(lambda: self._copy_from(local))
+            return results
+        write = super().write_data
+        results = self._waiter.call(lambda: write(plan, planner))
+        self._release()
+        self._flush()  # not repeated: a failed fsync may have dropped the data, and the snapshot is gone
+        return results
+
+    def _copy_from(self, local: Path) -> None:
+        for name in self.files.sums:
+            shutil.copyfile(local / name, self._folder / name)
+        self._flush()
+
+    def _flush(self) -> None:
         for name, written in self.files.sums.items():
             sync(self._folder / name)
             if (size := (self._folder / name).stat().st_size) != written["size"]:
                 raise OSError(f"{self._folder / name} took {size} of {written['size']} bytes")
-        return results
 
     def _write_locally(
         self, plan: SavePlan, planner: SavePlanner

@@ -4,15 +4,16 @@ import errno
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from campaign.artifacts.checksums import COMPLETE, OWN_SUMS, Sums, sum_files
-from campaign.base.disk import Record, sync, write_record
+from campaign.base.disk import Record, discard, sync, write_record
+from campaign.base.files import exists, is_folder, names_in
 from campaign.checkpoints.removal import delete_checkpoint, finish_deletions, move_aside
 from campaign.train.errors import CheckpointFailed
+from campaign.train.outages import RankWaiter
 
 BOOKKEEPING = "checkpoint.json"
 METADATA = ".metadata"
@@ -34,7 +35,7 @@ class Store:
     def newest_first(self) -> list[tuple[int, Path]]:
         try:
             matches = [_COMMITTED.fullmatch(name) for name in os.listdir(self.folder)]
-        except FileNotFoundError:
+        except FileNotFoundError:  # any other error must not pass for an empty folder
             return []
         return sorted(((int(match[1]), self.folder / match[0]) for match in matches if match), reverse=True)
 
@@ -42,8 +43,9 @@ class Store:
         """A new folder from which one rename commits. Nothing is ever written over."""
         self.check_lease()
         self.folder.mkdir(parents=True, exist_ok=True)
-        for abandoned in self.folder.glob(f"{_PARTIAL}*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
+        for abandoned in names_in(self.folder):
+            if abandoned.startswith(_PARTIAL):
+                discard(self.folder / abandoned)
         finish_deletions(self.folder)
         name = f"{_PARTIAL}{step}-{secrets.token_hex(6)}"
         parent = (
@@ -53,8 +55,15 @@ class Store:
         return parent / name
 
     def commit(
-        self, scratch: Path, step: int, shards: Sums, record: Record, files: Mapping[str, bytes]
+        self,
+        scratch: Path,
+        step: int,
+        shards: Sums,
+        record: Record,
+        files: Mapping[str, bytes],
+        waiter: RankWaiter,
     ) -> Path:
+        """Add the small files to the shards in `scratch`, and rename it to `step-N`."""
         for name, content in files.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_bytes(content)
@@ -68,17 +77,23 @@ class Store:
         for path in (*written, *{path.parent for path in written}):
             sync(path)
 
-        self.check_lease()
         target = self.path(step)
-        if target.exists():
-            self.set_aside(target, "replaced")
-        os.rename(scratch, target)
-        sync(self.folder)
+        waiter.call(self.check_lease)
+        waiter.call(lambda: self.set_aside(target, "replaced"))
+        waiter.call(lambda: self._publish(scratch, target))
         return target
 
-    def set_aside(self, path: Path, why: str) -> Path:
-        """Under a hidden name: a campaign takes any visible folder with a marker for a checkpoint."""
-        return move_aside(path, self.folder, f".{why}-{path.name}-{secrets.token_hex(3)}")
+    def _publish(self, scratch: Path, target: Path) -> None:
+        """Safe to repeat, also after a rename that the server carried out and did not confirm."""
+        self.check_lease()
+        if exists(scratch) or not exists(target):
+            os.rename(scratch, target)
+        sync(self.folder)
+
+    def set_aside(self, path: Path, why: str) -> None:
+        """Hide the checkpoint if it is there. A campaign would take a visible one for a checkpoint still."""
+        if exists(path):
+            move_aside(path, self.folder, f".{why}-{path.name}-{secrets.token_hex(3)}")
 
     def prune(self, keep: int, newest: int) -> None:
         older = [path for step, path in self.newest_first() if step <= newest]
@@ -86,7 +101,7 @@ class Store:
             delete_checkpoint(path)
 
     def check_lease(self) -> None:
-        if self.lease and not self.lease.is_dir():
+        if self.lease and not is_folder(self.lease):
             raise CheckpointFailed(f"a later attempt has taken over this stage ({self.lease} was withdrawn)")
 
 

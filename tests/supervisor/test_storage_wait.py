@@ -1,0 +1,22 @@
+"""The watchdog does not count the time for which a rank says that it waits for storage."""
+
+from campaign.base.diagnosis import IDLE_WATCHDOG
+from campaign.spec.stage import WatchdogSettings
+from campaign.supervisor import watch
+
+WAIT = """
+from campaign.node.trainer_reports import report_storage_wait
+for _ in range(30):
+    report_storage_wait()
+    time.sleep(0.1)
+print("storage is back")
+time.sleep(600)
+"""
+
+
+def test_a_wait_for_storage_is_no_hang_and_a_hang_after_it_is_found(rig, monkeypatch):
+    monkeypatch.setattr(watch, "STORAGE_WAIT_SECONDS", 1)
+    monkeypatch.setattr(watch, "MEASURE_SECONDS", 0.5)
+    rig.write(train=WAIT)
+    assert rig.run("python train.py", watchdog=WatchdogSettings(startup=1.5)).exit_code == IDLE_WATCHDOG
+    assert "storage is back" in rig.output
