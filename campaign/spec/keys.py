@@ -163,9 +163,9 @@ class NotifyKeys(Written):
     webhook: Annotated[str, reading(_address, {"type": "string"})] | None = key(
         "Gets each event as a JSON POST"
     )
-    on: list[Annotated[str, choice("finished", "failed", "rollback", "excluded", synonyms=_EVENTS)]] = key(
-        "The events to tell of; by default all", []
-    )
+    on: list[
+        Annotated[str, choice("finished", "failed", "rollback", "excluded", "stalled", synonyms=_EVENTS)]
+    ] = key("The events to tell of; by default all", [])
 
     @classmethod
     def expand(cls, scalar: Any) -> dict[str, Any] | None:

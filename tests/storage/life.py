@@ -153,7 +153,8 @@ class TrainerCrashed(Exception):
 
 
 class Life(FolderScheduler):
-    def __init__(self, root, real_ranks=False):
+    def __init__(self, root, real_ranks=False, stages=None, prepare=lambda: None):
+        """`prepare` is called in each job's child, before the job."""
         warm_up()
         shutil.rmtree(root, ignore_errors=True)
         super().__init__(root / "queue")
@@ -162,9 +163,9 @@ class Life(FolderScheduler):
         self.storage.mkdir()
         defaults = {"outputs": {"result": "metrics"}, "notify": {"command": "x"}}
         file = self.storage / "c.yaml"
-        stages = REAL if real_ranks else SCRIPTED
+        stages = stages or (REAL if real_ranks else SCRIPTED)
         file.write_text(json.dumps({"name": "c", "source": [], "defaults": defaults, "stages": stages}))
-        self.plan = load_plan(file)
+        self.plan, self._prepare = load_plan(file), prepare
 
     def note(self, kind, value):
         with open(self.root / kind, "a") as file:
@@ -212,13 +213,14 @@ class Life(FolderScheduler):
         if not self.real_ranks:
             retry_loop.AttemptRunner = ScriptedTrainer
             job.AgentPool.start_agents = lambda *_: []
+        self._prepare()
         failing.install()
         with clock.replaced_by(SkippingClock()):
             code = job.main(*self.jobs()[self.own_job]["arguments"])
         self.note("calls", failing.calls)
         return code
 
-    def run(self, in_job=None, **fault):
+    def run(self, in_job=None, exit_codes=(0,), **fault):
         """Returns each job's calls."""
         assert self._in_child(self._start) == 0, self.notes("crashes")
         for number in range(9):
@@ -229,7 +231,7 @@ class Life(FolderScheduler):
             failing = FailingCalls(self.storage, **(fault if in_job in (None, number) else {}))
             code = self._in_child(lambda failing=failing: self._job(failing))
             self.put(self.own_job, state="ended")
-            assert code == 0, (self.notes("crashes"), self.logs())
+            assert code in exit_codes, (self.notes("crashes"), self.logs())
             waiting = [each["arguments"][1] for each in self.jobs("queued").values()]
             assert len(waiting) == len(set(waiting)), "a stage has two chains"
         return self.notes("calls")
