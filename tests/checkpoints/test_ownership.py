@@ -57,7 +57,13 @@ def test_adopted_checkpoints_are_resumed_from_and_never_pruned_by_either_campaig
 
 def test_a_checkpoint_that_somebody_copies_in_between_jobs_is_not_ours(project):
     project.write(
-        {"train": toy("--steps 40 --fault raise:12 --fault raise:11:attempt=2", limits={"repeats": 1}, checkpoints={"keep": 1})}
+        {
+            "train": toy(
+                "--steps 40 --fault raise:12 --fault raise:11:attempt=2",
+                limits={"repeats": 1},
+                checkpoints={"keep": 1},
+            )
+        }
     )
     project.run(code=1)
     folder = project.dir / "stages/train/checkpoints"
