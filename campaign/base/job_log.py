@@ -8,14 +8,21 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from campaign.base import clock
+
 NOTE_PREFIX = "[campaign] "
 LEVEL_VARIABLE = "CAMPAIGN_LOG_LEVEL"
+
+MOST_BYTES_HELD = 1 << 20  # while the log cannot be written; what comes after them is lost
+REOPEN_SECONDS = 1
 
 _LOGGERS = ("campaign", "campaign_providers")
 
 
 class JobLog(logging.Handler):
     """Appends to one job's log. A log that cannot be written does not stop the training.
+
+    After an error the file is opened again, since a stale descriptor stays so, and what was held is written.
 
     With `echo`, output is also copied to stdout and our own lines to stderr.
     """
@@ -24,7 +31,9 @@ class JobLog(logging.Handler):
         super().__init__()
         self.setFormatter(logging.Formatter(f"{NOTE_PREFIX}%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._path, self._descriptor = path, _open(path)
+        self._held = bytearray()
+        self._reopened_at = float("-inf")
         self._echo = echo
         self._at_line_start = True
         self._failing = False
@@ -44,15 +53,33 @@ class JobLog(logging.Handler):
     def _write(self, data: bytes, echo: int | None) -> None:
         with self._write_lock:
             self._at_line_start = data.endswith(b"\n")
-            try:
-                _write_all(self._descriptor, data)
-                self._failing = False
-            except OSError as error:
-                if not self._failing:
-                    _try_to_write(2, f"{NOTE_PREFIX}Cannot write the job's log: {error}\n".encode())
-                self._failing = True
+            if len(self._held) < MOST_BYTES_HELD or self._write_held():
+                self._held += data
+                self._write_held()
             if echo:
                 _try_to_write(echo, data)
+
+    def _write_held(self) -> bool:
+        try:
+            if self._failing and clock.monotonic() >= self._reopened_at + REOPEN_SECONDS:
+                self._reopen()
+            while self._held:
+                del self._held[: os.write(self._descriptor, bytes(self._held))]
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                _try_to_write(2, f"{NOTE_PREFIX}Cannot write the job's log: {error}\n".encode())
+            self._failing = True
+        return not self._failing
+
+    def _reopen(self) -> None:
+        self._reopened_at = clock.monotonic()
+        stale, self._descriptor = self._descriptor, _open(self._path)
+        os.close(stale)
+
+
+def _open(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
 
 def _write_all(descriptor: int, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""The part of a job script that is the same on every scheduler: log, set-up and one `exec`."""
+"""The part of a job script that is the same on every scheduler: storage, log, set-up and one `exec`."""
 
 import os
 import re
@@ -17,6 +17,12 @@ campaign_depth=${#BASH_SOURCE[@]}
 trap 'campaign_code=$?; if [ "${#BASH_SOURCE[@]}" = "$campaign_depth" ]; then
     echo "job set-up failed with exit $campaign_code: $BASH_COMMAND" >&2; exit "$campaign_code"
 fi' ERR"""
+
+# A shell sees an errno only as text. These are the ones of a file system that is away and will be back.
+_OUTAGE = (
+    "Input/output error|Remote I/O error|Stale.* file handle|.*timed out|Host is down|No such device.*"
+    "|.*ransport endpoint.*|Resource temporarily unavailable|Device or resource busy"
+)
 
 
 def is_plain(text: str) -> bool:
@@ -48,17 +54,32 @@ def job_script(request: JobRequest, marker: str = "", directives: Iterable[str] 
         if not directive.isprintable():
             raise Refused(f"a directive has to be one line of text: {directive!r}")
         lines.append(f"{marker} {directive}")
-    lines += ["", f"exec >>{quote(str(request.log.absolute()))} 2>&1"]
+    log, workdir = quote(str(request.log.absolute())), quote(str(request.workdir.absolute()))
+    enter = f"cd {workdir} || {{ campaign_await_storage; cd {workdir}; }} || exit"
+    lines += ["", *_await_storage(workdir, log), f"exec >>{log} 2>&1"]
     if request.setup:
         lines += _define_module(request.setup)
-    lines.append(f"cd {quote(str(request.workdir.absolute()))} || exit")
+    lines.append(enter)
     lines += _exports(request.base_env)
     if request.setup:
         lines += [_WATCH_SETUP, *request.setup, "trap - ERR"]
-        lines.append(f"cd {quote(str(request.workdir.absolute()))} || exit")
+        lines.append(enter)
     lines += _exports(request.env)
     lines.append("exec " + " ".join(map(quote, request.command)))
     return "\n".join(lines) + "\n"
+
+
+def _await_storage(workdir: str, log: str) -> list[str]:
+    """A job that died at its start would end the chain, as it has not yet queued a successor."""
+    return [
+        "campaign_await_storage() {",
+        f"    local outage=': ({_OUTAGE})$'",
+        f"    while [[ $(LC_ALL=C; {{ cd {workdir} && : >>{log}; }} 2>&1) =~ $outage ]]; do",
+        "        sleep 2 || break",
+        "    done",
+        "}",
+        "campaign_await_storage",
+    ]
 
 
 def _check(request: JobRequest) -> None:

@@ -1,5 +1,6 @@
 """Whole campaigns on a real Slurm with its default node timeout, and real node faults."""
 
+import errno
 import os
 import signal
 
@@ -26,6 +27,10 @@ def slurm(project, request):
 def train(project, flags="", **keys):
     project.start({"train": toy(f"--pace 0.1 --until {project.gate} {flags}", **keys)}, site="slurm")
     return project.until_saved()
+
+
+def trainers(project):
+    return [p for p in project.processes() if "toy.py" in (p.info["cmdline"] or [])[1:2]]
 
 
 def finish(project):
@@ -92,7 +97,7 @@ def test_an_outage_and_a_submission_that_timed_out_cause_no_second_chain(project
 def test_a_crash_while_the_controller_restarts_is_recovered_from_in_the_same_job(project, slurm):
     first = train(project, nodes=2, limits={"repeats": 1})
     slurm.do("stop-controller")
-    next(p for p in project.processes() if "toy.py" in (p.info["cmdline"] or [])[1:2]).kill()
+    trainers(project)[0].kill()
     project.wait(lambda: "Attempt 2 on" in project.notes(), "the relaunch")
     slurm.do("start-controller")
     project.wait(lambda: len(project.trace("start")) > 2 or project.stage()["state"] == "failed", "new ranks")
@@ -108,6 +113,52 @@ def test_a_lost_node_is_swapped_within_the_job(project, slurm, fault):
     assert (second.job, second.hosts) == (first.job, ("sl1", "sl3", "sl4"))
     assert project.stage()["attempts"][0]["blame"] == ["sl2"]
     assert finish(project)["excluded"] == ["sl2"]
+
+
+def test_two_nodes_that_die_together_are_both_replaced(project, slurm):
+    first = train(project, nodes=2, spares=2, watchdog=QUICK)
+    for host in ("sl2", "sl3"):
+        slurm.do("kill-node", host)
+    second = project.until_saved(attempt=2)
+    assert (second.job, second.hosts) == (first.job, ("sl1", "sl4"))
+    assert finish(project)["excluded"] == ["sl2", "sl3"]
+
+
+def test_an_outage_that_fails_a_save_costs_neither_the_job_nor_the_chain(project, slurm, storage):
+    first = train(project, limits={"repeats": 1})
+    queue = slurm.queue()
+    with storage.failing(operations=["open", "stat", "list"]):
+        project.wait(lambda: "Storage fails" in project.notes(), "the job to wait")
+        project.wait(lambda: not trainers(project), "the trainer's save to fail")
+        calls = storage.count
+        project.wait(lambda: storage.count > calls + 20, "the job to try again")
+    assert (project.until_saved(attempt=2).job, slurm.queue()) == (first.job, queue)
+    assert finish(project)["excluded"] == []
+    assert not project.state().history.generation(project.state().plans.stages["train"]).set_aside
+
+
+def test_stale_handles_on_all_nodes_but_the_head_exclude_none(project, slurm, storage):
+    first = train(project, nodes=4)
+    with storage.failing(errno.ESTALE, host="!sl1"):
+        next(p for p in trainers(project) if p.info["environ"].get("RANK") == "0").kill()
+        project.wait(lambda: "Checking sl2, sl3, sl4 again" in project.notes(), "the probes to fail")
+        storage.record_calls()
+        project.wait(lambda: sum(call.host == "sl2" for call in storage.calls()) > 3, "more probes")
+    assert project.until_saved(attempt=2).job == first.job
+    assert finish(project)["excluded"] == []
+    assert set(project.state().history.host_incidents) <= {"sl1"}  # whose rank was killed
+
+
+def test_a_successor_that_starts_in_an_outage_waits_for_it_to_end(project, slurm, storage):
+    first = train(project)
+    successor = slurm.queue("PENDING")[0][0]
+    with storage.failing(path="/runs/"):
+        slurm.client("scancel", first.job)
+        project.wait(
+            lambda: any(p.info["cmdline"] == ["sleep", "2"] for p in project.processes()), "its wait"
+        )
+    assert project.until_saved(attempt=2).job == successor
+    assert finish(project)["excluded"] == []
 
 
 def test_without_a_spare_the_successor_runs_without_the_lost_node(project, slurm):

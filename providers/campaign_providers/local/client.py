@@ -80,8 +80,10 @@ class LocalScheduler:
         if not mark:
             return None
         job = JobFolder(self.folder / mark.partition(":")[0])
-        with _unanswered_on_error():
-            record = job.read()
+        try:
+            record = job.read()  # a storage error is the caller's to wait out
+        except ValueError as error:
+            raise Unanswered(f"cannot read the local scheduler's state: {error}") from error
         return Allocation(job.id, record.hosts, record.deadline) if record and record.mark == mark else None
 
     def _numbers(self) -> list[int]:

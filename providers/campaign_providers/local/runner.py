@@ -6,9 +6,12 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from campaign_providers.environment import LOCAL_JOB
 from campaign_providers.jobs import Ending
@@ -19,8 +22,25 @@ from campaign_providers.tolerance import tolerating
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_OUTAGE_POLL_SECONDS = 0.5
 # The script starts only once its pid is on disk, so that no command ever runs unrecorded.
 _GATE = 'read -r go && exec bash "$0" </dev/null'
+
+T = TypeVar("T")
+
+
+def _waiting_for_storage(work: Callable[[], T], give_up: Callable[[], bool] = lambda: False) -> T:
+    """Repeat `work` through an outage, since a runner that died would take its job with it."""
+    while True:
+        try:
+            return work()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+            raise
+        except OSError as error:
+            if give_up():
+                raise
+            log.debug("Waiting for the storage: %r", error)
+            time.sleep(_OUTAGE_POLL_SECONDS)
 
 
 class JobRunner:
@@ -39,8 +59,11 @@ class JobRunner:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
             signal.signal(number, self._note_signal)
         ending, exit_code = self._run_script() if self._await_turn() else ("cancelled", None)
-        if not self._record_is_gone():
-            self.job.write(replace(self.record, state="ended", ending=ending, exit_code=exit_code))
+        ended = replace(self.record, state="ended", ending=ending, exit_code=exit_code)
+        self._patiently(lambda: None if self._record_is_gone() else self.job.write(ended))
+
+    def _patiently(self, work: Callable[[], T]) -> T:
+        return _waiting_for_storage(work, give_up=lambda: self.signalled)
 
     def _note_signal(self, *_: object) -> None:
         self.signalled = True
@@ -77,12 +100,18 @@ class JobRunner:
         return not self._cancelled()
 
     def _run_script(self) -> tuple[Ending, int | None]:
-        excluded = set(self.job.excluded())
+        excluded = set(self._patiently(self.job.excluded))
         names = (name for number in itertools.count(1) if (name := f"node{number}") not in excluded)
-        deadline = time.time() + self.record.walltime
-        with open(self.record.log, "ab") as output:
+        # Bash reads a script as it goes, and ends at an error. So it gets a copy on this machine.
+        with (
+            tempfile.TemporaryFile() as script,
+            self._patiently(lambda: open(self.record.log, "ab")) as output,
+        ):
+            script.write(self._patiently(self.job.script.read_bytes))
+            script.seek(0)
             command = subprocess.Popen(
-                ["/bin/sh", "-c", _GATE, self.job.script],
+                ["/bin/sh", "-c", _GATE, f"/dev/fd/{script.fileno()}"],
+                pass_fds=[script.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -95,9 +124,8 @@ class JobRunner:
                 state="running",
                 command=identify(command.pid),
                 hosts=tuple(itertools.islice(names, self.record.nodes)),
-                deadline=deadline,
             )
-            self.job.write(self.record)
+            deadline = self._patiently(self._record_start)
             ending = "cancelled" if self._cancelled() else self._watch(command, deadline)
         finally:
             end_job(self.record.mark, command.pid)
@@ -105,6 +133,13 @@ class JobRunner:
         if code is not None and code < 0:
             code = 128 - code  # as a shell reports a signal
         return ending, code
+
+    def _record_start(self) -> float:
+        """The walltime runs from now. Returns its end."""
+        deadline = time.time() + self.record.walltime
+        self.record = replace(self.record, deadline=deadline)
+        self.job.write(self.record)
+        return deadline
 
     def _watch(self, command: "subprocess.Popen[bytes]", deadline: float) -> Ending:
         assert command.stdin
@@ -128,7 +163,7 @@ class JobRunner:
 def main() -> None:
     sys.stdin.read()  # ends when the submitter has written the record, or has died
     job = JobFolder(Path(sys.argv[1]))
-    record = job.read()
+    record = _waiting_for_storage(job.read)
     if record and record.runner.pid == os.getpid():
         os.chdir("/")
         JobRunner(job, record).run()

@@ -143,8 +143,12 @@ def _is_visible(record: JobRecord) -> bool:
 
 def _replace(path: Path, fields: dict[str, object]) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    with draft.open("x") as file:
-        json.dump({"version": VERSION, **fields}, file, indent=1)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with draft.open("x") as file:
+            json.dump({"version": VERSION, **fields}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
