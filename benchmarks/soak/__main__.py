@@ -1,30 +1,33 @@
-"""python -m benchmarks.soak [--faults 100] [--seed 1] [--folder DIR]
+"""python -m benchmarks.soak [--faults 100] [--seed 1] [--only WORD...] [--folder DIR]
 
-Needs root. The seed fixes the order of the faults; where each lands in a step is left to the machine.
+Needs root and gcc. The seed fixes the order of the faults; where each lands in a step is left to the machine.
+Each run has a cluster of its own, so runs with different seeds are independent, and their faults add up.
 """
 
 import argparse
 import contextlib
 import random
 import shutil
+import signal
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from benchmarks.soak.faults import FAULTS, Scene, schedule
-from benchmarks.soak.verdict import judge, weights
+from benchmarks.soak.faults import FAULTS, schedule
+from benchmarks.soak.scene import PATIENCE_SECONDS, STEPS_A_FAULT, Period, Scene
+from benchmarks.soak.verdict import judge_so_far, judge_the_end, weights
 from benchmarks.soak.witness import Witness
 from tests.support.campaigns import Project
 from tests.support.cluster import slurm_cluster
+from tests.support.faulty_storage import FaultyStorage, build_library
 
 WORLD = 2
-STEPS_A_FAULT = {"pretrain": 12, "sft": 12, "grpo": 6}  # so that faults strike all three
-PATIENCE_SECONDS = 600  # for progress after a fault
+REPORT_EVERY = 10  # faults
 SECONDS_A_FAULT = 90  # bounds the whole
 
 
@@ -53,36 +56,41 @@ def stages(faults):
     return found
 
 
-def await_progress(scene):
-    """Until a running attempt commits another checkpoint. False at the campaign's end."""
-    state, since = scene.project.state(), time.time()
-
-    def found():
-        state.refresh()
-        for name in STEPS_A_FAULT:
-            for attempt in state.history.stage(name).attempts[-1:]:
-                saved = state.history.generation(state.plans.stages[name]).committed_at.values()
-                if attempt.ended is None and attempt.progressed and max(saved) > since:
-                    scene.stage, scene.attempt = name, attempt
-                    return "progress"
-        return not state.status("grpo").can_go_on and "end"
-
-    return scene.project.wait(found, "progress", PATIENCE_SECONDS) == "progress"
-
-
-def inject(scene, deck):
-    done, began = Counter(), time.monotonic()
-    bound = began + PATIENCE_SECONDS + SECONDS_A_FAULT * len(deck)
-    while deck and time.monotonic() < bound and await_progress(scene):
+def inject(scene, witness, deck):
+    began, count = time.time(), len(deck)
+    bound = began + PATIENCE_SECONDS + SECONDS_A_FAULT * count
+    training = scene.await_progress()
+    while deck and training and time.time() < bound:
         time.sleep(scene.chance.random() / 2)  # so that it lands anywhere in a step or a save
-        name = deck.pop(0)
-        where = f"{scene.stage}, job {scene.attempt.job}, attempt {scene.attempt.number}"
-        print(f"{time.monotonic() - began:5.0f} s  {done.total() + 1:3} {name} ({where})", flush=True)
-        if FAULTS[name][1](scene):
-            done[name] += 1
-        else:
-            deck.insert(1, name)
-    return done
+        fault = Period(deck.pop(0))
+        where = f"{scene.stage}@{scene.step}, job {scene.attempt.job}, attempt {scene.attempt.number}"
+        print(f"{fault.began - began:5.0f} s  {len(scene.struck) + 1:3}/{count} {fault.name} ({where})")
+        scene.struck.append(fault)
+        if not (struck := FAULTS[fault.name].strike(scene)):
+            deck.insert(1, scene.struck.pop().name)
+        training = scene.await_progress()
+        fault.ended = time.time()
+        if struck and deck and len(scene.struck) % REPORT_EVERY == 0:
+            report(scene, judge_so_far(scene, witness))
+
+
+def attempts_of(scene):
+    return [attempt for stage in scene.project.state().history.stages.values() for attempt in stage.attempts]
+
+
+def report(scene, findings):
+    print(f"\n{'Fault':<22} Times  Seconds to the next checkpoint: median, longest")
+    for name in FAULTS:
+        if took := [min(f.ended, time.time()) - f.began for f in scene.struck if f.name == name]:
+            print(f"{name:<22} {len(took):5} {statistics.median(took):5.0f} {max(took):5.0f}")
+    attempts = attempts_of(scene)
+    print(
+        f"{len(scene.struck)} faults, {len(attempts)} attempts, {len({a.job for a in attempts})} jobs, "
+        f"of which {sum(a.cause == 'walltime' for a in attempts)} reached their walltime"
+    )
+    for claim, wrong in findings.items():
+        print(f"{'FAILED' if wrong else 'ok':<6} {claim}", *wrong, sep="\n         ")
+    print()
 
 
 def undisturbed_weights(folder, faults):
@@ -106,42 +114,44 @@ def small_disk(project):
         subprocess.run(["umount", "--lazy", runs], check=True)
 
 
-def soak(folder, faults, seed):
+def soak(folder, faults, kinds, seed):
     for part in ("undisturbed", "disturbed"):
         (folder / part).mkdir(parents=True)
     began = time.monotonic()
     expected = undisturbed_weights(folder / "undisturbed", faults)
-    print(f"The undisturbed run took {time.monotonic() - began:.0f} s.", flush=True)
+    print(f"The undisturbed run took {time.monotonic() - began:.0f} s.")
     with contextlib.ExitStack() as stack:
         project = Project(folder / "disturbed", stack.enter_context(pytest.MonkeyPatch.context()))
         stack.enter_context(small_disk(project))
         slurm = stack.enter_context(slurm_cluster(5, CLUSTER_SLURMD_TIMEOUT="300"))
         stack.callback(project.close)
-        project.use(slurm.env)
-        scene, witness = Scene(project, slurm, random.Random(seed)), Witness(project, WORLD)
+        storage = FaultyStorage(build_library(folder), project.dir.parent, folder / "storage-control")
+        project.use(slurm.env | storage.env)
+        scene, witness = Scene(project, slurm, storage, random.Random(seed)), Witness(project, WORLD)
         project.start(stages(faults), site="slurm")
         witness.start()
-        done = inject(scene, schedule(faults, scene.chance))
-        while await_progress(scene):
-            pass
+        try:
+            inject(scene, witness, schedule(faults, kinds, scene.chance))
+            print("No more faults. The campaign runs to its end.")
+            while scene.await_progress():
+                pass
+        except (AssertionError, KeyboardInterrupt) as error:
+            report(scene, judge_so_far(scene, witness) | {"it ran to its end": [str(error) or "interrupted"]})
+            return True
         with contextlib.suppress(AssertionError):
             project.wait(lambda: not project.processes() and not slurm.queue("PD,R,CG"), "the end", 120)
         witness.done.set()
-        findings = judge(scene, witness, expected)
-        histories = project.state().history.stages.values()
-    attempts = [attempt for history in histories for attempt in history.attempts]
-    done["walltime"] = sum(attempt.cause == "walltime" for attempt in attempts)
-    findings[f"at least {faults} faults struck"] = [done.total()] * (done.total() < faults)
-    if faults >= 100:  # a shorter soak may end before any job has run out of time
-        findings["every kind struck"] = [name for name in (*FAULTS, "walltime") if not done[name]]
-    print(", ".join(f"{name}: {count}" for name, count in done.most_common()))
-    jobs = {attempt.job for attempt in attempts}
+        findings = judge_so_far(scene, witness) | judge_the_end(scene, expected)
+        struck = len(scene.struck)
+        findings[f"all {faults} faults struck"] = [f"only {struck}"] if struck < faults else []
+        if faults >= 100:  # a shorter soak may end before any job has run out of time
+            ran_out = any(attempt.cause == "walltime" for attempt in attempts_of(scene))
+            findings["a job reached its walltime"] = [] if ran_out else ["none did"]
+        report(scene, findings)
     print(
-        f"{done.total()} faults, {len(attempts)} attempts, {len(jobs)} jobs, "
-        f"{(time.monotonic() - began) / 60:.0f} min; longest overlap of ranks {witness.longest_overlap:.1f} s"
+        f"It took {(time.monotonic() - began) / 60:.0f} min. "
+        f"The longest overlap of ranks was {witness.longest_overlap:.1f} s."
     )
-    for claim, wrong in findings.items():
-        print(f"{'FAILED' if wrong else 'ok':<6} {claim}", *wrong, sep="\n         ")
     return any(findings.values())
 
 
@@ -149,8 +159,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--only", nargs="+", default=[""], help="the kinds with one of these in their name")
     parser.add_argument("--folder", type=Path, help="where the run directories are left")
     given = parser.parse_args()
+    kinds = [name for name in FAULTS if any(word in name for word in given.only)]
+    if not kinds:
+        parser.error(f"the kinds of fault are: {', '.join(FAULTS)}")
+    sys.stdout.reconfigure(line_buffering=True)
+    signal.signal(
+        signal.SIGTERM, signal.default_int_handler
+    )  # which still reports, and takes the cluster down
     folder = (given.folder or Path(tempfile.mkdtemp(prefix="soak-"))).resolve()
-    print(f"The run directories are under {folder}.", flush=True)
-    sys.exit(soak(folder, given.faults, given.seed))
+    print(f"The run directories are under {folder}.")
+    sys.exit(soak(folder, given.faults, kinds, given.seed))

@@ -1,45 +1,24 @@
 """The faults. Each strikes the running attempt, and later undoes what an administrator would undo."""
 
 import contextlib
-import functools
-import random
+import errno
+import math
 import signal
 import subprocess
 import threading
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import psutil
 
+from benchmarks.soak.scene import Period, Scene
 from benchmarks.soak.witness import ranks_of
-from tests.support.campaigns import Project
-from tests.support.cluster import Cluster
 
 OUTAGE_SECONDS = 8
-
-
-@dataclass
-class Scene:
-    project: Project
-    slurm: Cluster
-    chance: random.Random
-    damaged: set = field(default_factory=set)  # checkpoints that a fault has spoilt, by stage and step
-    stage: str = ""
-    attempt: object = None
-
-    def hosts(self):
-        """Those of the job, the head first."""
-        return self.project.state().slots(self.stage)[self.attempt.slot - 1].outcome_record["hosts"]
-
-    def await_next_attempt(self):
-        state = self.project.state()
-
-        def moved_on():
-            state.refresh()
-            attempts = state.history.stage(self.stage).attempts
-            return len(attempts) > self.attempt.number or not state.status(self.stage).can_go_on
-
-        self.project.wait(moved_on, "the next attempt", timeout=600)
+STALL_SECONDS = 14  # longer than the watchdog's limits for a node and for a step
+LATENCY_SECONDS = 0.005
 
 
 def signal_a_rank(scene, number):
@@ -55,16 +34,30 @@ def signal_a_rank(scene, number):
 def lose_a_node(scene, verb, head=False):
     first, *others = scene.hosts()
     host = first if head else scene.chance.choice([name for name in scene.attempt.hosts if name in others])
-    scene.slurm.do(verb, host)
+    return _lose(scene, verb, [host])
+
+
+def lose_several_nodes(scene):
+    """All of the job's but the head."""
+    return _lose(scene, "kill-node", scene.hosts()[1:])
+
+
+def _lose(scene, verb, hosts):
+    absences = [Period(host) for host in hosts]
+    scene.absences += absences
+    for host in hosts:
+        scene.slurm.do(verb, host)
     scene.await_next_attempt()
-    threading.Thread(target=_revive, args=(scene.slurm, host), daemon=True).start()
+    for absence in absences:
+        threading.Thread(target=_revive, args=(scene.slurm, absence), daemon=True).start()
     return True
 
 
-def _revive(slurm, host):
+def _revive(slurm, absence):
     """Slurm may take minutes to look at the node again, and the faults go on meanwhile."""
     with contextlib.suppress(subprocess.CalledProcessError):
-        slurm.do("revive-node", host)
+        slurm.do("revive-node", absence.name)
+        absence.ended = time.time()
 
 
 def cancel_the_job(scene):
@@ -96,6 +89,26 @@ def fill_the_disk(scene):
     return True
 
 
+def fail_the_storage(scene, error, spare_the_head=False):
+    with scene.storage.failing(error, host=f"!{scene.hosts()[0]}" if spare_the_head else "*"):
+        time.sleep(OUTAGE_SECONDS)
+    return True
+
+
+def stall_the_storage(scene):
+    with scene.storage.stalled():
+        time.sleep(STALL_SECONDS)
+    return True
+
+
+def slow_the_storage(scene):
+    """For as long as it takes to recover from a killed rank, and to commit a checkpoint."""
+    with scene.storage.lagging(LATENCY_SECONDS):
+        if struck := signal_a_rank(scene, signal.SIGKILL):
+            scene.await_progress()
+    return struck
+
+
 def tear_a_checkpoint(scene):
     """The newest, while the ranks are stopped. One of them is then killed."""
     ranks = ranks_of(scene.project)
@@ -120,24 +133,43 @@ def tear_a_checkpoint(scene):
     return torn
 
 
-# Each with its share of a hundred faults. A fault returns False if it found nothing to strike.
+class Fault(NamedTuple):
+    share: int  # of a hundred faults
+    strike: Callable[[Scene], bool]  # False if it found nothing to strike
+    storage_only: bool = False  # so no host may be blamed for it
+
+
 FAULTS = {
-    "rank killed": (24, functools.partial(signal_a_rank, number=signal.SIGKILL)),
-    "rank aborted": (12, functools.partial(signal_a_rank, number=signal.SIGABRT)),
-    "rank hung": (10, functools.partial(signal_a_rank, number=signal.SIGSTOP)),
-    "node frozen": (5, functools.partial(lose_a_node, verb="freeze-node")),
-    "node cut off": (5, functools.partial(lose_a_node, verb="cut-node")),
-    "node dead": (5, functools.partial(lose_a_node, verb="kill-node")),
-    "head dead": (4, functools.partial(lose_a_node, verb="kill-node", head=True)),
-    "job cancelled": (8, cancel_the_job),
-    "controller away": (6, lose_the_controller),
-    "disk full": (6, fill_the_disk),
-    "checkpoint torn": (15, tear_a_checkpoint),
+    "rank killed": Fault(19, partial(signal_a_rank, number=signal.SIGKILL)),
+    "rank aborted": Fault(9, partial(signal_a_rank, number=signal.SIGABRT)),
+    "rank hung": Fault(6, partial(signal_a_rank, number=signal.SIGSTOP)),
+    "node frozen": Fault(3, partial(lose_a_node, verb="freeze-node")),
+    "node cut off": Fault(3, partial(lose_a_node, verb="cut-node")),
+    "node dead": Fault(3, partial(lose_a_node, verb="kill-node")),
+    "head dead": Fault(3, partial(lose_a_node, verb="kill-node", head=True)),
+    "several nodes dead": Fault(3, lose_several_nodes),
+    "job cancelled": Fault(6, cancel_the_job),
+    "controller away": Fault(4, lose_the_controller),
+    "checkpoint torn": Fault(12, tear_a_checkpoint),
+    "disk full": Fault(4, fill_the_disk, storage_only=True),
+    "EIO everywhere": Fault(5, partial(fail_the_storage, error=errno.EIO), storage_only=True),
+    "ESTALE everywhere": Fault(4, partial(fail_the_storage, error=errno.ESTALE), storage_only=True),
+    "EIO on other nodes": Fault(
+        4, partial(fail_the_storage, error=errno.EIO, spare_the_head=True), storage_only=True
+    ),
+    "ESTALE on other nodes": Fault(
+        4, partial(fail_the_storage, error=errno.ESTALE, spare_the_head=True), storage_only=True
+    ),
+    "storage stalled": Fault(4, stall_the_storage, storage_only=True),
+    "storage slow": Fault(4, slow_the_storage),
 }
 
 
-def schedule(count, chance):
-    """Every kind comes in its share, and at least once."""
-    deck = [name for name, (share, _) in FAULTS.items() for _ in range(max(1, round(share * count / 100)))]
+def schedule(count, kinds, chance):
+    """Every kind comes once, if the count allows, and then by its share."""
+    whole = sum(FAULTS[name].share for name in kinds)
+    rest = [name for name in kinds for _ in range(math.ceil(FAULTS[name].share * count / whole) - 1)]
+    deck = chance.sample(kinds, min(count, len(kinds)))
+    deck += chance.sample(rest, count - len(deck))
     chance.shuffle(deck)
     return deck

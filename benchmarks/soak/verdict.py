@@ -3,8 +3,18 @@
 import hashlib
 from pathlib import Path
 
+from benchmarks.soak.faults import FAULTS
 from benchmarks.soak.witness import WAKING_SECONDS
 from campaign.journal.event_log import EventLog
+from campaign.journal.events import (
+    AttemptStarted,
+    CheckpointCommitted,
+    CheckpointLost,
+    CheckpointTorn,
+    HostIncident,
+    StageDone,
+    decode,
+)
 
 
 def weights(status):
@@ -19,12 +29,39 @@ def lost_checkpoints(events, damaged):
     """Attempts that resumed from less than the newest checkpoint which no fault had spoilt."""
     newest, wrong = {}, []
     for event in events:
-        stage = event["stage"]
-        if event["event"] == "checkpoint" and (stage, event["step"]) not in damaged:
-            newest[stage] = max(newest.get(stage, 0), event["step"])
-        elif event["event"] == "attempt-started" and (event["resumed_from"] or 0) < newest.get(stage, 0):
-            wrong.append(f"{stage}'s attempt {event['attempt']} did not resume from step {newest[stage]}")
+        stage = event.stage
+        if isinstance(event, CheckpointCommitted) and (stage, event.step) not in damaged:
+            newest[stage] = max(newest.get(stage, 0), event.step)
+        elif isinstance(event, AttemptStarted) and (event.resumed_from or 0) < newest.get(stage, 0):
+            wrong.append(f"{stage}'s attempt {event.attempt} did not resume from step {newest[stage]}")
     return wrong
+
+
+def good_checkpoints_set_aside(events, scene):
+    """Those that no fault had spoilt, and that were committed or bear the trainer's mark of a whole save."""
+
+    def was_whole(event):
+        if isinstance(event, CheckpointTorn):
+            return (scene.project.dir / event.place / ".complete").exists()
+        return isinstance(event, CheckpointLost) and not event.pruned
+
+    return [
+        f"{event.stage}@{event.step}: {event.reason}"
+        for event in events
+        if was_whole(event) and (event.stage, event.step) not in scene.damaged
+    ]
+
+
+def hosts_blamed_for_storage(events, scene):
+    """Strikes and exclusions between a storage fault and the next checkpoint, of hosts that were up."""
+    return [
+        f"{event.verdict} {event.host}, after {fault.name}: {event.reason}"
+        for event in events
+        if isinstance(event, HostIncident) and event.verdict != "slow"
+        if not any(absence.name == event.host and absence.covers(event.time) for absence in scene.absences)
+        for fault in scene.struck
+        if FAULTS[fault.name].storage_only and fault.covers(event.time)
+    ]
 
 
 def second_writers(events, witness, damaged):
@@ -35,16 +72,26 @@ def second_writers(events, witness, damaged):
         wrong.append("the witness never saw the ranks")
     holder = {}
     for event in events:
-        if event["event"] == "attempt-started":
-            holder[event["stage"]] = event["link"]
-        elif event["event"] in ("checkpoint", "done") and event["link"] < holder.get(event["stage"], 0):
-            wrong.append(f"job {event['job']} committed after its successor had started")
+        if isinstance(event, AttemptStarted):
+            holder[event.stage] = event.slot
+        elif isinstance(event, CheckpointCommitted | StageDone) and event.slot < holder.get(event.stage, 0):
+            wrong.append(f"job {event.job} committed after its successor had started")
     return wrong
 
 
-def judge(scene, witness, undisturbed):
+def judge_so_far(scene, witness):
+    """What has to hold at any time."""
+    events = [decode(record) for record in EventLog(scene.project.dir / "journal").read_new()]
+    return {
+        "there were never two writers": second_writers(events, witness, scene.damaged),
+        "no committed checkpoint was lost": lost_checkpoints(events, scene.damaged),
+        "no good checkpoint was set aside": good_checkpoints_set_aside(events, scene),
+        "no host was blamed for a storage fault": hosts_blamed_for_storage(events, scene),
+    }
+
+
+def judge_the_end(scene, undisturbed):
     project, status = scene.project, scene.project.status()
-    events = EventLog(project.dir / "journal").read_new()
     reasons = [f"{name}: {stage['reason']}" for name, stage in status["stages"].items() if stage["reason"]]
     verified = project.cli("artifacts", "verify", code=None)
     found = weights(status)
@@ -53,8 +100,6 @@ def judge(scene, witness, undisturbed):
         "the weights are bit-identical": [
             name for name in undisturbed if found.get(name) != undisturbed[name]
         ],
-        "there were never two writers": second_writers(events, witness, scene.damaged),
-        "no committed checkpoint was lost": lost_checkpoints(events, scene.damaged)
-        + [verified.stdout] * bool(verified.returncode),
+        "every artifact verifies": [verified.stdout] if verified.returncode else [],
         "no job or process is left": [*scene.slurm.queue("PENDING,RUNNING,COMPLETING"), *project.processes()],
     }
