@@ -180,20 +180,20 @@ class Server:
             self._finish(job)
         elif job.kill_at and time.time() >= job.kill_at:
             _signal_session(job, signal.SIGKILL)
-        elif not job.outcome and (used := time.time() - job.started) > job.walltime:
+        elif not job.fate and (used := time.time() - job.started) > job.walltime:
             with self._output(job) as output:
                 print(f"=>> PBS: job killed: walltime {used:.0f} exceeded limit {job.walltime}", file=output)
             self._terminate(job, -29)
 
     def _terminate(self, job, fate):
-        if not job.outcome:
-            job.outcome, job.kill_at = fate, time.time() + self.switches.kill_delay
+        if not job.fate:
+            job.fate, job.kill_at = fate, time.time() + self.switches.kill_delay
             _signal_session(job, signal.SIGTERM)
 
     def _finish(self, job):
         _signal_session(job, signal.SIGKILL)
         code = job.process.returncode
-        job.exit_status = job.outcome or (128 - code if code < 0 else code)
+        job.exit_status = job.fate or (128 - code if code < 0 else code)
         job.state, job.substate = "F", {0: 92, 271: 91}.get(job.exit_status, 93)
         for child in self.jobs.values():
             if child.after == job.id and child.state == "H":
