@@ -1,6 +1,6 @@
 """What a job asks of the file system, on a real Slurm: `python -m benchmarks.storage_load`. Needs root.
 
-`idle` counts the calls of a job that only trains. `reads` counts what each node reads of one large checkpoint.
+`idle` counts the calls of a job that only trains. `reads` counts what each node reads of a large checkpoint.
 """
 
 import argparse
@@ -66,9 +66,7 @@ def idle(cluster, kept, files):
         time.sleep(60)
         calls = storage.calls()
     trainers = sum(call.path.endswith(("/stop", ".log")) for call in calls)
-    print(
-        f"{kept} checkpoints of {files} files: {len(calls)} calls a minute, {trainers} for the trainer's steps"
-    )
+    print(f"{kept} checkpoints of {files} files: {len(calls)} calls a minute, {trainers} the trainer's")
 
 
 def reads(cluster):
@@ -86,9 +84,8 @@ def reads(cluster):
         stage = {"command": LARGE_TRAINER, "nodes": 4, "env": {"GATE": str(project.gate)}}
         project.start({"train": stage}, site="slurm")
         project.wait(lambda: committed(project), "the commit")
-        print(
-            f"MiB read to commit 4 GiB, with {project.stage()['attempts'][0]['hosts'][0]} the head: {megabytes()}"
-        )
+        head = project.stage()["attempts"][0]["hosts"][0]
+        print(f"MiB read to commit 4 GiB, with {head} the head: {megabytes()}")
         storage.record_calls()
         project.gate.touch()
         resumed_from = project.until_settled()["stages"]["train"]["attempts"][1]["resumed_from"]

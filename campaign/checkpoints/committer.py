@@ -53,7 +53,7 @@ class CheckpointCommitter:
         self._seen: list[FoundCheckpoint] = []
         self._changed_at = clock.monotonic()
         self._wake, self._closing = threading.Event(), False
-        self._thread: threading.Thread | None = None
+        self._started = False
 
     def start(self, trusted_until: Callable[[], int | None], first: Callable[[], None]) -> None:
         """Commit in the background from now on, after doing `first` there.
@@ -61,6 +61,7 @@ class CheckpointCommitter:
         While the guard doubts the steps after `trusted_until()`, nothing is pruned or branched from.
         """
         self._trusted_until, self._changed_at = trusted_until, clock.monotonic()
+        self._started = True
         self._thread = start_thread("checkpoints", lambda: self._watch(first))
 
     def expect_save(self) -> None:
@@ -71,7 +72,7 @@ class CheckpointCommitter:
     def stop(self) -> None:
         self._closing = True
         self._wake.set()
-        if self._thread:
+        if self._started:
             self._thread.join()
 
     def finish(self, first_step: int | None) -> None:
@@ -114,17 +115,17 @@ class CheckpointCommitter:
         newest = scan.committed[-1] if scan.committed else None
         last = scan.others[-1] if scan.others else None
         self.saving = bool(last and last.flaw and (not newest or last.step > newest.step))
-        if newest and self._thread:
+        if newest and self._started:
             self._commit_if_rewritten(newest.step, ranks_stopped)
         for checkpoint in scan.others:
             if not checkpoint.flaw and self._is_new(checkpoint):
                 self._commit(checkpoint, ranks_stopped)
         self._record_deleted(scan)
-        if self._thread:  # before that, the guard has not had its say
+        if self._started:  # before that, the guard has not had its say
             self._clear_doubts()
             self._notice_unrecognised(scan.others)
         if self.commits > commits:
-            prune(run, guard_doubts=self._trusted_until() is not None if self._thread else None)
+            prune(run, guard_doubts=self._trusted_until() is not None if self._started else None)
         return scan
 
     def rejection_reason(self, checkpoint: FoundCheckpoint) -> str | None:
@@ -223,7 +224,7 @@ class CheckpointCommitter:
 
     def _was_written_by_this_stage(self, sealed_at: float) -> bool:
         """What appears while our ranks run is ours. So is what the last attempt saved and did not commit."""
-        if self._thread:
+        if self._started:
             return True
         for last in self._run.attempts[-1:]:
             return (

@@ -127,7 +127,7 @@ def _stage(
         name=NAME,
         site=site.model_copy(update=changes),
         command=command[0]
-        if len(command) == 1 and " " in command[0] and not os.path.exists(command[0])
+        if len(command) == 1 and " " in command[0] and not os.access(command[0], os.F_OK)
         else tuple(command),
         env={name: value for name, value in site.env.items() if name not in os.environ},
         nodes=nodes,

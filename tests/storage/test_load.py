@@ -26,7 +26,8 @@ MEGABYTES = 192
 TRAINER = f"""
 set -e
 [ "$RANK" = 0 ] || exit 0
-save() {{ mkdir "$CAMPAIGN_CHECKPOINTS/step-$1"; cd "$CAMPAIGN_CHECKPOINTS/step-$1"; truncate -s $2 w; touch .complete; }}
+cd "$CAMPAIGN_CHECKPOINTS"
+save() {{ mkdir step-$1; truncate -s $2 step-$1/w; touch step-$1/.complete; }}
 case $CAMPAIGN_ATTEMPT in
 1) save 1 1K; save 2 {MEGABYTES}M; until [ -e "$GATE.1" ]; do sleep 0.1; done; exit 1;;
 2) echo "step: 3 loss: 1.0"; until [ -e "$GATE.2" ]; do sleep 0.1; done; exit 1;;
