@@ -1,3 +1,5 @@
+"""`python -m campaign`: the same as the `campaign` command."""
+
 from campaign.cli.main import main
 
 main()

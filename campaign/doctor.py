@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from campaign.base.disk import Record
+from campaign.base.disk import Record, discard
 from campaign.chain import control
 from campaign.chain.job_status import query_jobs
 from campaign.chain.reconcile import reconcile
@@ -23,7 +23,7 @@ from campaign_providers.clients import scheduler_of_this_machine
 STAGE = "doctor"
 
 # The first job saves and asks for more, until it is handed over. The second finishes.
-_PATIENT = """
+_TEST_PROGRAM = """
 import os, pathlib, sys
 saved = pathlib.Path(os.environ["CAMPAIGN_CHECKPOINTS"], "step-1")
 print("rank", os.environ["RANK"], "runs on", os.environ["CAMPAIGN_HOST"])
@@ -45,8 +45,9 @@ def _plan(
     overrides: Sequence[str],
     nodes: int,
 ) -> Plan:
+    """A one-stage plan that runs the test program, on the site of `file` if that is given."""
     stage = {
-        "command": [sys.executable, "-c", _PATIENT],
+        "command": [sys.executable, "-c", _TEST_PROGRAM],
         "outputs": {"proof": "file"},
         "nodes": nodes,
         "walltime": "10m",
@@ -78,6 +79,7 @@ def examine(
     parent: Path,
     say: Callable[[str], None],
 ) -> Record:
+    """Run the two jobs and return each check's result. The folder is kept only if a check fails."""
     parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="campaign-doctor-", dir=parent)).resolve()
     try:
@@ -99,14 +101,14 @@ def examine(
             control.clear_queue(state, None, cancel_running=True)
     healthy = all(check["ok"] for check in checks)
     if healthy:
-        shutil.rmtree(folder, ignore_errors=True)
+        discard(folder)
     else:
         say(f"For the jobs' output: campaign logs {STAGE} --dir {state.run.path}")
     return {"site": site_name, "ok": healthy, "checks": checks}
 
 
 def _wait(state: State, give_up: float) -> None:
-    """Steps in only when no job is left, so that what the jobs can do by themselves shows."""
+    """Wait for the chain to end. It queues a job only when none is left, to see what jobs can do alone."""
     pause = 0.2
     while time.monotonic() < give_up:
         jobs = query_jobs(state.run, state.slots(STAGE))
@@ -114,10 +116,12 @@ def _wait(state: State, give_up: float) -> None:
             state.refresh()
             if all(slot.ending is not None for slot in state.slots(STAGE)):
                 return
-        time.sleep(pause := min(1.2 * pause, 15))
+        pause = min(1.2 * pause, 15)
+        time.sleep(pause)
 
 
 def _checks(state: State) -> list[Record]:
+    """Each check's `ok` is None if an earlier failure kept it from being tried."""
     state.refresh()
     version, slots = state.plans.stages[STAGE], state.slots(STAGE)
     attempts, (word, reason) = state.history.attempts(version), state.status(STAGE)
@@ -164,7 +168,9 @@ def _checks(state: State) -> list[Record]:
             "they are being cancelled",
         ),
     ]
-    tried = [True, checks[0][1], *[bool(started)] * 6, checks[0][1]]
+    # The second check and the last need a submitted job, and those between them a job that started.
+    submitted = any(slot.job for slot in slots)
+    tried = [True, submitted, *(bool(started) for _ in checks[2:-1]), submitted]
     return [
         {
             "name": name,

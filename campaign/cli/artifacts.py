@@ -1,3 +1,5 @@
+"""`campaign artifacts`: lists, verifies, pins and prunes outputs and checkpoints, and shows their lineage."""
+
 import json
 import sys
 from pathlib import Path
@@ -40,11 +42,10 @@ def _select(state: "State", names: list[str] | None) -> list["Entry"]:
 
     known, chosen = entries(state), []
     for name in names or ():
-        chosen += (
-            [e for e in known if e.stage == name]
-            if name in state.plans.stages
-            else [resolve(state, name, known)]
-        )
+        if name in state.plans.stages:
+            chosen += [entry for entry in known if entry.stage == name]
+        else:
+            chosen.append(resolve(state, name, known))
     return chosen if names else known
 
 
@@ -71,7 +72,8 @@ def list_artifacts(
     widths = [max((len(str(row[key])) for row in rows), default=0) for key in ("ref", "name")]
     for row in rows:
         named = f"{row['ref']:<{widths[0]}}  {row['name']:<{widths[1]}}"
-        say(f"{named}  {row['type'] or '?':<14}  {_size(row['bytes']):>7}{'  pinned' * row['pinned']}")
+        pinned = "  pinned" if row["pinned"] else ""
+        say(f"{named}  {row['type'] or '?':<14}  {_size(row['bytes']):>7}{pinned}")
     if not rows:
         say("Nothing is committed yet.")
 
@@ -138,23 +140,16 @@ def pin(
             [pin_name(entry.stage, entry.generation, entry.step)],
         )
         state.refresh()
-        if (
-            not remove
-            and not hold_checkpoint(
-                StageRun(state, state.plans.of_generation(entry.stage, entry.generation)), entry.step
-            ).exists()
-        ):
-            raise BadInput(f"{entry.reference} was pruned a moment ago")
-    words = (
-        "is an output, and is never deleted"
-        if entry.output
-        else "is no longer pinned"
-        if remove
-        else "is pinned"
-    )
-    print_json({"ref": entry.reference, "pinned": not remove}) if as_json else say(
-        f"{entry.reference} {words}."
-    )
+        if not remove:
+            run = StageRun(state, state.plans.of_generation(entry.stage, entry.generation))
+            if not hold_checkpoint(run, entry.step).exists():
+                raise BadInput(f"{entry.reference} was pruned a moment ago")
+    if as_json:
+        print_json({"ref": entry.reference, "pinned": not remove})
+    elif entry.output:
+        say(f"{entry.reference} is an output, and is never deleted.")
+    else:
+        say(f"{entry.reference} is {'no longer pinned' if remove else 'pinned'}.")
 
 
 @app.command()

@@ -1,3 +1,5 @@
+"""`campaign branch`: adds a stage that starts from a checkpoint, and queues its first job."""
+
 from typing import Annotated
 
 import typer
@@ -23,15 +25,19 @@ def branch(
     """Add a stage that starts from a checkpoint, to a running or a finished campaign."""
     from campaign.chain.reconcile import reconcile
     from campaign.plan.branch import branch as add_branch
-    from campaign.remote.transfers import tend_transfers
+    from campaign.remote.transfers import advance_transfers
     from campaign.report.status import describe
 
     state = options.open_campaign(directory)
     added = add_branch(state, artifact, like, name, overrides or (), slot)
     say(f"Added {name}, like {like}, from {artifact}." if added else f"{name} is there already.", as_json)
-    for line in tend_transfers(state):
+    for line in advance_transfers(state):
         say(line, as_json)
     report = reconcile(state)
-    stage = (status := describe(state, report.jobs))["stages"][name]
-    print_json(status) if as_json else say(f"{name}: {stage['state']}. {stage['reason']}".strip())
+    status = describe(state, report.jobs)
+    stage = status["stages"][name]
+    if as_json:
+        print_json(status)
+    else:
+        say(f"{name}: {stage['state']}. {stage['reason']}".strip())
     raise typer.Exit(int(stage["state"] == "failed" or name in report.errors))

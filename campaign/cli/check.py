@@ -1,3 +1,5 @@
+"""`campaign check`: validates a campaign file and prints the jobs that it would submit."""
+
 from campaign.cli import options
 from campaign.cli.printing import print_json, say
 
@@ -20,7 +22,8 @@ def check(
         print_json(report)
         return
     stages = report["stages"]
-    say(f"{plan.name} is valid: {len(stages)} stage{'s' * (len(stages) != 1)} on {report['site']}.\n")
+    noun = "stage" if len(stages) == 1 else "stages"
+    say(f"{plan.name} is valid: {len(stages)} {noun} on {report['site']}.\n")
     width = max(map(len, stages))
     for name, stage in stages.items():
         spares = f" + {stage['spares']} spare" if stage["spares"] else ""

@@ -1,3 +1,5 @@
+"""`campaign doctor`: tries a site with two short jobs, and prints each check's result."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -43,5 +45,6 @@ def doctor(
     else:
         for check in report["checks"]:
             word = {True: "ok", False: "FAILED", None: "not tried"}[check["ok"]]
-            say(f"{word:<9} {check['name']}{': ' * bool(check['detail'])}{check['detail']}")
+            detail = f": {check['detail']}" if check["detail"] else ""
+            say(f"{word:<9} {check['name']}{detail}")
     raise typer.Exit(int(not report["ok"]))

@@ -1,3 +1,5 @@
+"""`campaign explain`: prints the diagnosis of an attempt or of any log file."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,7 +34,10 @@ def explain(
         except BadInput as error:
             raise BadInput(f"{target} is not a file, and {error}") from None
         report = explain_attempt(state, target, attempt)
-    print_json(report) if as_json else _print(report)
+    if as_json:
+        print_json(report)
+    else:
+        _print(report)
 
 
 def _print(report: dict[str, Any]) -> None:

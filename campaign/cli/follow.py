@@ -17,13 +17,13 @@ from campaign.report.status import SETTLED, current_status, describe
 REFRESH_SECONDS = 0.5
 PROGRESS_LINE_SECONDS = 10
 DRAIN_SECONDS = 30
-PASSING_SECONDS = 3  # a reason that is gone by then, as between two jobs, is not worth a line
+BETWEEN_JOBS_SECONDS = 3  # a stage that has a job again by then is not reported as waiting
 
 
 def follow(state: State, status: Record, as_json: bool) -> Record:
     """Returns once the campaign has settled and its jobs have left the queue."""
     try:
-        with _display(status, as_json) as show:
+        with _display(state, status, as_json) as show:
             while status["state"] not in SETTLED:
                 status = _until_stages_end(state, show)
         return _drain(state)
@@ -39,31 +39,33 @@ def _until_stages_end(state: State, show: Callable[[Record], None]) -> Record:
         while True:
             ended = all(future.done() for future in futures.values())
             state.refresh()
-            show(status := describe(state, observer.jobs))
+            status = describe(state, observer.jobs)
+            show(status)
             if ended:
                 return status
             time.sleep(REFRESH_SECONDS)
 
 
 def _drain(state: State) -> Record:
-    """The last job is still withdrawing its successor when its outputs appear."""
+    """Wait for the queue to empty: the last job is still cancelling its successor when its outputs appear."""
     give_up, pause = time.monotonic() + DRAIN_SECONDS, 0.1
     while time.monotonic() < give_up:
         if all(job.state in ("ended", "unknown") for job in reconcile(state, patient=True).jobs.values()):
             break
-        time.sleep(pause := min(2 * pause, 5))
+        pause = min(2 * pause, 5)
+        time.sleep(pause)
     return current_status(state)
 
 
 @contextlib.contextmanager
-def _display(first: Record, as_json: bool) -> Iterator[Callable[[Record], None]]:
+def _display(state: State, first: Record, as_json: bool) -> Iterator[Callable[[Record], None]]:
     if as_json or not sys.stdout.isatty():
-        yield _Lines(first, lambda line: say(line, as_json), every_change=True).show
+        yield _ChangePrinter(state, first, lambda line: say(line, as_json), every_change=True).show
         return
     from rich.live import Live
 
     with Live(stage_table(first), auto_refresh=False, transient=True) as live:
-        incidents = _Lines(first, say, every_change=False)
+        incidents = _ChangePrinter(state, first, say, every_change=False)
 
         def show(status: Record) -> None:
             incidents.show(status)
@@ -72,12 +74,14 @@ def _display(first: Record, as_json: bool) -> Iterator[Callable[[Record], None]]
         yield show
 
 
-class _Lines:
-    """Prints what has changed."""
+class _ChangePrinter:
+    """Prints each attempt's end and each warning once; with `every_change`, states and progress too."""
 
-    def __init__(self, first: Record, say_line: Callable[[str], None], every_change: bool) -> None:
-        self._say, self._every_change = say_line, every_change
-        self._told = {
+    def __init__(
+        self, state: State, first: Record, say_line: Callable[[str], None], every_change: bool
+    ) -> None:
+        self._state, self._say, self._every_change = state, say_line, every_change
+        self._printed_attempts = {
             (name, a["number"])
             for name, stage in first["stages"].items()
             for a in stage["attempts"]
@@ -90,8 +94,11 @@ class _Lines:
     def show(self, status: Record) -> None:
         for name, stage in status["stages"].items():
             for attempt in stage["attempts"]:
-                if attempt["action"] not in (None, "finish") and (name, attempt["number"]) not in self._told:
-                    self._told.add((name, attempt["number"]))
+                if (
+                    attempt["action"] not in (None, "finish")
+                    and (name, attempt["number"]) not in self._printed_attempts
+                ):
+                    self._printed_attempts.add((name, attempt["number"]))
                     self._say(f"{time.strftime('%H:%M:%S')} {name}: {attempt_line(attempt)}")
             if self._every_change:
                 self._show_stage(name, stage)
@@ -101,18 +108,19 @@ class _Lines:
                 self._say(f"{time.strftime('%H:%M:%S')} warning: {warning}")
 
     def _show_stage(self, name: str, stage: Record) -> None:
-        standing, progress = (stage["state"], stage["reason"]), progress_text(stage)
-        old_standing, old_progress, when = self._last.get(name, (None, "", 0))
+        current, progress = (stage["state"], stage["reason"]), progress_text(stage)
+        printed, old_progress, when = self._last.get(name, (None, "", 0))
         earlier, since = self._seen.get(name, (None, 0))
-        if standing != earlier:
-            self._seen[name] = (standing, since := time.monotonic())
-        is_between_jobs = stage["state"] == "waiting" and "--repair" in stage["reason"]
-        if is_between_jobs and time.monotonic() - since < PASSING_SECONDS:
+        if current != earlier:
+            since = time.monotonic()
+            self._seen[name] = (current, since)
+        is_between_jobs = stage["state"] == "waiting" and self._state.status(name).state == "ready"
+        if is_between_jobs and time.monotonic() - since < BETWEEN_JOBS_SECONDS:
             return
         due = progress != old_progress and (
             not old_progress or time.monotonic() - when > PROGRESS_LINE_SECONDS
         )
-        if standing != old_standing or (due and stage["state"] == "running"):
-            self._last[name] = (standing, progress, time.monotonic())
+        if current != printed or (due and stage["state"] == "running"):
+            self._last[name] = (current, progress, time.monotonic())
             words = ", ".join(filter(None, (stage["state"], progress)))
             self._say(f"{time.strftime('%H:%M:%S')} {name}: {words}. {stage['reason']}".strip())

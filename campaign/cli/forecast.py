@@ -1,3 +1,5 @@
+"""`campaign forecast`: reads the assumptions from its flags, and prints the simulation's result."""
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -46,29 +48,29 @@ def forecast(
 ) -> None:
     """Simulate failures, and give the MTBF, checkpoint interval, spares, jobs and goodput to expect."""
     from campaign.forecast.assumptions import Assumptions
-    from campaign.forecast.outlook import Question, outlook
-    from campaign.forecast.request import JobShape, lone_stage, read_span, read_work, reshape
+    from campaign.forecast.request import JobShape, read_duration, read_work, reshape, stage_for_nodes
+    from campaign.forecast.summary import ForecastRequest, make_forecast
     from campaign.forecast.text import describe
     from campaign.spec.load import load_plan
 
     typed = {
-        "node_mtbf": read_span("--node-mtbf", node_mtbf),
-        "save": read_span("--checkpoint-cost", checkpoint_cost, least=0),
-        "restart": read_span("--restart-cost", restart_cost, least=0),
-        "queue_wait": read_span("--queue-wait", queue_wait, least=0),
+        "node_mtbf": read_duration("--node-mtbf", node_mtbf),
+        "save": read_duration("--checkpoint-cost", checkpoint_cost, least=0),
+        "restart": read_duration("--restart-cost", restart_cost, least=0),
+        "queue_wait": read_duration("--queue-wait", queue_wait, least=0),
     }
     assumed: dict[str, Any] = {name: seconds for name, seconds in typed.items() if seconds is not None}
-    shape = JobShape(nodes, spares, read_span("--walltime", walltime))
+    shape = JobShape(nodes, spares, read_duration("--walltime", walltime))
     if file is None:
         if profile or overrides:
             raise BadInput("--profile and --set need a campaign file")
-        stages = [lone_stage(shape, site, typed["node_mtbf"])]
+        stages = [stage_for_nodes(shape, site, typed["node_mtbf"])]
     elif site:
         raise BadInput(f"a campaign file names its own site: pass --set site.name={site} instead")
     else:
         stages = reshape(list(load_plan(file, profile, overrides or ()).stages.values()), shape)
     given = replace(Assumptions.of_site(stages[0].site), **assumed)
-    report = outlook(Question(stages, given, read_work(work or (), stages), seed))
+    report = make_forecast(ForecastRequest(stages, given, read_work(work or (), stages), seed))
     if as_json:
         print_json(report)
     else:

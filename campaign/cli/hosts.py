@@ -1,3 +1,5 @@
+"""`campaign hosts`: shows suspect and excluded hosts, and excludes or clears them by hand."""
+
 import time
 from pathlib import Path
 from typing import Annotated
@@ -39,7 +41,9 @@ def exclude(
     if not names:
         raise BadInput("name the hosts to exclude")
     until = time.time() + parse_duration(lasting) if lasting else None
-    _order(directory or context.obj[0], as_json or context.obj[1], names, {"reason": reason, "until": until})
+    _record_command(
+        directory or context.obj[0], as_json or context.obj[1], names, {"reason": reason, "until": until}
+    )
 
 
 @app.command()
@@ -53,10 +57,10 @@ def clear(
     """Forget what is held against these hosts."""
     if bool(names) == every:
         raise BadInput("name the hosts to clear, or pass --all")
-    _order(directory or context.obj[0], as_json or context.obj[1], names, None)
+    _record_command(directory or context.obj[0], as_json or context.obj[1], names, None)
 
 
-def _order(
+def _record_command(
     directory: Path | None, as_json: bool, names: list[str] | None, exclusion: dict[str, object] | None
 ) -> None:
     from campaign.chain.control import apply_exclusions
@@ -82,8 +86,8 @@ def _show(directory: Path | None, as_json: bool) -> None:
         say("No host is excluded or suspect.")
     for host, record in report["hosts"].items():
         until = f" until {_when(record['until'])}" if record["until"] else ""
-        standing = f"excluded{until}" if record["excluded"] else "in use"
-        say(f"{host}: {standing}, suspicion {record['suspicion']:.2g}")
+        condition = f"excluded{until}" if record["excluded"] else "in use"
+        say(f"{host}: {condition}, suspicion {record['suspicion']:.2g}")
         for incident in record["incidents"]:
             where = (
                 f"by {incident['by']}"

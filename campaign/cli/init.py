@@ -1,3 +1,5 @@
+"""`campaign init`: writes an example campaign file."""
+
 from importlib import resources
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""`campaign launch`: parses ezpz's flags, and supervises a command in the present allocation."""
+
 import argparse
 from pathlib import Path
 
@@ -81,7 +83,9 @@ def main(arguments: list[str]) -> int:
 
     parser, cut = _parser(), _command_start(arguments)
     given, unknown = parser.parse_known_args(arguments[:cut])
-    command = arguments[cut + (arguments[cut : cut + 1] == ["--"]) :]
+    command = arguments[cut:]
+    if command[:1] == ["--"]:
+        del command[0]
     if not command:
         parser.error("give the command after --")
     if given.auto_retry and given.retries:

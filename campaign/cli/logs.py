@@ -1,3 +1,5 @@
+"""`campaign logs`: prints a stage's job logs in order, and can follow them."""
+
 import sys
 import time
 from pathlib import Path
@@ -9,7 +11,7 @@ from campaign.cli import options
 from campaign.cli.printing import print_json
 
 FOLLOW_SECONDS = 0.25
-LAST_WORDS_SECONDS = 1
+FINAL_OUTPUT_SECONDS = 1
 
 
 def logs(
@@ -52,5 +54,5 @@ def logs(
         time.sleep(FOLLOW_SECONDS)
         state.refresh()
         if not state.status(stage).can_go_on:
-            time.sleep(LAST_WORDS_SECONDS)
+            time.sleep(FINAL_OUTPUT_SECONDS)
         print_new()

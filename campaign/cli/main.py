@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 import sys
 from typing import Annotated
@@ -10,6 +11,7 @@ import typer
 
 import campaign
 from campaign.base.errors import CampaignError
+from campaign.base.job_log import LEVEL_VARIABLE, logging_to
 from campaign.cli import (
     artifacts,
     branch,
@@ -31,8 +33,11 @@ from campaign.cli import (
     status,
     stop,
 )
+from campaign.node.diagnostics import ignoring
 from campaign_providers.jobs import SchedulerError
 from campaign_providers.registry import PluginError
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer(
     help="Run a training campaign as chains of jobs that recover by themselves.",
@@ -89,16 +94,29 @@ def _run(arguments: list[str]) -> tuple[int, str | None]:
     except SystemExit as leaving:
         return int(leaving.code or 0), None
     except CampaignError as error:
+        log.debug("The command failed.", exc_info=True)
         return error.exit_code, str(error)
     except (PluginError, SchedulerError) as error:
+        log.debug("The command failed.", exc_info=True)
         return 1, str(error)
     except KeyboardInterrupt:
         return 130, None
     except BrokenPipeError:
+        log.debug("The reader of standard output has gone.")
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
+        log.debug("The command failed.", exc_info=True)
         return 1, f"{error.filename}: {error.strerror}" if error.filename else str(error)
     return 0, None
+
+
+def _logging(arguments: list[str]) -> contextlib.AbstractContextManager[None]:
+    """Log to stderr from the level that CAMPAIGN_LOG_LEVEL names. Without it, only warnings are printed."""
+    if not os.environ.get(LEVEL_VARIABLE) or arguments[:1] == ["launch"]:  # which echoes its job's log
+        return contextlib.nullcontext()
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    return logging_to(handler)
 
 
 def main() -> None:
@@ -106,10 +124,11 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
     arguments = sys.argv[1:]
-    code, error = _run(arguments)
+    with _logging(arguments):
+        code, error = _run(arguments)
     if error:
         print(f"campaign: {error}", file=sys.stderr)
     if code and "--json" in arguments and arguments[0] != "launch" and not printing.printed_json:
-        with contextlib.suppress(BrokenPipeError):
+        with ignoring("print the error as JSON", BrokenPipeError):
             printing.print_json({"error": error or "the command did not finish; see standard error"})
     sys.exit(code)

@@ -17,7 +17,7 @@ def print_json(value: Any) -> None:
 
 
 def plain(text: str) -> str:
-    """Log lines are quoted in reasons, and must not steer the terminal."""
+    """Drop control characters: reasons quote log lines, which may hold escape sequences."""
     return _CONTROL.sub("", text)
 
 

@@ -1,3 +1,5 @@
+"""`campaign replay`: runs the loss guard over a past run's curve, and prints its verdicts."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,7 +28,10 @@ def replay(
 
     settings = guard_settings(overrides or [])
     report = replay_curve(read_curve(curve, Choice(column, step_column)), settings)
-    print_json(report) if as_json else _print(report)
+    if as_json:
+        print_json(report)
+    else:
+        _print(report)
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -1,3 +1,5 @@
+"""`campaign report`: writes the HTML page, or prints the same data as JSON."""
+
 import importlib.util
 from pathlib import Path
 from typing import Annotated
@@ -38,7 +40,10 @@ def report(
     path = path / PAGE if path.is_dir() else path
     summary = summarize(state)
     _write(path, render(summary))
-    print_json({**summary, "page": str(path.absolute())}) if as_json else say(str(path))
+    if as_json:
+        print_json({**summary, "page": str(path.absolute())})
+    else:
+        say(str(path))
 
 
 def _write(path: Path, page: str) -> None:

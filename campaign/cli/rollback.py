@@ -1,3 +1,5 @@
+"""`campaign rollback`: asks for a rollback, and waits until the later checkpoints are set aside."""
+
 import time
 from typing import Annotated
 
@@ -25,7 +27,8 @@ def rollback(
     steps, give_up, pause = run.generation.rollbacks[-1].steps, time.monotonic() + LONGEST_WAIT_SECONDS, 0.1
     while run.generation.pending_rollback is not None and time.monotonic() < give_up:
         roll_back_if_idle(run, lambda line: say(line, as_json))
-        time.sleep(pause := min(2 * pause, 5))
+        pause = min(2 * pause, 5)
+        time.sleep(pause)
         state.refresh()
     if as_json:
         print_json({"stage": stage, "to_step": resume or 0, "set_aside": steps})

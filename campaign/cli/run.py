@@ -36,14 +36,14 @@ def run(
     from campaign.chain.reconcile import reconcile
     from campaign.cli.follow import follow
     from campaign.cli.status import finish
-    from campaign.remote.transfers import tend_transfers
+    from campaign.remote.transfers import advance_transfers
     from campaign.report.status import describe
 
     if repair and (update or rerun):
         raise BadInput("--repair changes nothing, so it does not go with --update or --rerun")
     state = _started_campaign(file, profile, overrides or [], directory) if repair else None
     state = state or _declare(file, profile, overrides or [], directory, update, rerun or [], as_json)
-    for line in tend_transfers(state):
+    for line in advance_transfers(state):
         say(line, as_json)
     report = reconcile(state)
     for slot in report.submitted:

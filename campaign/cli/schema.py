@@ -1,3 +1,5 @@
+"""`campaign schema`: prints the campaign file's JSON Schema."""
+
 from campaign.cli.printing import print_json
 
 

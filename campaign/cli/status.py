@@ -1,3 +1,5 @@
+"""`campaign status`: prints where a campaign stands, once or until it ends."""
+
 import sys
 import time
 from typing import Annotated, Any, NoReturn
@@ -22,7 +24,8 @@ def status(
 
     state = options.open_campaign(directory)
     jobs, asked, shown = ask_scheduler(state), time.monotonic(), None
-    while (report := describe(state, jobs))["state"] not in SETTLED and watch:
+    report = describe(state, jobs)
+    while watch and report["state"] not in SETTLED:
         changes = [
             (stage["state"], stage["step"], len(stage["attempts"])) for stage in report["stages"].values()
         ]
@@ -36,11 +39,15 @@ def status(
         state.refresh()
         if time.monotonic() - asked > QUEUE_SECONDS:
             jobs, asked = ask_scheduler(state), time.monotonic()
+        report = describe(state, jobs)
     finish(describe(state, ask_scheduler(state)) if watch else report, as_json)
 
 
 def finish(report: dict[str, Any], as_json: bool) -> NoReturn:
     from campaign.cli.view import print_status
 
-    print_json(report) if as_json else print_status(report)
+    if as_json:
+        print_json(report)
+    else:
+        print_status(report)
     raise typer.Exit(int(report["state"] in ("failed", "stopped", "stalled")))

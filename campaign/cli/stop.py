@@ -1,3 +1,5 @@
+"""`campaign stop`: records the stop, and waits for the jobs to save and leave the queue."""
+
 import time
 from typing import Annotated
 
@@ -26,11 +28,12 @@ def stop(
     chosen = [state.stage_named(name).stage for name in stages or state.plans.stages]
     live = control.stop(state, stages or None, now)
     began, pause = time.monotonic(), 0.1
-    patience = SLACK_SECONDS / 3 if now else SLACK_SECONDS + max(map(grace_seconds, chosen), default=0)
+    timeout = SLACK_SECONDS / 3 if now else SLACK_SECONDS + max(map(grace_seconds, chosen), default=0)
     if wait and not now and any(slot.outcome == "started" for slot, _ in live):
         say("Waiting for a last checkpoint. The stop holds even if you press Ctrl-C.", as_json)
-    while live and (wait or now) and time.monotonic() - began < patience:
-        time.sleep(pause := min(1.5 * pause, 5))
+    while live and (wait or now) and time.monotonic() - began < timeout:
+        pause = min(1.5 * pause, 5)
+        time.sleep(pause)
         overdue = now and time.monotonic() - began > NOTICE_SECONDS
         live = control.clear_queue(state, stages or None, cancel_running=overdue)
         if all(info.state == "unknown" for _, info in live) or (overdue and not wait):

@@ -1,4 +1,4 @@
-"""A status as a person reads it."""
+"""Formats a campaign's status as lines or as a table, for a terminal."""
 
 import os
 import shutil
@@ -70,13 +70,13 @@ def _details(stage: Record) -> list[str]:
         if job["state"] != "ended"
     ]
     spares = len(stage["spares"])
-    lines.append(", ".join(jobs + [f"{spares} spare{'s' * (spares != 1)}"] * bool(spares)))
+    if spares:
+        jobs.append("1 spare" if spares == 1 else f"{spares} spares")
+    lines.append(", ".join(jobs))
     incidents = [attempt for attempt in stage["attempts"] if attempt["scope"] != "none"]
-    return lines + [
-        f"last incident: {attempt_line(last)}"
-        for last in incidents[-1:]
-        if last["reason"] not in stage["reason"]
-    ]
+    if incidents and incidents[-1]["reason"] not in stage["reason"]:  # or it would be printed twice
+        lines.append(f"last incident: {attempt_line(incidents[-1])}")
+    return lines
 
 
 def _nearby(path: str) -> str:
@@ -94,7 +94,8 @@ def status_lines(status: Record, width: int) -> list[tuple[str, str | None]]:
         "stalled": "Work remains and no job will do it. To mend that: campaign run FILE --repair",
         "unknown": "The scheduler does not answer, so the jobs may well be running.",
     }
-    lines += [(notes[overall], overall)] if overall in notes else []
+    if overall in notes:
+        lines.append((notes[overall], overall))
     column = min(24, max(map(len, status["stages"]), default=0))
     for name, stage in status["stages"].items():
         head = f"  {name:<{column}}  {stage['state']:<7}  "
@@ -105,7 +106,7 @@ def status_lines(status: Record, width: int) -> list[tuple[str, str | None]]:
             ) or [""]:
                 lines.append(((head + part).rstrip(), stage["state"] if head.strip() else None))
                 head = " " * len(head)
-    footer = [f"excluded: {', '.join(status['excluded'])}"] * bool(status["excluded"])
+    footer = [f"excluded: {', '.join(status['excluded'])}"] if status["excluded"] else []
     footer += [f"warning: {warning}" for warning in status["warnings"]]
     return lines + [(part, None) for line in footer for part in textwrap.wrap(plain(line), width)]
 

@@ -32,6 +32,8 @@ FABRIC_HANG = FailureKind("hangs that name nobody", "fabric", Cause.UNEXPLAINED,
 
 @dataclass(frozen=True)
 class Assumptions:
+    """The failure rates and costs of the simulated machine. `describe` puts them into words."""
+
     node_mtbf: float = ASSUMED_NODE_MTBF
     save: float = ASSUMED_SAVE_SECONDS  # for which training stalls
     restart: float = 120  # from the end of one attempt to the first step of the next

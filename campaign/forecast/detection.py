@@ -7,10 +7,12 @@ from campaign.policy.hang_attribution import RankState
 from campaign.policy.watchdog import Watchdog
 from campaign.spec.stage import Stage
 
-LOOK_SECONDS = 5  # between two of the supervisor's looks at the ranks
+INSPECT_SECONDS = 5  # between two of the supervisor's inspections of the ranks
 
 
-class Detection:
+class DetectionDelay:
+    """Gives the time from a failure to its detection, for each symptom. The watchdog's answers are cached."""
+
     def __init__(self, stage: Stage, given: Assumptions) -> None:
         self._stage, self._given = stage, given
         self._known: dict[tuple[Symptom, bool], float] = {}
@@ -38,5 +40,5 @@ class Detection:
         ranks = [RankState("culprit", "0", busy=busy), RankState("victim", "1", waiting=True)]
         now = watchdog.seconds_left(0)
         while math.isfinite(now) and not watchdog.verdict(now, ranks):
-            now += LOOK_SECONDS
+            now += INSPECT_SECONDS
         return now

@@ -16,7 +16,10 @@ class Failure(NamedTuple):
 
 
 class FailureSource:
-    """Sound nodes draw from a stream of their own, so that one seed gives every policy the same failures."""
+    """Draws the time, kind and host of each failure. A lemon is a node that fails far more often.
+
+    Healthy nodes draw from a stream of their own, so that one seed gives every policy the same failures.
+    """
 
     def __init__(self, given: Assumptions, nodes: int, seed: str) -> None:
         self.clock = 0.0
@@ -49,7 +52,8 @@ class FailureSource:
         time = self._drawn_until = self._drawn_until + chance.expovariate(self._rate)
         if given.drift and chance.random() >= given.drift(time):
             return
-        for _ in range(1 + given.burst_size * (chance.random() < given.burst_chance)):
+        is_burst = chance.random() < given.burst_chance
+        for _ in range(1 + given.burst_size if is_burst else 1):
             heapq.heappush(self._coming, (time, chance.random(), self._kind(chance)))
             time += chance.expovariate(1 / given.burst_gap)
 

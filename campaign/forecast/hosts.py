@@ -39,11 +39,11 @@ class SimulatedHosts:
         self.pool, self._excluded = NodePool(hosts), set()
         self.pool.choose(self._stage.nodes, self.suspicion)
 
-    def serve(self, seconds: float, blamed: Collection[str]) -> None:
+    def age_strikes(self, seconds: float, blamed: Collection[str]) -> None:
         """Strikes fade with healthy running."""
-        share, resting = faded(1, seconds), {*self.pool.spares, *blamed}
+        share, not_aged = faded(1, seconds), {*self.pool.spares, *blamed}
         self.suspicion = {
-            host: score if host in resting else score * share
+            host: score if host in not_aged else score * share
             for host, score in self.suspicion.items()
             if score > FORGOTTEN
         }

@@ -31,7 +31,7 @@ class JobShape:
             raise BadInput(f"--nodes must be from 1 to {MOST_NODES:,}, not {self.nodes}")
 
 
-def read_span(flag: str, typed: str | None, least: float = 1) -> float | None:
+def read_duration(flag: str, typed: str | None, least: float = 1) -> float | None:
     if typed is None:
         return None
     try:
@@ -51,11 +51,11 @@ def read_work(typed: Sequence[str], stages: Sequence[Stage]) -> dict[str, float]
         name, _, span = entry.rpartition("=")
         if name and name not in names:
             raise BadInput(f"--work: there is no stage {name}; the stages are {listing(names)}")
-        work |= dict.fromkeys([name] if name else names, read_span("--work", span) or 0)
+        work |= dict.fromkeys([name] if name else names, read_duration("--work", span) or 0)
     return work
 
 
-def lone_stage(shape: JobShape, site_name: str | None, node_mtbf: float | None) -> Stage:
+def stage_for_nodes(shape: JobShape, site_name: str | None, node_mtbf: float | None) -> Stage:
     """A stage for a bare node count: the longest job that the site allows, with the advised spares."""
     if shape.nodes is None:
         raise BadInput("give a campaign file, or a node count such as --nodes 2048")

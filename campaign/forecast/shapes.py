@@ -1,5 +1,6 @@
 """How many spares a job needs, and which other shapes of job the site's queues allow."""
 
+import logging
 import math
 from statistics import NormalDist
 
@@ -10,6 +11,8 @@ from campaign.spec.stage import Stage
 
 COVERED = 0.99  # the share of jobs that never run out of spares
 USUAL_WALLTIME = 24 * 3600  # where the site sets no limit
+
+log = logging.getLogger(__name__)
 
 
 def advised_spares(nodes: int, node_mtbf: float, walltime: float) -> int:
@@ -55,7 +58,8 @@ def with_advised_spares(stage: Stage, node_mtbf: float) -> Stage:
 def _is_allowed(stage: Stage) -> bool:
     try:
         choose_queue(stage)
-    except BadInput:
+    except BadInput as error:
+        log.debug("No queue takes this job shape: %s", error)
         return False
     return True
 
@@ -66,14 +70,16 @@ def other_shapes(stage: Stage, node_mtbf: float) -> list[Stage]:
     lengths = [(own_queue, stage.walltime), (own_queue, stage.walltime / 2)]
     for name, queue in site.queues.items():
         if (queue.automatic and queue.chaining) or name == own_queue:
-            lengths += [(name, max(limits))] if (limits := _walltimes(queue, stage.nodes)) else []
+            limits = _walltimes(queue, stage.nodes)
+            if limits:
+                lengths.append((name, max(limits)))
     shapes = [stage.model_copy(update={"spares": 0, "queue": own_queue})]
     for queue_name, walltime in lengths:
         try:
             resized = stage.model_copy(update={"queue": queue_name, "walltime": walltime})
             shapes.append(with_advised_spares(resized, node_mtbf))
-        except BadInput:
-            continue
+        except BadInput as error:
+            log.debug("Leaving out a job shape: %s", error)
     distinct = {(shape.queue, shape.walltime, shape.spares): shape for shape in shapes if _is_allowed(shape)}
     distinct.pop((own_queue, stage.walltime, stage.spares), None)
     return list(distinct.values())

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from campaign.base.diagnosis import Cause, Diagnosis
 from campaign.forecast.assumptions import Assumptions
-from campaign.forecast.detection import Detection
+from campaign.forecast.detection import DetectionDelay
 from campaign.forecast.failures import Failure, FailureSource
 from campaign.forecast.hosts import SimulatedHosts
-from campaign.forecast.trainer import Bounds, Stint, train
+from campaign.forecast.trainer import AttemptBounds, TimeSpent, train
 from campaign.journal.history import AttemptRecord
 from campaign.policy import recovery
 from campaign.policy.budget import NoProgressJob, retry_budget_exceeded
@@ -35,7 +35,7 @@ class Scenario:
 
 
 @dataclass
-class Tally:
+class Totals:
     """Seconds and counts, over all runs."""
 
     kept: float = 0
@@ -65,23 +65,25 @@ class Tally:
         return self.kept / self.allocated if self.kept else 0
 
 
-def simulate(scenario: Scenario, seed: int, attempts: int, runs: int) -> Tally:
+def simulate(scenario: Scenario, seed: int, attempts: int, runs: int) -> Totals:
     """Run the stage from its start `runs` times, but for about `attempts` attempts at most."""
-    tally = Tally()
+    totals = Totals()
     for run in range(runs):
-        if run and tally.attempts * (run + 1) / run > attempts:
+        if run and totals.attempts * (run + 1) / run > attempts:
             break
-        _Chain(scenario, tally, f"{seed} {run}", attempts + (tally.attempts if run else 0)).run()
-    return tally
+        _SimulatedChain(scenario, totals, f"{seed} {run}", attempts + (totals.attempts if run else 0)).run()
+    return totals
 
 
-class _Chain:
-    def __init__(self, scenario: Scenario, tally: Tally, seed: str, most_attempts: int) -> None:
-        self.scenario, self.tally, self.most_attempts = scenario, tally, most_attempts
+class _SimulatedChain:
+    """One run of a stage: it queues jobs, runs attempts, applies the policy and adds to `totals`."""
+
+    def __init__(self, scenario: Scenario, totals: Totals, seed: str, most_attempts: int) -> None:
+        self.scenario, self.totals, self.most_attempts = scenario, totals, most_attempts
         self.stage, self.given = stage, given = scenario.stage, scenario.given
         self.hosts = SimulatedHosts(stage, given.lemon_share, seed)
         self.source = FailureSource(given, stage.nodes, seed)
-        self.detection = Detection(stage, given)
+        self.detection = DetectionDelay(stage, given)
         self.rate = FailureRate(stage.site.node_mtbf)
         self.queue = random.Random(f"{seed} queue")
         self.history: list[AttemptRecord] = []
@@ -91,12 +93,12 @@ class _Chain:
 
     @property
     def goes_on(self) -> bool:
-        return self.saved < self.scenario.work and self.tally.attempts < self.most_attempts
+        return self.saved < self.scenario.work and self.totals.attempts < self.most_attempts
 
     def run(self) -> None:
-        tally = self.tally
+        totals = self.totals
         while self.goes_on:
-            tally.waiting += self.given.queue_wait * self.queue.expovariate(1)
+            totals.waiting += self.given.queue_wait * self.queue.expovariate(1)
             before = self.saved
             decision = self._job()
             if self.saved > before:
@@ -105,33 +107,32 @@ class _Chain:
                 self.without_progress.append(
                     NoProgressJob(self.history[-1].cause == Cause.WALLTIME, decision.reason)
                 )
-            if (
-                reason := decision.reason
-                if decision.action == "stop"
-                else retry_budget_exceeded(self.without_progress, self.stage)
-            ):
-                tally.stops, tally.stop_reason = tally.stops + 1, reason
-                tally.waiting += self.given.attention
+            reason = retry_budget_exceeded(self.without_progress, self.stage)
+            if decision.action == "stop":
+                reason = decision.reason
+            if reason:
+                totals.stops, totals.stop_reason = totals.stops + 1, reason
+                totals.waiting += self.given.attention
                 self.history.clear()
                 self.without_progress.clear()
-        tally.runs += self.saved / self.scenario.work
-        tally.excluded += self.hosts.exclusions
+        totals.runs += self.saved / self.scenario.work
+        totals.excluded += self.hosts.exclusions
 
     def _job(self) -> Decision:
         """Returns the decision with which the job leaves."""
-        self.tally.jobs += 1
+        self.totals.jobs += 1
         self.hosts.allocate()
-        self.deadline = self.tally.allocated + self.stage.walltime
+        self.deadline = self.totals.allocated + self.stage.walltime
         head, delay = self.hosts.pool.hosts[0], self.given.job_start
         while True:
-            self.tally.restarting += min(delay, self._until_asked())
+            self.totals.restarting += min(delay, self._until_asked())
             decision = self._attempt(head)
             if decision.action not in ("relaunch", "swap") or not self.goes_on:
                 return decision
             delay = decision.delay
 
     def _until_asked(self) -> float:
-        return max(0, self.deadline - grace_seconds(self.stage) - self.tally.allocated)
+        return max(0, self.deadline - grace_seconds(self.stage) - self.totals.allocated)
 
     def _advice(self, running: float) -> float:
         oracle = self.scenario.oracle
@@ -139,33 +140,33 @@ class _Chain:
         return interval_for(self.stage, mtbf, self.given.save)
 
     def _attempt(self, head: str) -> Decision:
-        tally, pool = self.tally, self.hosts.pool
-        tally.attempts += 1
-        started = tally.allocated
+        totals, pool = self.totals, self.hosts.pool
+        totals.attempts += 1
+        started = totals.allocated
         failure = self.source.peek(pool.active, self.hosts.active_lemons)
         speed = len(pool.active) / self.stage.nodes
         left = (self.scenario.work - self.saved) / speed
-        bounds = Bounds(left, self._until_asked(), self.deadline - tally.allocated, failure.after)
-        stint = train(bounds, self.given, self._advice)
-        self.source.advance(failure.after if stint.ending == "failure" else stint.seconds)
-        self._account(stint, speed)
-        if stint.ending == "done":
+        bounds = AttemptBounds(left, self._until_asked(), self.deadline - totals.allocated, failure.after)
+        spent = train(bounds, self.given, self._advice)
+        self.source.advance(failure.after if spent.ending == "failure" else spent.seconds)
+        self._account(spent, speed)
+        if spent.ending == "done":
             self.saved = self.scenario.work
             return Decision("finish", "every output is in place")
-        diagnosis = self._notice(failure) if stint.ending == "failure" else _WALLTIME
-        step = int((self.saved + stint.unsaved * speed) / self.given.step)
+        diagnosis = self._detect(failure) if spent.ending == "failure" else _WALLTIME
+        step = int((self.saved + spent.unsaved * speed) / self.given.step)
         attempt = AttemptRecord(
-            number=tally.attempts,
+            number=totals.attempts,
             generation=0,
             revision=0,
-            slot=tally.jobs,
-            job=str(tally.jobs),
+            slot=totals.jobs,
+            job=str(totals.jobs),
             hosts=pool.active,
             last_command=0,
             started=started,
-            ended=tally.allocated,
-            progressed=stint.kept > 0,
-            step=step if stint.kept or stint.unsaved else None,
+            ended=totals.allocated,
+            progressed=spent.kept > 0,
+            step=step if spent.kept or spent.unsaved else None,
             scope=diagnosis.scope,
             cause=diagnosis.cause,
             blame=diagnosis.blame,
@@ -176,31 +177,31 @@ class _Chain:
             return Decision("handover", "the head node stopped answering")
         return decision
 
-    def _account(self, stint: Stint, speed: float) -> None:
-        tally = self.tally
-        self.saved += stint.kept * speed
-        tally.kept += stint.kept * speed
-        tally.repeating += stint.unsaved + stint.kept * (1 - speed)  # fewer nodes leave work to make up
-        tally.saving += stint.saving
-        tally.restarting += stint.starting
+    def _account(self, spent: TimeSpent, speed: float) -> None:
+        totals = self.totals
+        self.saved += spent.kept * speed
+        totals.kept += spent.kept * speed
+        totals.repeating += spent.unsaved + spent.kept * (1 - speed)  # fewer nodes leave work to make up
+        totals.saving += spent.saving
+        totals.restarting += spent.starting
 
-    def _notice(self, failure: Failure) -> Diagnosis:
-        kind, tally = failure.kind, self.tally
-        delay, left = self.detection.delay(kind.symptom, failure.after), self.deadline - tally.allocated
-        tally.failures += 1
-        tally.detecting += max(0, min(delay, left))
+    def _detect(self, failure: Failure) -> Diagnosis:
+        kind, totals = failure.kind, self.totals
+        delay, left = self.detection.delay(kind.symptom, failure.after), self.deadline - totals.allocated
+        totals.failures += 1
+        totals.detecting += max(0, min(delay, left))
         if delay > left:
             return _WALLTIME
         blame = () if kind.cause == Cause.UNEXPLAINED else (failure.host,)
         return Diagnosis(kind.scope, kind.cause, kind.name, blame)
 
     def _conclude(self, attempt: AttemptRecord, diagnosis: Diagnosis) -> Decision:
-        stage, hosts, seconds = self.stage, self.hosts, self.tally.allocated - attempt.started
+        stage, hosts, seconds = self.stage, self.hosts, self.totals.allocated - attempt.started
         self.history.append(attempt)
         if attempt.progressed:
             del self.history[:-REMEMBERED]
         self.rate.observe(attempt, seconds)
-        hosts.serve(seconds, diagnosis.blame)
+        hosts.age_strikes(seconds, diagnosis.blame)
         attempts = self.history
         situation = Situation(
             attempts, hosts.pool.spares, stage.min_nodes or stage.nodes, hosts.suspicion, stage.limits

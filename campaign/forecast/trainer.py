@@ -12,7 +12,7 @@ ADVICE_HOLDS = 0.1
 
 
 @dataclass(frozen=True)
-class Bounds:
+class AttemptBounds:
     """Seconds from the launch."""
 
     work: float  # of training that is left
@@ -22,7 +22,7 @@ class Bounds:
 
 
 @dataclass
-class Stint:
+class TimeSpent:
     """Where one attempt's time went."""
 
     ending: Literal["done", "walltime", "failure"] = "walltime"
@@ -36,31 +36,31 @@ class Stint:
         return self.starting + self.kept + self.saving + self.unsaved
 
 
-def train(bounds: Bounds, given: Assumptions, advice: Callable[[float], float]) -> Stint:
+def train(bounds: AttemptBounds, given: Assumptions, advice: Callable[[float], float]) -> TimeSpent:
     """`advice` gives the interval, so many seconds into the attempt."""
     cut = min(bounds.failure, bounds.killed)
-    stint = Stint(starting=min(given.restart, bounds.asked, cut))
+    spent = TimeSpent(starting=min(given.restart, bounds.asked, cut))
     if cut <= min(given.restart, bounds.asked):
-        return _cut_short(stint, bounds)
-    while (now := stint.seconds) < bounds.asked:
-        interval, left = advice(now if given.follows_live else 0), bounds.work - stint.kept
+        return _cut_short(spent, bounds)
+    while (now := spent.seconds) < bounds.asked:
+        interval, left = advice(now if given.follows_live else 0), bounds.work - spent.kept
         cycle = interval + given.save
         whole = math.ceil(min((min(bounds.asked, cut) - now) / cycle, left / interval)) - 1
         cycles = max(1, min(whole, int(ADVICE_HOLDS * now / cycle)))
         training = min(interval, left, bounds.asked - now)
         if cycles == 1 and now + training + given.save > cut:
-            stint.unsaved = min(training, cut - now)
-            stint.saving += cut - now - stint.unsaved
-            return _cut_short(stint, bounds)
-        stint.kept += cycles * training
-        stint.saving += cycles * given.save
+            spent.unsaved = min(training, cut - now)
+            spent.saving += cut - now - spent.unsaved
+            return _cut_short(spent, bounds)
+        spent.kept += cycles * training
+        spent.saving += cycles * given.save
         if training == left:
-            stint.ending = "done"
-        if training < interval or stint.ending == "done":
+            spent.ending = "done"
+        if training < interval or spent.ending == "done":
             break
-    return stint
+    return spent
 
 
-def _cut_short(stint: Stint, bounds: Bounds) -> Stint:
-    stint.ending = "failure" if bounds.failure < bounds.killed else "walltime"
-    return stint
+def _cut_short(spent: TimeSpent, bounds: AttemptBounds) -> TimeSpent:
+    spent.ending = "failure" if bounds.failure < bounds.killed else "walltime"
+    return spent

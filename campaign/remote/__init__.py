@@ -1,1 +1,1 @@
-"""Through Globus: Compute starts and steers a campaign from afar, and Transfer moves its artifacts."""
+"""Globus support: Compute starts and controls a campaign from afar, and Transfer moves artifacts."""

@@ -1,7 +1,6 @@
 """A campaign's file and small source, packed into a request and unpacked in the site's work directory."""
 
 import base64
-import contextlib
 import os
 import secrets
 import stat
@@ -11,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from campaign.base.disk import Record, read_record, sync, write_record
 from campaign.base.errors import BadInput
 from campaign.journal.layout import is_run_directory
+from campaign.node.diagnostics import ignoring
 from campaign.plan.source_files import LARGEST_FILE, MOST_FILES, source_files
 from campaign.remote.protocol import LARGEST_REQUEST, SentFile
 from campaign.spec.stage import Plan
@@ -48,13 +48,14 @@ def pack(plan: Plan, file: Path) -> tuple[Record, list[str]]:
 
 
 def _if_small(root: Path) -> list[Path]:
-    """An input travels whole or not at all."""
+    """An input's files, or none if it is too large: it is sent whole or not at all."""
     files, size = [], 0
     for path in root.rglob("*") if root.is_dir() else [root]:
         size += path.stat().st_size
         if size > LARGEST_FILE or (path.is_symlink() and path.is_dir()):
             return []
-        files += [path] * path.is_file()
+        if path.is_file():
+            files.append(path)
     return files
 
 
@@ -64,6 +65,7 @@ def _packed(path: Path) -> Record:
 
 
 def _require_room(sizes: dict[str, int], limit: int) -> None:
+    """Refuse files that together exceed the limit."""
     if (total := sum(sizes.values())) > limit:
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
         raise BadInput(
@@ -80,28 +82,30 @@ def unpack(files: dict[str, SentFile], workdir: Path, name: str, run_dir: Path) 
     Nothing is written until every name and every file's data have been checked.
     """
     workdir = workdir.resolve()
-    folder, books = workdir / name, workdir / ".sent"
+    folder, listings = workdir / name, workdir / ".sent"
     contents = _contents(files)
     for relative in contents:
-        if fault := _name_fault(relative, contents) or _place_fault(folder / relative, folder, run_dir):
+        if fault := _name_problem(relative, contents) or _path_problem(folder / relative, folder, run_dir):
             raise BadInput(f"cannot unpack {relative!r}: {fault}")
-    books.mkdir(parents=True, exist_ok=True)
-    listing = books / f"{name}.json"
+    listings.mkdir(parents=True, exist_ok=True)
+    listing = listings / f"{name}.json"
     earlier = (read_record(listing) or {"files": []})["files"]
     write_record(listing, {"files": sorted({*earlier, *contents})})
     for relative in set(earlier) - contents.keys():
-        if not _place_fault(folder / relative, folder, run_dir):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if not _path_problem(folder / relative, folder, run_dir):
+            with ignoring(f"delete {relative}", FileNotFoundError, NotADirectoryError):
                 (folder / relative).unlink()
     for relative, content in contents.items():
-        _put(folder / relative, content, files[relative].executable, books)
+        _put(folder / relative, content, files[relative].executable, listings)
     write_record(listing, {"files": sorted(contents)})
 
 
 def holds(folder: Path, files: dict[str, SentFile]) -> bool:
+    """Whether the folder already has these files, with this content."""
     contents = _contents(files)
     return all(
-        not _name_fault(name, contents) and _has(folder / name, content) for name, content in contents.items()
+        not _name_problem(name, contents) and _has(folder / name, content)
+        for name, content in contents.items()
     )
 
 
@@ -119,14 +123,15 @@ def _contents(files: dict[str, SentFile]) -> dict[str, bytes]:
             contents[name] = inflater.decompress(base64.b64decode(file.data, validate=True), room + 1)
         except (ValueError, zlib.error):
             raise BadInput(f"cannot unpack {name!r}: its data is not zlib in base64") from None
-        if (room := room - len(contents[name])) < 0:
+        room -= len(contents[name])
+        if room < 0:
             raise BadInput(f"the files unpack to more than {LARGEST_UNPACKED >> 20} MB")
         if not inflater.eof:
             raise BadInput(f"cannot unpack {name!r}: its data is cut short")
     return contents
 
 
-def _name_fault(name: str, others: dict[str, bytes]) -> str | None:
+def _name_problem(name: str, others: dict[str, bytes]) -> str | None:
     parts = name.split("/")
     if not name.isprintable() or any(part in ("", ".", "..") or len(part.encode()) > 255 for part in parts):
         return "a name has to be a plain relative path"
@@ -137,7 +142,7 @@ def _name_fault(name: str, others: dict[str, bytes]) -> str | None:
     return None
 
 
-def _place_fault(path: Path, folder: Path, run_dir: Path) -> str | None:
+def _path_problem(path: Path, folder: Path, run_dir: Path) -> str | None:
     place = path.parent.resolve() / path.name
     if not place.is_relative_to(folder):
         return f"a link leads out of {folder}"
@@ -148,7 +153,7 @@ def _place_fault(path: Path, folder: Path, run_dir: Path) -> str | None:
 
 
 def _put(path: Path, content: bytes, executable: bool, scratch_folder: Path) -> None:
-    """The scratch file lies outside the source, which a twin of this request may be freezing."""
+    """The scratch file lies outside the source, which another delivery of this request may be freezing."""
     if _has(path, content) and os.access(path, os.X_OK) == executable:
         return
     path.parent.mkdir(parents=True, exist_ok=True)

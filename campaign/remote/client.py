@@ -1,5 +1,6 @@
 """The caller's end: a request goes to an endpoint through Globus Compute, and its reply comes back."""
 
+import logging
 import os
 import time
 import warnings
@@ -15,7 +16,7 @@ from campaign.base.errors import BadInput, CampaignError
 from campaign.remote import registry
 from campaign.remote.config import Endpoint, config_path
 from campaign.remote.errors import GlobusRefused, Unreachable
-from campaign.remote.login import explained, globus_app
+from campaign.remote.login import globus_app, translating_errors
 from campaign.remote.protocol import VERSION
 
 SERVICE = "Globus Compute"
@@ -24,15 +25,19 @@ FIRST_PAUSE_SECONDS = 0.5  # the service allows 20 requests in 10 s
 LONGEST_PAUSE_SECONDS = 5
 QUIET_SECONDS = 20
 
+log = logging.getLogger(__name__)
+
 
 class _ResultLost(Exception):
-    pass
+    """The service has no result for a task, which may or may not have run."""
 
 
 class Compute:
+    """Registers our one function with Globus Compute, submits a request to it, and polls for the reply."""
+
     def __init__(self, interactive: bool, say: Callable[[str], None]) -> None:
         self._say = say
-        with explained(SERVICE):
+        with translating_errors(SERVICE):
             self._client = Client(
                 app=globus_app(interactive),
                 do_version_check=False,
@@ -50,7 +55,7 @@ class Compute:
                 ) from None
 
     def register(self, group: str | None = None, public: bool = False) -> str:
-        with explained(SERVICE):
+        with translating_errors(SERVICE):
             function_id = self._client.register_source_code(
                 registry.source(),
                 registry.NAME,
@@ -62,27 +67,29 @@ class Compute:
         return str(function_id)
 
     def require_online(self, endpoint: Endpoint) -> None:
-        """The service would keep a task for an offline endpoint, and run it days later."""
+        """Refuse an offline endpoint: the service would keep the task, and run it days later."""
         try:
-            with explained(SERVICE):
+            with translating_errors(SERVICE):
                 status = self._client.get_endpoint_status(endpoint.id).get("status")
-        except GlobusRefused:
-            return  # not everyone who may use an endpoint may ask about it, and submitting will tell
+        except GlobusRefused as error:  # not everyone who may use an endpoint may ask about it
+            log.debug("Cannot tell whether the endpoint is online: %s", error)
+            return
         if status == "offline":
             raise CampaignError(
                 f"the endpoint {endpoint.id} is offline: start it on the site with "
                 "`globus-compute-endpoint start NAME`, or ask whoever runs it. Jobs do not need it, and go on"
             )
 
-    def call(self, endpoint: Endpoint, request: Record, patience: float) -> Record:
+    def call(self, endpoint: Endpoint, request: Record, timeout: float) -> Record:
         """The site's reply, which may be a refusal."""
         self.require_online(endpoint)
         again = f"repeat the command with --key {request['key']}" if request.get("key") else "try again"
         try:
             for _ in range(DELIVERIES):
                 try:
-                    return _checked(self._result(self._submit(endpoint, request), patience))
+                    return _checked(self._result(self._submit(endpoint, request), timeout))
                 except _ResultLost as error:
+                    log.debug("The result of a request was lost: %s", error)
                     lost = error
             raise Unreachable(f"the result was lost ({lost})")
         except Unreachable as error:
@@ -98,6 +105,7 @@ class Compute:
             except GlobusRefused as error:
                 if not remembered or error.code not in ("FUNCTION_NOT_FOUND", "FUNCTION_ACCESS_FORBIDDEN"):
                     raise
+                log.debug("Registering the function again: %s", error)
                 function_id = self.register()  # it was deleted, or another identity has logged in
                 return self._submit_to(function_id, endpoint, request)
         except GlobusRefused as error:
@@ -109,23 +117,23 @@ class Compute:
             result_serializers=["globus_compute_sdk.serialize.JSONData"],
         )
         batch.add(function_id, (), {"request": request, "campaign": endpoint.campaign})
-        with explained(SERVICE):
+        with translating_errors(SERVICE):
             return str(self._client.batch_run(endpoint.id, batch)["tasks"][function_id][0])
 
-    def _result(self, task_id: str, patience: float) -> Any:
+    def _result(self, task_id: str, timeout: float) -> Any:
         began, pause, told = time.monotonic(), FIRST_PAUSE_SECONDS, False
         while (task := self._task(task_id))["pending"]:
             waited = time.monotonic() - began
-            if waited >= patience:
+            if waited >= timeout:
                 raise Unreachable(
-                    f"the endpoint has not answered in {patience:g} s (its task is {task['status']})"
+                    f"the endpoint has not answered in {timeout:g} s (its task is {task['status']})"
                 )
             if waited > QUIET_SECONDS and not told:
                 told = True
                 self._say(
                     f"Waiting for the endpoint ({task['status']}); its worker may be in the site's queue."
                 )
-            time.sleep(min(pause, patience - waited))
+            time.sleep(min(pause, timeout - waited))
             pause = min(1.3 * pause, LONGEST_PAUSE_SECONDS)
         if "result" not in task:
             raise _ResultLost(task.get("reason", "the service has dropped it"))
@@ -133,7 +141,7 @@ class Compute:
 
     def _task(self, task_id: str) -> Record:
         try:
-            with explained(SERVICE), warnings.catch_warnings():
+            with translating_errors(SERVICE), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about Python versions, which text and JSON do not mind
                 return dict(self._client.get_task(task_id))
         except GlobusRefused as error:
@@ -144,6 +152,7 @@ class Compute:
             raise _ResultLost("it cannot be read") from None
         except TaskExecutionFailed as error:
             last = (error.remote_data.strip().splitlines() or [""])[-1][:400]
+            # The service passes on Parsl's traceback as text, and gives no code for a lost worker.
             if "WorkerLost" in error.remote_data or "ManagerLost" in error.remote_data:
                 raise _ResultLost(f"the endpoint's worker died: {last}") from None
             raise CampaignError(

@@ -1,5 +1,6 @@
-"""The user's names for Globus endpoints and collections."""
+"""Reads globus.yaml, which holds the user's names for Globus endpoints and collections."""
 
+import logging
 import os
 import re
 from pathlib import Path, PurePosixPath
@@ -21,6 +22,8 @@ from campaign.base.errors import BadInput
 from campaign.spec.inputs import split_globus
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+
+log = logging.getLogger(__name__)
 
 
 def _uuid(text: str) -> str:
@@ -47,16 +50,20 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
-def faults(error: ValidationError) -> str:
+def describe_errors(error: ValidationError) -> str:
     """Where and what, but never the value, which may be a secret in the wrong place."""
-    lines = [
-        f"{'.'.join(map(str, fault['loc']))}: {fault['msg'].removeprefix('Value error, ')}".removeprefix(": ")
-        for fault in error.errors()[:8]
-    ]
-    return "; ".join(lines).replace("Extra inputs are not permitted", "there is no such key")
+    lines = []
+    for found in error.errors()[:8]:
+        where, what = ".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, ")
+        if found["type"] == "extra_forbidden":
+            what = "there is no such key"
+        lines.append(f"{where}: {what}" if where else what)
+    return "; ".join(lines)
 
 
 class Endpoint(Strict):
+    """A Globus Compute endpoint, and how to run `campaign` behind it."""
+
     id: Uuid
     campaign: str | Annotated[list[str], Field(min_length=1)] = "campaign"  # the site's executable
     workdir: Absolute | None = None  # where the site keeps the campaigns that are sent to it
@@ -65,6 +72,8 @@ class Endpoint(Strict):
 
 
 class Collection(Strict):
+    """A Globus Transfer collection, and where it lies on this machine."""
+
     id: Uuid
     root: Absolute | None = None  # the folder of this machine that the collection shows as `base`
     base: Absolute = "/"
@@ -75,6 +84,8 @@ class Collection(Strict):
 
 
 class Config(Strict):
+    """Resolves names to ids, and translates between this machine's paths and a collection's."""
+
     endpoints: dict[str, Annotated[Endpoint, BeforeValidator(_bare_id)]] = {}
     collections: dict[str, Annotated[Collection, BeforeValidator(_bare_id)]] = {}
 
@@ -150,9 +161,10 @@ def load_config() -> Config:
     try:
         return Config.model_validate(YAML(typ="safe", pure=True).load(path.read_bytes()) or {})
     except FileNotFoundError:
+        log.debug("There is no %s.", path)
         return Config()
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise BadInput(f"{path}{f':{mark.line + 1}' if mark else ''}: this is not valid YAML") from None
     except ValidationError as error:
-        raise BadInput(f"{path}: {faults(error)}") from None
+        raise BadInput(f"{path}: {describe_errors(error)}") from None

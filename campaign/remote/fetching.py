@@ -1,40 +1,48 @@
-"""Bringing one `globus://` input into the run directory."""
+"""Transfers one `globus://` input into the run directory, verifies it, and renames it into place."""
 
-import contextlib
+import logging
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from campaign.artifacts.manifest import SUFFIX, make_durable, manifest_path
-from campaign.base.disk import Numbered, sync
+from campaign.base.disk import Numbered, discard, sync
 from campaign.base.errors import CampaignError
 from campaign.journal.events import StageFailure
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
-from campaign.remote.arrivals import arrival_flaw
+from campaign.node.diagnostics import ignoring
 from campaign.remote.config import load_config
 from campaign.remote.errors import GlobusRefused, Unreachable
-from campaign.remote.trips import Trip, item
+from campaign.remote.transfer_attempts import TransferAttempt, item
+from campaign.remote.verification import transfer_damage
 
 if TYPE_CHECKING:
-    from campaign.remote.mover import Mover
+    from campaign.remote.transfer_client import GlobusTransfer
 
 _CHECKPOINT = re.compile(r"(.*/stages/[^/]+)/checkpoints(\.\d+)?/(?:.*\D)?(\d+)\D*")
 
+log = logging.getLogger(__name__)
 
-class Fetch:
+
+class InputFetch:
+    """One input's transfer. `readers` are the stages that wait for it, and that fail if it does.
+
+    A transfer that has failed is tried again only after a new operator command or a new plan.
+    """
+
     def __init__(self, state: State, location: str, readers: list[StageVersion]) -> None:
         self.state, self.location, self.readers = state, location, readers
         self.url = f"globus://{location}"
         self.arrival = state.run.arrival(location)
-        self.trips = Numbered(state.run.path / "transfers" / "in" / self.arrival.parent.name)
+        self.attempts = Numbered(state.run.path / "transfers" / "in" / self.arrival.parent.name)
 
-    def tend(self, mover: Callable[[], "Mover"]) -> Iterator[str]:
-        trip = Trip.latest(self.trips)
-        outcome = trip.outcome if trip else None
+    def advance(self, globus: Callable[[], "GlobusTransfer"]) -> Iterator[str]:
+        """Start, poll or commit the transfer, whichever is next. Yields lines for the user."""
+        attempt = TransferAttempt.latest(self.attempts)
+        outcome = attempt.outcome if attempt else None
         if (
             outcome
             and outcome["order"] >= self.state.commands.last
@@ -43,10 +51,10 @@ class Fetch:
             # Nobody has asked for anything since. Whoever saw the failure may have died before saying so.
             yield from self._fail_readers(outcome["failure"])
             return
-        under_way = None if outcome else trip
+        under_way = None if outcome else attempt
         try:
-            under_way = under_way or self._begin(mover(), trip.number + 1 if trip else 1)
-            yield from self._look(under_way, mover())
+            under_way = under_way or self._begin(globus(), attempt.number + 1 if attempt else 1)
+            yield from self._poll(under_way, globus())
         except CampaignError as error:
             if under_way or isinstance(error, Unreachable):
                 yield f"{self.url} has to wait: {error}."
@@ -54,17 +62,17 @@ class Fetch:
                 yield from self._fail_readers(str(error))
 
     def _staging(self, number: int) -> Path:
-        return self.trips.path(number) / "data"
+        return self.attempts.path(number) / "data"
 
-    def _begin(self, mover: "Mover", number: int) -> Trip:
+    def _begin(self, globus: "GlobusTransfer", number: int) -> TransferAttempt:
         config = load_config()
         source, path = config.locate(self.location)
         destination, target = config.address(self._staging(number) / self.arrival.name)
-        kind = mover.kind(source, path)
+        kind = globus.kind(source, path)
         if kind is None:
             raise CampaignError("there is nothing at that path")
         items = [item(path, target, recursive=kind == "dir")]
-        if manifest := _find_manifest(mover, source, path):
+        if manifest := _find_manifest(globus, source, path):
             items.append(item(manifest, target + SUFFIX))
         label = f"campaign {self.state.run.name} input"
         intent = {
@@ -74,42 +82,44 @@ class Fetch:
             "destination": destination,
             "items": items,
         }
-        return Trip.begin(self.trips, number, intent, mover)
+        return TransferAttempt.begin(self.attempts, number, intent, globus)
 
-    def _look(self, trip: Trip, mover: "Mover") -> Iterator[str]:
-        is_new = trip.task is None
+    def _poll(self, attempt: TransferAttempt, globus: "GlobusTransfer") -> Iterator[str]:
+        is_new = attempt.task is None
         if is_new:
-            self._inherit(trip)
-        state, trouble = trip.progress(mover)
-        if is_new and trip.task:
-            yield f"Transferring {self.url} as the Globus task {trip.task}."
+            self._reuse_earlier_files(attempt)
+        state, problem = attempt.progress(globus)
+        if is_new and attempt.task:
+            yield f"Transferring {self.url} as the Globus task {attempt.task}."
         if state == "stuck":
-            yield f"{self.url} has to wait: {trouble}; see https://app.globus.org/activity/{trip.task}."
-        failure = trouble if state == "failed" else self._commit(trip) if state == "moved" else None
+            yield f"{self.url} has to wait: {problem}; see https://app.globus.org/activity/{attempt.task}."
+        failure = problem if state == "failed" else None
+        if state == "succeeded":
+            failure = self._commit(attempt)
         if self.arrival.exists():
-            bare = not manifest_path(self.arrival).exists()
-            yield f"{self.url} has arrived{', with no manifest to check it against' * bare}."
+            caveat = "" if manifest_path(self.arrival).exists() else ", with no manifest to check it against"
+            yield f"{self.url} has arrived{caveat}."
         elif failure:
             self.state.refresh()
-            if trip.end(failure, order=self.state.commands.last, revision=self.state.plans.revision):
+            if attempt.end(failure, order=self.state.commands.last, revision=self.state.plans.revision):
                 yield from self._fail_readers(failure)
 
-    def _inherit(self, trip: Trip) -> None:
+    def _reuse_earlier_files(self, attempt: TransferAttempt) -> None:
         """Take over what the last try brought, so that Globus sends only the files that differ."""
-        if trip.number == 1:
+        if attempt.number == 1:
             return
-        earlier = Trip.numbered(self.trips, trip.number - 1)
-        shapes = [[entry["recursive"] for entry in one.intent["items"]] for one in (earlier, trip)]
+        earlier = TransferAttempt.numbered(self.attempts, attempt.number - 1)
+        shapes = [[entry["recursive"] for entry in one.intent["items"]] for one in (earlier, attempt)]
         if shapes[0] == shapes[1]:
-            with contextlib.suppress(OSError):  # nothing had come, or another process was quicker
-                os.rename(self._staging(earlier.number), self._staging(trip.number))
+            with ignoring("reuse the earlier files"):  # nothing had come, or another process was quicker
+                os.rename(self._staging(earlier.number), self._staging(attempt.number))
         else:
-            shutil.rmtree(self._staging(earlier.number), ignore_errors=True)
+            discard(self._staging(earlier.number))
 
-    def _commit(self, trip: Trip) -> str | None:
+    def _commit(self, attempt: TransferAttempt) -> str | None:
         """Verify, and rename into place. Says what is wrong, if anything is."""
-        staging = self._staging(trip.number)
-        data, has_manifest = staging / self.arrival.name, len(trip.intent["items"]) > 1
+        staging = self._staging(attempt.number)
+        data, has_manifest = staging / self.arrival.name, len(attempt.intent["items"]) > 1
         types = {
             source.type
             for reader in self.readers
@@ -119,10 +129,11 @@ class Fetch:
         try:
             if not staging.exists():
                 return f"Globus has finished, and nothing is in {staging}: check the collection's `root`"
-            if flaw := arrival_flaw(data, has_manifest, sorted(types)):
+            if flaw := transfer_damage(data, has_manifest, sorted(types)):
                 return f"what arrived is not usable: {flaw}"
-            for path in (data, manifest_path(data))[: 1 + has_manifest]:
-                make_durable(path)
+            make_durable(data)
+            if has_manifest:
+                make_durable(manifest_path(data))
             sync(staging)
             self.arrival.parent.parent.mkdir(exist_ok=True)
             os.rename(staging, self.arrival.parent)
@@ -138,16 +149,17 @@ class Fetch:
         yield reason
 
 
-def _find_manifest(mover: "Mover", collection: str, path: str) -> str | None:
+def _find_manifest(globus: "GlobusTransfer", collection: str, path: str) -> str | None:
     """Beside an artifact, or where a run directory keeps those of its checkpoints."""
     places = [path + SUFFIX]
     if match := _CHECKPOINT.fullmatch(path):
         places.append(f"{match[1]}/manifests{match[2] or ''}/step-{int(match[3])}.json")
     for place in places:
         try:
-            if mover.kind(collection, place):
+            if globus.kind(collection, place):
                 return place
         except GlobusRefused as error:
             if error.status != 403:  # a shared folder often lies in one that is not
                 raise
+            log.debug("Cannot look for a manifest at %s: %s", place, error)
     return None

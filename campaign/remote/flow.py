@@ -17,7 +17,7 @@ POLL_SECONDS = 300
 
 _REPLY = "$.call.details.results[0].output"
 _PATH = {"type": "string", "pattern": "[^/]$", "description": "Of a file or a folder, with no / at the end"}
-_ASKED = {
+_INPUT_DESCRIPTIONS = {
     "endpoint_id": "The Globus Compute endpoint on the site",
     "function_id": "What `campaign remote register` printed",
     "file": "The campaign file's path on the site",
@@ -28,7 +28,7 @@ _ASKED = {
 
 @dataclass(frozen=True)
 class Flow:
-    """Whatever is not known yet becomes an input of the Flow."""
+    """Builds a Flow's definition and its input schema. Whatever is not known yet becomes an input."""
 
     request: Record
     transfers: bool
@@ -38,7 +38,13 @@ class Flow:
     def __post_init__(self) -> None:
         landed = {"landed": {"id": "id", "path": "/path"}} if self.transfers else {}
         validate(
-            {"version": VERSION, "key": "key", **self.request, **dict.fromkeys(self._open, "x"), **landed}
+            {
+                "version": VERSION,
+                "key": "key",
+                **self.request,
+                **dict.fromkeys(self._keys_from_input, "x"),
+                **landed,
+            }
         )
 
     @property
@@ -46,16 +52,22 @@ class Flow:
         return bool(self.request["action"] == "repair")
 
     @property
-    def _open(self) -> list[str]:
+    def _keys_from_input(self) -> list[str]:
         """The request's keys that each run supplies."""
         if self.request["action"] == "run":
-            return ["file"] * ("file" not in self.request)
-        is_placed = bool(self.request.keys() & {"file", "dir", "name"})
-        return ["dir"] * (not is_placed) + ["branch"] * (not self._is_repair and "branch" not in self.request)
+            return [] if "file" in self.request else ["file"]
+        keys = [] if self.request.keys() & {"file", "dir", "name"} else ["dir"]
+        if not self._is_repair and "branch" not in self.request:
+            keys.append("branch")
+        return keys
 
     def definition(self) -> Record:
         states = self._transfer_states() if self.transfers else {}
-        request = {"version": VERSION, **self.request, **{f"{key}.$": f"$.{key}" for key in self._open}}
+        request = {
+            "version": VERSION,
+            **self.request,
+            **{f"{key}.$": f"$.{key}" for key in self._keys_from_input},
+        }
         if self.transfers:
             request["landed"] = {"id.$": "$.destination.id", "path.$": "$.destination.path"}
         if not self._is_repair:
@@ -77,14 +89,15 @@ class Flow:
             "Refused": _fail("RequestRefused", "The site's reply says why, under `error`."),
             "Done": {"Type": "Pass", "End": True},
         }
-        comment = f"{'Transfer, then ' * self.transfers}campaign {self.request['action']}"
+        command = f"campaign {self.request['action']}"
+        comment = f"Transfer, then {command}" if self.transfers else command
         return {"Comment": comment, "StartAt": next(iter(states)), "States": states}
 
     def _default_key(self) -> str:
         """Made of the event, not of the run, so that a trigger that fires twice starts one campaign."""
         digest = hashlib.sha256(json.dumps(self.request, sort_keys=True).encode()).hexdigest()[:12]
-        ends = ["source.id", "source.path", "destination.id", "destination.path"] * self.transfers
-        return " + ' ' + ".join([f"'flow-{digest}'", *ends, *self._open])
+        ends = ["source.id", "source.path", "destination.id", "destination.path"] if self.transfers else []
+        return " + ' ' + ".join([f"'flow-{digest}'", *ends, *self._keys_from_input])
 
     def _call(self, request: Record) -> Record:
         endpoint = self.endpoint
@@ -119,8 +132,11 @@ class Flow:
         }
 
     def input_schema(self) -> Record:
-        unknown = ["endpoint_id"] * (self.endpoint is None) + ["function_id"] * (self.function_id is None)
-        properties: Record = {name: _text(_ASKED[name]) for name in (*unknown, *self._open)}
+        known = {"endpoint_id": self.endpoint, "function_id": self.function_id}
+        unknown = [name for name, value in known.items() if value is None]
+        properties: Record = {
+            name: _text(_INPUT_DESCRIPTIONS[name]) for name in (*unknown, *self._keys_from_input)
+        }
         if self.transfers:
             properties |= {
                 "source": _place("What to transfer"),

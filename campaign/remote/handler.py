@@ -11,10 +11,10 @@ from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
 from campaign.chain.reconcile import reconcile
 from campaign.journal.state import State
-from campaign.remote import actions, places
-from campaign.remote.ledger import Ticket
+from campaign.remote import actions, site_paths
+from campaign.remote.idempotency import IdempotencyKey
 from campaign.remote.protocol import Request, decode, reply, validate
-from campaign.remote.transfers import tend_transfers
+from campaign.remote.transfers import advance_transfers
 from campaign.report.status import current_status, describe
 
 _ACTIONS = {"run": actions.run, "stop": actions.stop, "branch": actions.add_branch}
@@ -22,7 +22,7 @@ _CREDENTIAL = re.compile(r"(GLOBUS|FUNCX)_.*(SECRET|TOKEN).*")
 
 
 def handle(raw: bytes) -> Record:
-    """Never raises: whoever asked is far away, and sees nothing but the reply."""
+    """Answer one request. It never raises, since the caller sees nothing but the reply."""
     echo = {}
     try:
         request = validate(decode(raw))
@@ -38,32 +38,32 @@ def handle(raw: bytes) -> Record:
 
 
 def _serve(request: Request) -> Record:
-    ticket = Ticket(request)
+    key = IdempotencyKey(request)
     if not request.changes_something:
-        state = places.open_campaign(places.run_directory(request))
+        state = site_paths.open_campaign(site_paths.run_directory(request))
         if request.action == "status":
             return _answer(request, current_status(state), [])
-        return _answer(request, *_tend(state))
-    is_duplicate = not ticket.take(lambda: actions.look(request))
-    if result := ticket.result:
-        status = current_status(places.open_campaign(Path(result["dir"])))
+        return _answer(request, *_reconcile(state))
+    is_duplicate = not key.take(lambda: actions.read_baseline(request))
+    if result := key.result:
+        status = current_status(site_paths.open_campaign(Path(result["dir"])))
         return _answer(request, status, ["This request was carried out before."], duplicate=True)
     with _without_credentials():
-        state, lines = _ACTIONS[request.action](request, ticket)
+        state, lines = _ACTIONS[request.action](request, key)
     if request.action == "stop":
         status, error = current_status(state), None
     else:
-        status, news, error = _tend(state)
+        status, news, error = _reconcile(state)
         lines += news
         error = error or _failure(status, request.branch)
     if error is None:
-        ticket.finish({"dir": str(state.run.path)})
+        key.finish({"dir": str(state.run.path)})
     return _answer(request, status, lines, error, is_duplicate)
 
 
-def _tend(state: State) -> tuple[Record, list[str], str | None]:
-    """The status, the news, and why a job that should be queued is not."""
-    lines = tend_transfers(state)
+def _reconcile(state: State) -> tuple[Record, list[str], str | None]:
+    """Advance transfers and queue missing jobs. Returns the status, lines for the user, and any error."""
+    lines = advance_transfers(state)
     with _without_credentials():
         report = reconcile(state)
     lines += [f"Queued job {slot.job} for {slot.stage}." for slot in report.submitted]
@@ -82,7 +82,9 @@ def _tend(state: State) -> tuple[Record, list[str], str | None]:
 
 def _failure(status: Record, branch: str | None) -> str | None:
     """Why what was asked for cannot go on, if it cannot."""
-    names = [branch] if branch else list(status["stages"]) if status["state"] == "failed" else []
+    if not branch and status["state"] != "failed":
+        return None
+    names = [branch] if branch else list(status["stages"])
     failed = [name for name in names if status["stages"][name]["state"] == "failed"]
     return f"{failed[0]} has failed: {status['stages'][failed[0]]['reason']}" if failed else None
 
@@ -103,7 +105,7 @@ def _answer(
 
 @contextlib.contextmanager
 def _without_credentials() -> Iterator[None]:
-    """Jobs inherit the environment in which they are submitted, and commands print theirs."""
+    """Hide Globus secrets for a while: jobs inherit the environment in which they are submitted."""
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if _CREDENTIAL.fullmatch(name)}
     try:
         yield

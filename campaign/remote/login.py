@@ -31,8 +31,8 @@ def _login_needed(why: str) -> LoginNeeded:
     )
 
 
-class _NobodyToAsk(LoginFlowManager):
-    """Under cron, or in a background thread, a prompt would wait for ever."""
+class _NoPromptLogin(LoginFlowManager):
+    """Raises in place of a login prompt, which would wait for ever under cron or in a background thread."""
 
     def __init__(self) -> None:
         pass
@@ -50,7 +50,7 @@ def globus_app(interactive: bool) -> globus_sdk.GlobusApp:
         token_storage=get_token_storage(),
         request_refresh_tokens=True,
         auto_redrive_gares=True,  # asks for a collection's consent when Globus says that it needs one
-        login_flow_manager=None if interactive or secret else _NobodyToAsk(),
+        login_flow_manager=None if interactive or secret else _NoPromptLogin(),
     )
     name = f"campaign on {platform.node()}"
     if secret:
@@ -60,7 +60,7 @@ def globus_app(interactive: bool) -> globus_sdk.GlobusApp:
 
 def log_in() -> None:
     """For Compute and Transfer at once, whether or not the stored login still seems good."""
-    with explained("Globus Auth"):
+    with translating_errors("Globus Auth"):
         app = globus_app(interactive=True)
         for client in (globus_sdk.ComputeClientV3, globus_sdk.TransferClient):
             client(app=app)  # adds its scopes
@@ -71,7 +71,7 @@ def log_in() -> None:
 
 
 @contextlib.contextmanager
-def explained(service: str) -> Iterator[None]:
+def translating_errors(service: str) -> Iterator[None]:
     """Turns the SDK's errors into ours. Theirs hold the request, and so a token, and are dropped."""
     try:
         yield
@@ -97,7 +97,7 @@ def _explain(service: str, error: globus_sdk.GlobusAPIError) -> CampaignError:
     if status == 429:
         return Unreachable(f"{service} limits the rate of requests, and the limit is reached: wait a minute")
     if status >= 500:
-        return Unreachable(f"{service} is in trouble ({status}: {said}): try again later")
+        return Unreachable(f"{service} is in problem ({status}: {said}): try again later")
     if status == 401 or isinstance(error, globus_sdk.AuthAPIError):
         return _login_needed("has expired or was revoked")
     return GlobusRefused(

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, ValidationError, model_validator
 import campaign
 from campaign.base.disk import Record
 from campaign.base.errors import BadInput
-from campaign.remote.config import Strict, faults
+from campaign.remote.config import Strict, describe_errors
 
 VERSION = 1
 LARGEST_REQUEST = 10_000_000  # bytes: Globus Compute's limit on one submission
@@ -47,6 +47,8 @@ class Place(Strict):
 
 
 class Request(Strict):
+    """One request to a site. Keys that its action does not take, or lacks, are refused."""
+
     version: int
     action: Action
     key: Text | None = None
@@ -77,7 +79,9 @@ class Request(Strict):
         if stray := sorted(given - _EVERYWHERE - _ONLY_FOR.get(self.action, set())):
             raise ValueError(f"{self.action} takes no {', '.join(stray)}")
         needed = {"run": ["key", "file"], "stop": ["key"], "branch": ["key", "like", "branch"]}
-        wanted = needed.get(self.action, []) + ["name"] * (self.files is not None)
+        wanted = needed.get(self.action, [])
+        if self.files is not None:
+            wanted.append("name")
         if missing := [name for name in wanted if name not in given]:
             raise ValueError(f"{self.action} needs {', '.join(missing)}")
         if self.action == "branch" and (self.artifact is None) == (self.landed is None):
@@ -123,7 +127,7 @@ def validate(message: Record) -> Request:
     try:
         return Request.model_validate(message)
     except ValidationError as error:
-        raise BadInput(f"bad request to campaign {campaign.__version__}: {faults(error)}") from None
+        raise BadInput(f"bad request to campaign {campaign.__version__}: {describe_errors(error)}") from None
 
 
 def reply(error: str | None = None, code: int = 0, **fields: Any) -> Record:

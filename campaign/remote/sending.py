@@ -5,6 +5,7 @@ So whoever finds it at its path finds it whole.
 """
 
 import hashlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
@@ -21,43 +22,47 @@ from campaign.journal.commands import append_command
 from campaign.journal.state import State
 from campaign.remote.config import load_config
 from campaign.remote.errors import GlobusRefused
-from campaign.remote.trips import Trip, item
+from campaign.remote.transfer_attempts import TransferAttempt, item
 
 if TYPE_CHECKING:
-    from campaign.remote.mover import Mover
+    from campaign.remote.transfer_client import GlobusTransfer
+
+log = logging.getLogger(__name__)
 
 
 def _folder(state: State) -> Path:
     return state.run.path / "transfers" / "out"
 
 
-def unfinished_sends(state: State) -> list[Trip]:
-    trips = (Trip.latest(Numbered(folder)) for folder in sorted(_folder(state).glob("*")))
-    return [trip for trip in trips if trip and trip.outcome is None]
+def unfinished_sends(state: State) -> list[TransferAttempt]:
+    attempts = (TransferAttempt.latest(Numbered(folder)) for folder in sorted(_folder(state).glob("*")))
+    return [attempt for attempt in attempts if attempt and attempt.outcome is None]
 
 
-def begin_send(state: State, reference: str, url: str, mover: "Mover") -> Trip:
-    """The trip that takes the artifact there: one that is under way or has succeeded, else a new one."""
+def begin_send(state: State, reference: str, url: str, globus: "GlobusTransfer") -> TransferAttempt:
+    """The attempt that takes the artifact there: one that is under way or has succeeded, else a new one."""
     config, entry = load_config(), resolve(state, reference)
-    location = url.removeprefix("globus://") + entry.path.name * url.endswith("/")
+    location = url.removeprefix("globus://")
+    if url.endswith("/"):
+        location += entry.path.name
     destination, path = config.locate(location)
     identity = (entry.manifest() or {}).get("id")
     if identity is None:
         raise BadInput(f"{entry.reference} has no manifest, so nobody could verify it")
     digest = hashlib.sha256(f"{identity} {destination} {path}".encode()).hexdigest()[:16]
-    trips = Numbered(_folder(state) / digest)
-    last = Trip.latest(trips)
+    attempts = Numbered(_folder(state) / digest)
+    last = TransferAttempt.latest(attempts)
     if last and last.outcome is None:
         return last
-    if mover.kind(destination, path):
-        latest = Trip.latest(trips)
+    if globus.kind(destination, path):
+        latest = TransferAttempt.latest(attempts)
         if latest and not (latest.outcome or {}).get("failure"):
             return latest
         raise BadInput(f"globus://{location} exists, and is never overwritten: choose another path")
     config.address(state.run.path if entry.path.is_relative_to(state.run.path) else entry.path)
     pin = _pin(state, entry)
     try:
-        data, manifest = _steady_copy(state, entry)
+        data, manifest = _stable_copy(state, entry)
         if damage := find_damage(data, (read_record(manifest) or {"files": {}})["files"]):
             raise CampaignError(f"{entry.reference} has changed since it was committed: {damage} in {data}")
         (source, origin), (beside, manifest_origin) = config.address(data), config.address(manifest)
@@ -74,7 +79,7 @@ def begin_send(state: State, reference: str, url: str, mover: "Mover") -> Trip:
             "destination": destination,
             "items": [item(origin, hidden, data.is_dir()), item(manifest_origin, hidden + SUFFIX)],
         }
-        return Trip.begin(trips, last.number + 1 if last else 1, intent, mover)
+        return TransferAttempt.begin(attempts, last.number + 1 if last else 1, intent, globus)
     except BaseException:
         _unpin(state, pin)
         raise
@@ -99,11 +104,15 @@ def _is_ours(state: State, pin: str) -> bool:
 
 def _unpin(state: State, pin: str | None) -> None:
     state.refresh()
-    if pin and _is_ours(state, pin) and all(trip.intent["pin"] != pin for trip in unfinished_sends(state)):
+    if (
+        pin
+        and _is_ours(state, pin)
+        and all(attempt.intent["pin"] != pin for attempt in unfinished_sends(state))
+    ):
         append_command(state.run.commands, "unpin", [pin])
 
 
-def _steady_copy(state: State, entry: Entry) -> tuple[Path, Path]:
+def _stable_copy(state: State, entry: Entry) -> tuple[Path, Path]:
     """The data and its manifest, where no running trainer will delete them."""
     if entry.output or entry.step is None or not entry.current or state.status(entry.stage).state == "done":
         return entry.path, entry.manifest_file
@@ -111,40 +120,47 @@ def _steady_copy(state: State, entry: Entry) -> tuple[Path, Path]:
     return held, entry.manifest_file if held == entry.path else manifest_path(held)
 
 
-def tend_send(state: State, trip: Trip, mover: "Mover") -> Iterator[str]:
-    what, url = trip.intent["artifact"], trip.intent["url"]
-    is_new = trip.task is None
-    word, trouble = trip.progress(mover)
-    if is_new and trip.task:
-        yield f"Sending {what} to {url} as the Globus task {trip.task}."
+def advance_send(state: State, attempt: TransferAttempt, globus: "GlobusTransfer") -> Iterator[str]:
+    """Submit or poll the transfer, and finish it once Globus has. Yields lines for the user."""
+    what, url = attempt.intent["artifact"], attempt.intent["url"]
+    is_new = attempt.task is None
+    word, problem = attempt.progress(globus)
+    if is_new and attempt.task:
+        yield f"Sending {what} to {url} as the Globus task {attempt.task}."
     if word == "stuck":
-        yield f"{what} has to wait: {trouble}; see https://app.globus.org/activity/{trip.task}."
-    if word in ("moved", "failed"):
-        failure = _reveal(trip, mover) if word == "moved" else trouble
-        if trip.end(failure):
-            _unpin(state, trip.intent["pin"])
-            yield describe_end(trip)
+        yield f"{what} has to wait: {problem}; see https://app.globus.org/activity/{attempt.task}."
+    if word in ("succeeded", "failed"):
+        failure = _rename_into_place(attempt, globus) if word == "succeeded" else problem
+        if attempt.end(failure):
+            _unpin(state, attempt.intent["pin"])
+            yield describe_outcome(attempt)
 
 
-def describe_end(trip: Trip) -> str:
-    what, url = trip.intent["artifact"], trip.intent["url"]
-    if failure := (trip.outcome or {}).get("failure"):
+def describe_outcome(attempt: TransferAttempt) -> str:
+    what, url = attempt.intent["artifact"], attempt.intent["url"]
+    if failure := (attempt.outcome or {}).get("failure"):
         return f"Cannot send {what} to {url}: {failure}; `campaign remote send` tries again."
     return f"{what} is at {url}."
 
 
-def _reveal(trip: Trip, mover: "Mover") -> str | None:
-    collection, hidden, path = trip.intent["destination"], trip.intent["items"][0]["to"], trip.intent["path"]
+def _rename_into_place(attempt: TransferAttempt, globus: "GlobusTransfer") -> str | None:
+    """Give the manifest and then the artifact their names. Says what went wrong, if anything did."""
+    collection, hidden, path = (
+        attempt.intent["destination"],
+        attempt.intent["items"][0]["to"],
+        attempt.intent["path"],
+    )
     try:
-        if mover.kind(collection, path):
+        if globus.kind(collection, path):
             # Either the renames have been done already, or something else has taken the path meanwhile.
-            return "something else has appeared at that path" if mover.kind(collection, hidden) else None
+            return "something else has appeared at that path" if globus.kind(collection, hidden) else None
         for suffix in (SUFFIX, ""):
             try:
-                mover.rename(collection, hidden + suffix, path + suffix)
-            except GlobusRefused:
-                if mover.kind(collection, hidden + suffix) or not mover.kind(collection, path + suffix):
-                    raise  # otherwise an earlier call has done it
+                globus.rename(collection, hidden + suffix, path + suffix)
+            except GlobusRefused as error:
+                if globus.kind(collection, hidden + suffix) or not globus.kind(collection, path + suffix):
+                    raise
+                log.debug("An earlier call has done this rename: %s", error)
     except GlobusRefused as error:
         return str(error)
     return None

@@ -1,4 +1,4 @@
-"""Tending a campaign's transfers. Globus does the moving, so no job runs and no process waits for it."""
+"""Advances a campaign's transfers by one step. Globus copies the data, so no job or process waits for it."""
 
 import functools
 from collections import defaultdict
@@ -8,27 +8,31 @@ from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 
 
-def tend_transfers(state: State) -> list[str]:
+def advance_transfers(state: State) -> list[str]:
     """Start what is missing, look at what is under way, and commit what has arrived.
 
-    Returns lines for the user. News comes once, and a trouble at every call for as long as it lasts.
+    Returns lines for the user. News comes once, and a problem at every call for as long as it lasts.
     """
     state.refresh()
     awaited = _awaited(state)
     if not awaited and not (state.run.path / "transfers" / "out").exists():
         return []
 
-    from campaign.remote.fetching import Fetch
-    from campaign.remote.sending import tend_send, unfinished_sends
-    from campaign.remote.trips import connect
+    from campaign.remote.fetching import InputFetch
+    from campaign.remote.sending import advance_send, unfinished_sends
+    from campaign.remote.transfer_attempts import connect
 
-    mover = functools.cache(connect)
-    lines = [line for where, readers in awaited.items() for line in Fetch(state, where, readers).tend(mover)]
-    for trip in unfinished_sends(state):
+    globus = functools.cache(connect)
+    lines = [
+        line
+        for where, readers in awaited.items()
+        for line in InputFetch(state, where, readers).advance(globus)
+    ]
+    for attempt in unfinished_sends(state):
         try:
-            lines += tend_send(state, trip, mover())
+            lines += advance_send(state, attempt, globus())
         except CampaignError as error:
-            lines.append(f"{trip.intent['artifact']} has to wait: {error}.")
+            lines.append(f"{attempt.intent['artifact']} has to wait: {error}.")
     state.refresh()
     return lines
 

@@ -1,4 +1,6 @@
-"""The store as a report: what it holds, and whether that is intact."""
+"""Describes committed outputs and checkpoints as JSON, and checks them against their manifests."""
+
+import logging
 
 from campaign.artifacts.checksums import file_names, find_damage
 from campaign.artifacts.lineage import lineage
@@ -7,6 +9,8 @@ from campaign.base.errors import CampaignError
 from campaign.checkpoints.retention import is_pinned
 from campaign.journal.catalog import Entry
 from campaign.journal.state import State
+
+log = logging.getLogger(__name__)
 
 
 def _readable_manifest(entry: Entry) -> Record:
@@ -19,7 +23,8 @@ def _readable_manifest(entry: Entry) -> Record:
 def describe_entry(state: State, entry: Entry) -> Record:
     try:
         manifest = _readable_manifest(entry)
-    except CampaignError:
+    except CampaignError as error:
+        log.debug("Listing %s without its manifest: %s", entry.reference, error)
         manifest = {"files": {}}
     return {
         "ref": entry.reference,

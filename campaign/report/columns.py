@@ -80,6 +80,8 @@ def _bare(cell: str) -> str:
 
 @dataclass(frozen=True)
 class Columns:
+    """The positions of the chosen columns."""
+
     step: int | None
     loss: int
     norm: int | None
@@ -103,12 +105,15 @@ def _words(name: str) -> list[str]:
 
 
 def _loss_rank(name: str) -> int | None:
+    """How likely the column is the training loss: 0 is likeliest, and None is not at all."""
     words = _words(name)
     if words == ["value"]:  # TensorBoard's export
         return 3
     if not {"loss", "losses"} & set(words) or any(map(_OTHER.fullmatch, words)) or "step" in words[:-1]:
         return None
-    return 0 if words == ["loss"] else 1 if set(words) <= _PLAIN | {"step"} else 2
+    if words == ["loss"]:
+        return 0
+    return 1 if set(words) <= _PLAIN | {"step"} else 2
 
 
 def _step_rank(name: str) -> int | None:
@@ -118,7 +123,9 @@ def _step_rank(name: str) -> int | None:
         for w in _words(name)
         if w not in ("train", "trainer", "training", "num", "number", "no", "optimizer")
     )
-    return 2 * _STEPS.index(word) + name.startswith("_") if word in _STEPS and " - " not in name else None
+    if word not in _STEPS or " - " in name:
+        return None
+    return 2 * _STEPS.index(word) + (1 if name.startswith("_") else 0)
 
 
 def _norm_rank(name: str) -> int | None:

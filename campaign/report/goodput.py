@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from campaign.report.phases import AttemptPhases, AttemptTimes, Part, follow
+from campaign.report.phases import AttemptPhases, AttemptTimes, Part, phases_of_generation
 
 PARTS: tuple[Part, ...] = ("useful", "redone", "starting", "hung", "saving", "spare")
 
@@ -23,7 +23,7 @@ class JobTimes:
     ended: float | None  # when it left, was last seen, or was last seen in the queue
     nodes: int
     running: bool = False
-    launches: Sequence[AttemptTimes] = ()
+    attempts: Sequence[AttemptTimes] = ()
 
 
 class Span(NamedTuple):
@@ -54,17 +54,21 @@ class Account:
 
 def account(jobs: Sequence[JobTimes]) -> Account:
     """`jobs` are one stage's, in the order of its chain."""
-    launches = (launch for job in jobs for launch in job.launches)
-    generations = itertools.groupby(launches, lambda launch: launch.generation)
-    courses = {course.launch.number: course for _, kin in generations for course in follow(kin)}
+    attempts = (attempt for job in jobs for attempt in job.attempts)
+    generations = itertools.groupby(attempts, lambda attempt: attempt.generation)
+    timelines = {
+        timeline.attempt.number: timeline
+        for _, group in generations
+        for timeline in phases_of_generation(group)
+    }
     accounts = [JobAccount(queued) for queued in _queue_waits(jobs)]
     for job, result in zip(jobs, accounts, strict=True):
         if job.started is not None:
-            result.spans = _tile(job.started, _phases(job, courses))
+            result.spans = _tile(job.started, _phases(job, timelines))
         for start, end, part, nodes in result.spans:
             result.parts[part] += (end - start) * min(nodes, job.nodes)
             result.parts["spare"] += (end - start) * max(0, job.nodes - nodes)
-    return Account(accounts, {number: course.kept for number, course in courses.items()})
+    return Account(accounts, {number: timeline.kept for number, timeline in timelines.items()})
 
 
 def milliseconds(seconds: float) -> int:
@@ -84,19 +88,20 @@ def _queue_waits(jobs: Sequence[JobTimes]) -> Iterator[tuple[int, int] | None]:
             free = job.ended
 
 
-def _phases(job: JobTimes, courses: dict[int, AttemptPhases]) -> Iterator[tuple[float, Part, int]]:
+def _phases(job: JobTimes, timelines: dict[int, AttemptPhases]) -> Iterator[tuple[float, Part, int]]:
     """Each phase's end, its kind, and how many nodes it kept busy."""
     end = max(job.started or 0, job.ended or 0)
-    for launch in job.launches:
-        yield min(launch.started, end), "starting", launch.nodes
-        for until, part in courses[launch.number].phases():
-            yield min(until, launch.ended, end), part, launch.nodes
-    last = job.launches[-1] if job.launches else None
-    winding_up = last and last.ending in ("finished", "left") and not job.running
-    yield end, "saving" if winding_up else "starting", last.nodes if last else job.nodes
+    for attempt in job.attempts:
+        yield min(attempt.started, end), "starting", attempt.nodes
+        for until, part in timelines[attempt.number].phases():
+            yield min(until, attempt.ended, end), part, attempt.nodes
+    last = job.attempts[-1] if job.attempts else None
+    is_closing = last and last.ending in ("finished", "left") and not job.running
+    yield end, "saving" if is_closing else "starting", last.nodes if last else job.nodes
 
 
 def _tile(start: float, phases: Iterable[tuple[float, Part, int]]) -> list[Span]:
+    """Turn phases into spans with no gap or overlap, and merge neighbours of one kind."""
     spans: list[Span] = []
     cursor = milliseconds(start)
     for until, part, nodes in phases:

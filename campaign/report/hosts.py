@@ -1,4 +1,4 @@
-"""What is held against each host, fit for a support ticket."""
+"""Describes each suspect or excluded host as JSON, with the incidents and log lines behind that."""
 
 from campaign.base import clock
 from campaign.base.disk import Record

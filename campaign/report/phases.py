@@ -13,7 +13,7 @@ Part = Literal["useful", "redone", "starting", "hung", "saving", "spare"]
 Phases = Iterator[tuple[float, Part]]  # when each ends, and what it was
 
 NEIGHBOURS = 10  # gaps on either side that tell the pace at a place
-MOSTLY = 0.9  # of a log's steps have to count up for it to be believed
+RISING_SHARE = 0.9  # of a log's steps have to count up for it to be believed
 OVERDUE = 3  # times the longest gap so far, after which a running attempt is taken to hang
 
 
@@ -26,7 +26,7 @@ class StepTime(NamedTuple):
 
 @dataclass(frozen=True)
 class AttemptTimes:
-    """An attempt. One that `left` did so in good order, with more to do."""
+    """When an attempt ran, logged steps and saved. One that `left` ended cleanly with more to do."""
 
     number: int
     started: float
@@ -43,111 +43,123 @@ class AttemptTimes:
 
 
 class Pace(NamedTuple):
+    """An attempt's usual timing."""
+
     pace: float  # seconds a step
-    stride: float  # steps between two marks
+    stride: float  # steps between two points
     startup: float  # seconds before the first step
 
 
-def follow(launches: Iterable[AttemptTimes]) -> list["AttemptPhases"]:
-    """One generation's attempts, oldest first. Each borrows from the others what it is too short to show."""
-    courses = [AttemptPhases(launch) for launch in launches]
-    shown = [course.habits for course in courses if course.habits]
+def phases_of_generation(attempts: Iterable[AttemptTimes]) -> list["AttemptPhases"]:
+    """The phases of one generation's attempts, oldest first.
+
+    An attempt that is too short to show its own timing is given the median of the others'.
+    """
+    timelines = [AttemptPhases(attempt) for attempt in attempts]
+    shown = [timeline.timing for timeline in timelines if timeline.timing]
     usual = Pace(*map(statistics.median, zip(*shown, strict=True))) if shown else None
-    expects_steps = any(course.launch.logged or course.launch.expects_steps for course in courses)
-    for course in courses:
-        course.habits, course.expects_steps = course.habits or usual, expects_steps
-    last = courses[-1]
-    goes_on = last.launch.ending in ("finished", "running")
-    by_itself = last.base if last.launch.resumed_from is None else 0
-    kept = math.inf if goes_on else last.launch.resumable or by_itself
-    for course in reversed(courses):
-        course.kept = kept
-        if course.marks or course.launch.resumed_from is not None:
-            kept = min(kept, course.base)
-    return courses
+    expects_steps = any(timeline.attempt.logged or timeline.attempt.expects_steps for timeline in timelines)
+    for timeline in timelines:
+        timeline.timing, timeline.expects_steps = timeline.timing or usual, expects_steps
+    last = timelines[-1]
+    goes_on = last.attempt.ending in ("finished", "running")
+    by_itself = last.base if last.attempt.resumed_from is None else 0
+    kept = math.inf if goes_on else last.attempt.resumable or by_itself
+    for timeline in reversed(timelines):
+        timeline.kept = kept
+        if timeline.points or timeline.attempt.resumed_from is not None:
+            kept = min(kept, timeline.base)
+    return timelines
 
 
-def _rising(marks: Iterable[StepTime], launch: AttemptTimes) -> list[StepTime]:
+def _rising(points: Iterable[StepTime], attempt: AttemptTimes) -> list[StepTime]:
     """Each new highest step, at a time inside the attempt, even if the clock was set back meanwhile."""
     rising: list[StepTime] = []
-    latest, highest = launch.started, -math.inf
-    for mark in marks:
-        if mark.step > highest:
-            latest, highest = max(latest, min(mark.time, launch.ended)), mark.step
-            rising.append(mark if mark.time == latest else StepTime(latest, highest))
+    latest, highest = attempt.started, -math.inf
+    for point in points:
+        if point.step > highest:
+            latest, highest = max(latest, min(point.time, attempt.ended)), point.step
+            rising.append(point if point.time == latest else StepTime(latest, highest))
     return rising
 
 
-def _marks(launch: AttemptTimes) -> list[StepTime]:
+def _step_points(attempt: AttemptTimes) -> list[StepTime]:
     """The logged steps. Checkpoints stand in if there are none, or if they do not count up, as by epoch."""
-    base, logged = launch.resumed_from or 0, launch.logged
+    base, logged = attempt.resumed_from or 0, attempt.logged
     if not logged:
-        return _rising(launch.committed, launch)
-    highs = itertools.accumulate((mark.step for mark in logged), max)
-    sound = [mark for mark, high in zip(logged, highs, strict=True) if mark.step >= max(base, high / 2)]
-    top = max((mark.step for mark in launch.committed), default=base)
-    if len(sound) >= max(1, min(MOSTLY * len(logged), len(logged) - 1)):
-        rising = _rising(sound, launch)
+        return _rising(attempt.committed, attempt)
+    highs = itertools.accumulate((point.step for point in logged), max)
+    plausible = [
+        point for point, high in zip(logged, highs, strict=True) if point.step >= max(base, high / 2)
+    ]
+    top = max((point.step for point in attempt.committed), default=base)
+    if len(plausible) >= max(1, min(RISING_SHARE * len(logged), len(logged) - 1)):
+        rising = _rising(plausible, attempt)
         if len(rising) > 1 or top <= rising[0].step:
             return rising
-    after = [StepTime(logged[-1].time, top + 1)] * all(
-        mark.time < logged[-1].time for mark in launch.committed
-    )
-    return _rising([StepTime(logged[0].time, base), *launch.committed, *after], launch)
+    logged_after_saves = all(point.time < logged[-1].time for point in attempt.committed)
+    after = [StepTime(logged[-1].time, top + 1)] if logged_after_saves else []
+    return _rising([StepTime(logged[0].time, base), *attempt.committed, *after], attempt)
 
 
 class AttemptPhases:
-    """`kept` is the step above which the attempt's work was lost. Gap `i` ends at mark `i`."""
+    """Splits one attempt's time into starting, useful, redone, saving and hung.
 
-    def __init__(self, launch: AttemptTimes) -> None:
-        self.launch = launch
-        self.marks = _marks(launch)
+    `points` are the times at which it reached known steps, and gap `i` is the time up to point `i`. `kept` is
+    the step above which its work was lost.
+    """
+
+    def __init__(self, attempt: AttemptTimes) -> None:
+        self.attempt = attempt
+        self.points = _step_points(attempt)
         self.kept = math.inf
         self.expects_steps = False
-        self.habits: Pace | None = None
-        if len(self.marks) > 1:
-            stride = statistics.median(new.step - old.step for old, new in itertools.pairwise(self.marks))
+        self.timing: Pace | None = None
+        if len(self.points) > 1:
+            stride = statistics.median(new.step - old.step for old, new in itertools.pairwise(self.points))
             pace = self._pace_near(1) or 0
-            self.habits = Pace(pace, stride, 0)
-            self.habits = Pace(pace, stride, self._first_step_begins() - launch.started)
+            self.timing = Pace(pace, stride, 0)
+            self.timing = Pace(pace, stride, self._first_step_begins() - attempt.started)
 
     @property
     def base(self) -> float:
         """The step that it started from. A trainer may resume from checkpoints that we do not see."""
-        if self.launch.resumed_from is not None:
-            return self.launch.resumed_from
-        if self.marks and self.habits and self.marks[0].step > 2 * self.habits.stride:
-            return self.marks[0].step - self.habits.stride
+        if self.attempt.resumed_from is not None:
+            return self.attempt.resumed_from
+        if self.points and self.timing and self.points[0].step > 2 * self.timing.stride:
+            return self.points[0].step - self.timing.stride
         return 0
 
     def _pace_near(self, gap: int, without: Collection[int] = ()) -> float | None:
-        marks = self.marks
+        points = self.points
         paces = [
-            (marks[near].time - marks[near - 1].time) / (marks[near].step - marks[near - 1].step)
-            for near in range(max(1, gap - NEIGHBOURS), min(len(marks), gap + NEIGHBOURS + 1))
+            (points[near].time - points[near - 1].time) / (points[near].step - points[near - 1].step)
+            for near in range(max(1, gap - NEIGHBOURS), min(len(points), gap + NEIGHBOURS + 1))
             if near not in without
         ]
         return statistics.median_low(paces) if paces else None
 
     def _first_step_begins(self) -> float:
-        first, started = self.marks[0], self.launch.started
-        if self.habits:
-            return max(started, first.time - (first.step - self.base) * self.habits.pace)
-        return first.time if self.launch.logged and first.step <= self.base + 1 else started
+        first, started = self.points[0], self.attempt.started
+        if self.timing:
+            return max(started, first.time - (first.step - self.base) * self.timing.pace)
+        return first.time if self.attempt.logged and first.step <= self.base + 1 else started
 
     def _stalls(self) -> dict[int, float]:
         """Seconds of saving by gap: as the trainer told them, or else by how much the gap was too long."""
-        launch, marks = self.launch, self.marks
+        attempt, points = self.attempt, self.points
         stalls: defaultdict[int, float] = defaultdict(float)
-        afters = [bisect.bisect(marks, save.step, key=lambda mark: mark.step) for save in launch.committed]
-        if launch.save_stall:
+        afters = [
+            bisect.bisect(points, save.step, key=lambda point: point.step) for save in attempt.committed
+        ]
+        if attempt.save_stall:
             for gap in afters:
-                stalls[gap] += launch.save_stall / len(afters)
+                stalls[gap] += attempt.save_stall / len(afters)
             return stalls
         # A step that is saved may be logged before the save or after it.
         choices = [
-            (gap, gap - 1) if gap and marks[gap - 1].step == save.step else (gap,)
-            for gap, save in zip(afters, launch.committed, strict=True)
+            (gap, gap - 1) if gap and points[gap - 1].step == save.step else (gap,)
+            for gap, save in zip(afters, attempt.committed, strict=True)
         ]
         suspect = {gap for gaps in choices for gap in gaps}
         for gaps in choices:
@@ -156,28 +168,28 @@ class AttemptPhases:
         return stalls
 
     def _excess(self, gap: int, suspect: Collection[int]) -> float:
-        if not 0 < gap < len(self.marks) or (pace := self._pace_near(gap, suspect)) is None:
+        if not 0 < gap < len(self.points) or (pace := self._pace_near(gap, suspect)) is None:
             return 0
-        old, new = self.marks[gap - 1 : gap + 1]
+        old, new = self.points[gap - 1 : gap + 1]
         return max(0, new.time - old.time - (new.step - old.step) * pace)
 
     def phases(self) -> Phases:
-        launch = self.launch
-        if not self.marks:
-            yield from self._without_marks()
+        attempt = self.attempt
+        if not self.points:
+            yield from self._without_steps()
             return
         stalls, old = self._stalls(), StepTime(self._first_step_begins(), self.base)
         yield old.time, "starting"
-        first_lost = bisect.bisect(self.marks, self.kept, key=lambda mark: mark.step)
-        turns = {end for gap in (*stalls, first_lost, len(self.marks)) for end in (gap - 1, gap)}
-        for gap in sorted(turn for turn in turns if 0 <= turn < len(self.marks)):
-            new = self.marks[gap]
+        first_lost = bisect.bisect(self.points, self.kept, key=lambda point: point.step)
+        boundaries = {end for gap in (*stalls, first_lost, len(self.points)) for end in (gap - 1, gap)}
+        for gap in sorted(boundary for boundary in boundaries if 0 <= boundary < len(self.points)):
+            new = self.points[gap]
             if stall := stalls.get(gap):
                 old = StepTime(min(new.time, old.time + stall), old.step)
                 yield old.time, "saving"
             yield from self._training(old, new)
             old = new
-        saved = max((save.step for save in launch.committed), default=-1)
+        saved = max((save.step for save in attempt.committed), default=-1)
         yield from self._tail(old, saved)
 
     def _training(self, old: StepTime, new: StepTime) -> Phases:
@@ -186,37 +198,40 @@ class AttemptPhases:
             yield new.time - lost * (new.time - old.time), "useful"
         yield new.time, "redone"
 
-    def _without_marks(self) -> Phases:
-        launch = self.launch
-        if self.habits:
-            begins = launch.started + self.habits.startup
+    def _without_steps(self) -> Phases:
+        attempt = self.attempt
+        if self.timing:
+            begins = attempt.started + self.timing.startup
             yield begins, "starting"
             yield from self._tail(StepTime(begins, self.base), -1)
-        elif launch.ending == "finished":
-            yield launch.ended, "useful"
+        elif attempt.ending == "finished":
+            yield attempt.ended, "useful"
         elif self.expects_steps:
-            yield launch.ended, "starting"
+            yield attempt.ended, "starting"
         else:
-            yield launch.ended, "useful" if launch.ending == "running" else "redone"
+            yield attempt.ended, "useful" if attempt.ending == "running" else "redone"
 
     def _tail(self, last: StepTime, saved: float) -> Phases:
-        """From the last mark to the end. `saved` is the step of the last checkpoint."""
-        launch, orderly = self.launch, self.launch.ending in ("finished", "left")
-        if not self.habits:
-            closing = orderly and saved >= last.step and launch.logged
-            yield launch.ended, "saving" if closing else "useful" if last.step < self.kept else "redone"
+        """From the last point to the end. `saved` is the step of the last checkpoint."""
+        attempt, orderly = self.attempt, self.attempt.ending in ("finished", "left")
+        if not self.timing:
+            closing = orderly and saved >= last.step and attempt.logged
+            if closing:
+                yield attempt.ended, "saving"
+            else:
+                yield attempt.ended, "useful" if last.step < self.kept else "redone"
             return
-        pace, stride = self._pace_near(len(self.marks)) or self.habits.pace, self.habits.stride
-        left = launch.ended - last.time
-        if launch.ending == "running":
-            gaps = (new.time - old.time for old, new in itertools.pairwise(self.marks))
+        pace, stride = self._pace_near(len(self.points)) or self.timing.pace, self.timing.stride
+        left = attempt.ended - last.time
+        if attempt.ending == "running":
+            gaps = (new.time - old.time for old, new in itertools.pairwise(self.points))
             unseen = left if left <= OVERDUE * max(stride * pace, max(gaps, default=0)) else stride * pace / 2
-        elif orderly and saved >= last.step and (launch.logged or launch.ending == "left"):
+        elif orderly and saved >= last.step and (attempt.logged or attempt.ending == "left"):
             unseen = 0
-        elif launch.ending == "finished":
-            unseen = (stride - 1) * pace if launch.logged else left
-        else:  # it stopped somewhere before its next mark
+        elif attempt.ending == "finished":
+            unseen = (stride - 1) * pace if attempt.logged else left
+        else:  # it stopped somewhere before its next point
             unseen = left if left <= stride * pace else stride * pace / 2
         steps = max(saved - last.step, unseen / pace if pace else 0)
         yield from self._training(last, StepTime(last.time + max(unseen, steps * pace), last.step + steps))
-        yield launch.ended, "saving" if orderly else "hung"
+        yield attempt.ended, "saving" if orderly else "hung"

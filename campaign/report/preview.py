@@ -1,4 +1,4 @@
-"""What a plan would ask of its site, made by the code that would ask."""
+"""Shows the jobs that a plan would submit, with scripts made by the same code that submits them."""
 
 from pathlib import Path
 

@@ -31,15 +31,13 @@ def regressions(state: State) -> list[str]:
         series: dict[str, list[tuple[float, int]]] = {}
         for run in state.plans.runs_of(name):
             for artifact in state.run.committed_outputs(state.plans.stages[run]).values():
-                for key, value in _numbers(
-                    artifact.read() if isinstance(artifact, Metrics) and not artifact.flaw() else {}
-                ):
+                if not isinstance(artifact, Metrics) or artifact.flaw():
+                    continue
+                for key, value in _numbers(artifact.read()):
                     series.setdefault(key, []).append((value, int(run.partition("@")[2])))
         for key, points in series.items():
-            (best, best_step), (last, last_step) = (
-                (min if _LOWER_IS_BETTER.search(key) else max)(points),
-                points[-1],
-            )
+            best, best_step = min(points) if _LOWER_IS_BETTER.search(key) else max(points)
+            last, last_step = points[-1]
             if not abs(last - best) <= TOLERANCE * abs(best):
                 warnings.append(
                     f"{name}: {key} has regressed from {best:.4g} at step {best_step} "

@@ -1,4 +1,4 @@
-"""Where a campaign stands: the disk's word first, then the scheduler's. The result is plain JSON."""
+"""Describes where a campaign stands as plain JSON, from the run directory and then the scheduler."""
 
 import math
 from typing import Any
@@ -33,7 +33,8 @@ def ask_scheduler(state: State) -> JobStates:
     jobs: JobStates = {}
     for _ in range(3):
         state.refresh()
-        if len(fresh := _all_slots(state)) == len(slots):
+        fresh = _all_slots(state)
+        if len(fresh) == len(slots):
             break
         slots = fresh
         jobs = query_jobs(state.run, slots, record_ended=False)

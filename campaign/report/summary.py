@@ -1,5 +1,6 @@
 """Everything that the report says, as plain JSON. The page is drawn from this alone."""
 
+import logging
 import math
 import shlex
 import time
@@ -17,7 +18,7 @@ from campaign.journal.history import AttemptRecord
 from campaign.journal.state import State
 from campaign.report.goodput import PARTS, JobAccount, account
 from campaign.report.hosts import describe_hosts
-from campaign.report.page.chains import ChainJob, JournalDetails, read_chain, read_details
+from campaign.report.job_times import ChainJob, JournalDetails, read_chain, read_details
 from campaign.report.page.thinning import thin_curves
 from campaign.report.phases import AttemptTimes
 from campaign.report.status import ask_scheduler, describe, describe_attempt
@@ -26,6 +27,8 @@ HOUR = 3_600_000  # in milliseconds
 INCIDENTS = ("crash", "swap", "rollback")
 
 _NO_CRASH = (Cause.NONE, Cause.WALLTIME, Cause.PREEMPTED)
+
+log = logging.getLogger(__name__)
 
 
 def summarize(state: State) -> Record:
@@ -74,14 +77,14 @@ def _stage(
     stage, chain = version.stage, read_chain(state, name, seen, queue, now)
     result = account([each.job for each in chain.jobs])
     jobs = [_job(*pair) for pair in zip(chain.jobs, result.jobs, strict=True)]
-    launches = {launch.number: launch for each in chain.jobs for launch in each.job.launches}
+    times_by_number = {times.number: times for each in chain.jobs for times in each.job.attempts}
     current = state.history.attempts(version)
     curves = thin_curves(
         {attempt.number: chain.curves[attempt.number] for attempt in current},
         {attempt.number: attempt.resumed_from or 0 for attempt in current},
     )
     attempts = [
-        _attempt(attempt, launches[attempt.number], result.kept[attempt.number])
+        _attempt(attempt, times_by_number[attempt.number], result.kept[attempt.number])
         | {"curve": curves.get(attempt.number)}
         for attempt in state.history.stage(name).attempts
     ]
@@ -124,11 +127,11 @@ def _job(each: ChainJob, result: JobAccount) -> Record:
     }
 
 
-def _attempt(attempt: AttemptRecord, launch: AttemptTimes, kept: float) -> Record:
-    logged = (int(mark.step) for mark in launch.logged[-1:] if mark.step)
-    return describe_attempt(attempt, launch.ending != "running") | {
+def _attempt(attempt: AttemptRecord, times: AttemptTimes, kept: float) -> Record:
+    logged = (int(point.step) for point in times.logged[-1:] if point.step)
+    return describe_attempt(attempt, times.ending != "running") | {
         "generation": attempt.generation,
-        "last_seen": launch.ended,
+        "last_seen": times.ended,
         "step": next(logged, None) if attempt.step is None else attempt.step,
         "kept_to": int(kept) if math.isfinite(kept) else None,
         "spares": list(attempt.spares),
@@ -164,8 +167,9 @@ def _artifacts(state: State) -> list[Record]:
         try:
             manifest = entry.manifest() if entry.output else None
             line = lineage(manifest) if manifest else []
-        except (CampaignError, KeyError):
-            continue  # `campaign artifacts verify` tells what is wrong with it
+        except (CampaignError, KeyError) as error:  # `campaign artifacts verify` tells the user
+            log.debug("Leaving %s out of the report: %r", entry.reference, error)
+            continue
         for made in line:
             found.setdefault(made["key"], {"ref": None, "bytes": None, **made})
         if manifest:

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from campaign.base.diagnosis import NOT_FINISHED
@@ -20,15 +21,15 @@ from campaign.base.errors import BadInput, CampaignError
 from campaign.base.storage import optional
 from campaign.node.trainer_reports import report_save
 from campaign.train import faults
-from campaign.train.cadence import Cadence
 from campaign.train.errors import CheckpointFailed, CheckpointMismatch, CheckpointUnreadable, one_line
 from campaign.train.local import LocalCopies
 from campaign.train.outages import RankWaiter
-from campaign.train.probe import Probe, Trial, Unsound
+from campaign.train.probe import CheckpointProbe, CheckpointRejected, UserChecks
 from campaign.train.ranks import Ranks, anywhere
 from campaign.train.reader import Reader
+from campaign.train.schedule import SaveSchedule
 from campaign.train.shards import write_shards
-from campaign.train.snapshot import Snapshot
+from campaign.train.snapshot import StateSnapshot
 from campaign.train.state import TrainingState
 from campaign.train.store import Store
 
@@ -85,13 +86,13 @@ class Checkpointer:
         self._files = dict(files or {})
         self._model, self._ranks = model, Ranks()
         unguarded = faults.guard_is_off()
-        self._probe = Probe(self._ranks, compare and not unguarded, check, fixed_loss)
+        self._probe = CheckpointProbe(self._ranks, compare and not unguarded, check, fixed_loss)
         self._replay_ends = {span[-1] for span in faults.steps_to_replay() if span}
         node_local = _path("CAMPAIGN_NODE_LOCAL")
         self._copies = LocalCopies(node_local, self._store.folder) if node_local else None
-        self._cadence = Cadence(every_steps, every_seconds, leader=self._ranks.rank == 0)
-        self._cadence.expect(3 * sum(_local_bytes(parameter) for parameter in model.parameters()))
-        self._snapshot = Snapshot()
+        self._schedule = SaveSchedule(every_steps, every_seconds, leader=self._ranks.rank == 0)
+        self._schedule.expect(3 * sum(_local_bytes(parameter) for parameter in model.parameters()))
+        self._snapshot = StateSnapshot()
         self._released = threading.Event()  # the snapshot may be overwritten
         self._released.set()
         self._writer: threading.Thread | None = None
@@ -99,7 +100,7 @@ class Checkpointer:
         self._saved: int | None = None
         self._closed = False
         self.saves: list[Save] = []
-        self._cadence.listen()
+        self._schedule.listen()
 
     def steps(self, total: int) -> Iterator[int]:
         """Resume, then yield the remaining steps of 1 to `total`, saving on schedule and after the last."""
@@ -123,17 +124,17 @@ class Checkpointer:
         if self._copies:
             self._copies.keep_only(self._saved)
             self._copies.remove_expired()
-        self._cadence.restart()
+        self._schedule.restart()
         return self._saved or 0
 
     def step(self, step: int) -> None:
         """Say that `step` is done. Saves if one is due; if the job has to end, saves and exits 75."""
         stop, timed, failed = anywhere(
-            [self._cadence.should_stop(), self._cadence.time_is_up(), self._failure is not None]
+            [self._schedule.should_stop(), self._schedule.interval_has_passed(), self._failure is not None]
         )
         if failed:
             self.wait()
-        if stop or timed or self._cadence.save_due(step) or step in self._replay_ends:
+        if stop or timed or self._schedule.save_due(step) or step in self._replay_ends:
             self.save(step)
         if step in self._replay_ends:
             self.wait()  # a replay has passed only once its result has passed the probe
@@ -153,14 +154,15 @@ class Checkpointer:
         if anywhere([self._failure is not None])[0]:
             self.wait()
         self._snapshot.take(self._state.capture(self._ranks.rank))
-        trial = self._probe.try_out(self._model)
+        checks = self._probe.run_user_checks(self._model)
         self._released = threading.Event()
-        arguments = (step, trial, started, time.monotonic() - started, self._writer, self._released)
-        # Not a daemon: a program that just ends still commits its last checkpoint.
+        arguments = (step, checks, started, time.monotonic() - started, self._writer, self._released)
+        # Not a daemon, so that a program that just ends still commits its last checkpoint.
+        # Not `start_thread` either: this is the user's process, and `_write` hands on its own errors.
         self._writer = threading.Thread(target=self._write, args=arguments, name=f"checkpoint-{step}")
         self._writer.start()
         self._saved = step
-        self._cadence.restart()
+        self._schedule.restart()
 
     def wait(self) -> None:
         """Return once every save is committed, or raise CheckpointFailed."""
@@ -179,8 +181,8 @@ class Checkpointer:
         try:
             self.wait()
         finally:
-            self._cadence.close()
-            self._snapshot = Snapshot()
+            self._schedule.close()
+            self._snapshot = StateSnapshot()
             if self._copies:
                 self._copies.remove()
         self._ranks.close()
@@ -192,13 +194,13 @@ class Checkpointer:
         if kind is None:
             self.close()
         else:
-            self._cadence.close()  # the other ranks may be anywhere, so the error must not wait for them
+            self._schedule.close()  # the other ranks may be anywhere, so the error must not wait for them
 
     def _load(self, path: Path) -> int:
         reader = Reader(path, self._ranks, self._copies)
         reader.load_state(self._state)
         record = self._probe.previous = reader.record
-        self._cadence.save_seconds = record["write_seconds"]
+        self._schedule.save_seconds = record["write_seconds"]
         before = record["world_size"]
         resharded = (
             "" if before == self._ranks.size else f", resharded from {before} to {self._ranks.size} ranks"
@@ -209,6 +211,7 @@ class Checkpointer:
         return int(record["step"])
 
     def _load_newest(self) -> int | None:
+        """Load the newest whole checkpoint, if there is one, and set aside the damaged ones after it."""
         damaged: dict[Path, CheckpointUnreadable] = {}
         waiter = RankWaiter(self._ranks.rank)
 
@@ -236,33 +239,37 @@ class Checkpointer:
     def _write(
         self,
         step: int,
-        trial: Trial,
+        checks: UserChecks,
         started: float,
         stall: float,
         previous: threading.Thread | None,
         released: threading.Event,
     ) -> None:
+        """The background thread of one save. A failure is kept, and raised by the trainer's next call."""
         try:
             if previous:
                 previous.join()
             if self._failure is None:
-                path = self._commit(step, trial, released)
-                seconds = self._cadence.save_seconds = time.monotonic() - started
+                path = self._commit(step, checks, released)
+                seconds = self._schedule.save_seconds = time.monotonic() - started
                 self.saves.append(Save(step, path, stall, seconds))
                 if self._ranks.rank == 0:
                     report_save(stall)
                 self._ranks.say(f"saved {path.name} in {seconds:.2f} s; training stalled {stall:.3f} s")
         except BaseException as error:
-            why = f"it failed its probe: {error}" if isinstance(error, Unsound) else one_line(error)
+            why = (
+                f"it failed its probe: {error}" if isinstance(error, CheckpointRejected) else one_line(error)
+            )
             self._failure = CheckpointFailed(f"{self._store.path(step)} was not saved: {why}")
             self._failure.__cause__ = None if isinstance(error, CampaignError) else error
             self._ranks.say(str(self._failure))
         finally:
             released.set()
 
-    def _commit(self, step: int, trial: Trial, released: threading.Event) -> Path:
+    def _commit(self, step: int, checks: UserChecks, released: threading.Event) -> Path:
+        """Probe, write and rename. Every rank's background thread makes the same collective calls."""
         ranks, store, begun = self._ranks, self._store, time.monotonic()
-        figures = self._probe.examine(step, self._snapshot, trial)
+        figures = self._probe.examine(step, self._snapshot, checks)
         copies = self._copies
         node_local = functools.partial(copies.begin, step, self._snapshot.size) if copies else None
         waiter, scratch = RankWaiter(ranks.rank), None
@@ -303,4 +310,4 @@ def _path(variable: str) -> Path | None:
 
 
 def _local_bytes(parameter: torch.Tensor) -> int:
-    return int(getattr(parameter, "to_local", lambda: parameter)().nbytes)
+    return int((parameter.to_local() if isinstance(parameter, DTensor) else parameter).nbytes)

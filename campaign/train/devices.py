@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import logging
 import os
 import re
 import warnings
@@ -15,6 +16,8 @@ KINDS = ("cuda", "xpu", "mps", "cpu")
 
 _IPEX = ("intel_extension_for_pytorch", "intel_extension_for_pytorch")
 _ONECCL = ("oneccl_bind_pt", "oneccl_bindings_for_pytorch")
+
+log = logging.getLogger(__name__)
 
 
 def choose_kind(wanted: str, world_size: int) -> str:
@@ -61,7 +64,7 @@ def _available(kind: str) -> bool:
 
 
 def _intel_backend() -> str:
-    if getattr(dist, "is_xccl_available", bool)():
+    if hasattr(dist, "is_xccl_available") and dist.is_xccl_available():
         return "xccl"
     if _import_oneccl():
         return "ccl"
@@ -81,6 +84,7 @@ def _import_matching(distribution: str, module: str) -> bool:
     try:
         version = importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
+        log.debug("%s is not installed.", distribution)
         return False
     if _minor(version) != _minor(torch.__version__):
         warnings.warn(
@@ -96,6 +100,7 @@ def _import(module: str) -> bool:
     except (ImportError, OSError) as error:
         if getattr(error, "name", None) != module:
             warnings.warn(f"not using {module}: {error}", stacklevel=2)
+        log.debug("Cannot import %s: %s", module, error)
         return False
     return True
 

@@ -1,6 +1,8 @@
-"""What ranks tell the supervisor's guard, through the folder `CAMPAIGN_FAULTS`, and what it asks of them."""
+"""Reports a NaN or a rejected checkpoint to the job's loss guard, as files in `CAMPAIGN_FAULTS`.
 
-import contextlib
+It also reads the ranges of steps that the guard wants replayed or skipped.
+"""
+
 import os
 import re
 import socket
@@ -8,6 +10,7 @@ from pathlib import Path
 
 from campaign.base.disk import Record, write_record
 from campaign.base.errors import BadInput
+from campaign.base.storage import optional
 
 
 def guard_is_off() -> bool:
@@ -23,13 +26,13 @@ def report_origin(step: int, rank: int, host: str) -> None:
     _write(f"{step}-{rank}.json", {"step": step, "host": host})
 
 
-def report_refusal(step: int, trusted: int, reason: str) -> None:
+def report_rejection(step: int, trusted: int, reason: str) -> None:
     """The checkpoint of `step` failed its probe, and that of `trusted` was the last to pass."""
     _write("refused", {"step": step, "trusted": trusted, "reason": reason})
 
 
 def offer_replay() -> None:
-    """This trainer follows `CAMPAIGN_REPLAY` and `CAMPAIGN_SKIP`."""
+    """Tell the job that this trainer follows `CAMPAIGN_REPLAY` and `CAMPAIGN_SKIP`."""
     _write("replays", {})
 
 
@@ -54,5 +57,5 @@ def _spans(variable: str) -> list[range]:
 def _write(name: str, record: Record) -> None:
     """A disk that fails must not hide the fault itself, which the log still shows."""
     if folder := os.environ.get("CAMPAIGN_FAULTS"):
-        with contextlib.suppress(OSError):
+        with optional(f"write {name} for the loss guard"):
             write_record(Path(folder, name), record)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from campaign.base.errors import BadInput
 from campaign.train import determinism, faults
-from campaign.train.origin import OwnGradients
+from campaign.train.gradients import LocalGradientCheck
 from campaign.train.ranks import everywhere
 
 
@@ -53,12 +53,14 @@ class Guard:
             raise BadInput(f"ranks_per_share is {ranks_per_share}, which does not divide {self._size} ranks")
         self._replays, self._skips = faults.steps_to_replay(), faults.steps_to_skip()
         self._share = self._rank // ranks_per_share
-        # One host further on, so that no host keeps any of its shares.
+        # A replay moves each share of the batch one host on, which tells a bad batch from a bad host.
         on_a_host = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-        self._rotated = (self._share + -(-on_a_host // ranks_per_share)) % (self._size // ranks_per_share)
+        self._rotated = (self._share + math.ceil(on_a_host / ranks_per_share)) % (
+            self._size // ranks_per_share
+        )
         self._stops = not loss_scaling and not faults.guard_is_off()
         traced = self._stops and self._size > 1 and os.environ.get("CAMPAIGN_FAULTS")
-        self._gradients = OwnGradients(model) if traced and model is not None else None
+        self._gradients = LocalGradientCheck(model) if traced and model is not None else None
         self._replay: range | None = None
         self._skip: range | None = None
         self._always, self._mode = contextlib.ExitStack(), contextlib.ExitStack()
@@ -78,7 +80,8 @@ class Guard:
             self._mode.close()
             if replay:
                 self._mode.enter_context(determinism.deterministic(strict=False))
-                moved = ", each host on another's share of the batches" * (self._rotated != self._share)
+                is_rotated = self._rotated != self._share
+                moved = ", each host on another's share of the batches" if is_rotated else ""
                 self._say(f"replaying steps {step} to {replay[-1]} deterministically{moved}")
         if skip and skip != self._skip:
             self._say(f"skipping the batches of steps {step} to {skip[-1]}, on which training fell twice")
@@ -96,18 +99,22 @@ class Guard:
         FloatingPointError, and a campaign rolls back.
         """
         own, norm = _number(loss), None if grad_norm is None else _number(grad_norm)
-        sound_norm = norm is None or math.isfinite(norm)
-        sound = math.isfinite(own) and (self._gradients.take() if self._gradients else True)
-        # Before the ranks agree, since the first one to leave ends the attempt.
-        if self._stops and not (sound and (sound_norm or self._size > 1)):
+        norm_is_finite = norm is None or math.isfinite(norm)
+        is_finite = math.isfinite(own) and (self._gradients.all_finite() if self._gradients else True)
+        # Reported before the all-reduce, since the first one to leave ends the attempt.
+        if self._stops and not (is_finite and (norm_is_finite or self._size > 1)):
             faults.report_origin(step, self._rank, faults.this_host())
-        mean, unsound = everywhere([own / self._size, float(not (sound and sound_norm))], dist.ReduceOp.SUM)
-        if log or (unsound and self._stops):
+        mean, any_not_finite = everywhere(
+            [own / self._size, float(not (is_finite and norm_is_finite))], dist.ReduceOp.SUM
+        )
+        if log or (any_not_finite and self._stops):
             self._say(
                 f"step: {step}  loss: {mean:.5g}" + ("" if norm is None else f"  grad_norm: {norm:.5g}")
             )
-        if unsound and self._stops:
-            where = "" if sound or self._size == 1 else f", first on rank {self._rank} ({faults.this_host()})"
+        if any_not_finite and self._stops:
+            where = (
+                "" if is_finite or self._size == 1 else f", first on rank {self._rank} ({faults.this_host()})"
+            )
             raise FloatingPointError(f"the loss or its gradient is NaN or infinite at step {step}{where}")
         return mean
 

@@ -13,7 +13,7 @@ from campaign.base.storage import optional
 
 _PREFIX = "campaign-shards-"
 _EXPIRY = "expires-"  # and the job's deadline; an empty file, so that a kill cannot tear it
-_ROOM = 3  # the last copy stays during a save only if the new one fits this many times
+_FREE_SPACE_FACTOR = 3  # the last copy stays during a save only if the new one fits this many times
 
 
 class LocalCopies:
@@ -34,7 +34,9 @@ class LocalCopies:
             raise PermissionError(f"{self.folder} is not this user's alone")
         if deadline := os.environ.get("CAMPAIGN_DEADLINE"):
             (self.folder / f"{_EXPIRY}{float(deadline):.0f}").touch()
-        if shutil.disk_usage(self.folder).free < _ROOM * size * int(os.environ.get("LOCAL_WORLD_SIZE") or 1):
+        if shutil.disk_usage(self.folder).free < _FREE_SPACE_FACTOR * size * int(
+            os.environ.get("LOCAL_WORLD_SIZE") or 1
+        ):
             self.keep_only(step)
         self._path(step).mkdir(exist_ok=True)
         return self._path(step)

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from campaign.base.errors import BadInput
 from campaign.train.errors import CheckpointMismatch
 
-Outline = dict[str, Any]  # everything but the tensors' contents
+OptimizerOutline = dict[str, Any]  # everything but the tensors' contents
 
 # How a step is computed follows the hardware at hand, not the checkpoint.
 _IMPLEMENTATION = ("foreach", "fused", "capturable")
@@ -24,7 +24,7 @@ _IMPLEMENTATION = ("foreach", "fused", "capturable")
 
 def split(
     optimizer: Optimizer, index: int, names: Mapping[Tensor, str], tensors: dict[str, Tensor]
-) -> Outline:
+) -> OptimizerOutline:
     """Add the optimizer's tensors to `tensors`, and return the rest."""
     state = optimizer.state_dict()
     members = _members(optimizer, names)
@@ -48,8 +48,9 @@ def split(
 
 
 def allocate(
-    optimizer: Optimizer, index: int, names: Mapping[Tensor, str], saved: Outline
+    optimizer: Optimizer, index: int, names: Mapping[Tensor, str], saved: OptimizerOutline
 ) -> dict[str, Tensor]:
+    """Check that the saved optimizer fits this one, and make empty tensors to load its state into."""
     if saved["class"] != type(optimizer).__name__:
         raise CheckpointMismatch(f"its optimizer is {saved['class']}, not {type(optimizer).__name__}")
     if [set(group["params"]) for group in saved["groups"]] != [
@@ -68,9 +69,10 @@ def join(
     optimizer: Optimizer,
     index: int,
     names: Mapping[Tensor, str],
-    saved: Outline,
+    saved: OptimizerOutline,
     tensors: Mapping[str, Tensor],
 ) -> None:
+    """Put the loaded tensors and the saved outline back into the optimizer."""
     position = {name: number for number, name in enumerate(_parameters(optimizer, names))}
     state: dict[int, dict[str, Any]] = {}
     loaded = {(name, field): tensors[_key(index, name, field)] for name, field in saved["shapes"]}

@@ -1,4 +1,4 @@
-"""Is this checkpoint good? Asked of the snapshot, before anything is written."""
+"""Checks a snapshot for NaN, runaway norms and replicas that disagree, before any of it is written."""
 
 import math
 from collections import defaultdict
@@ -17,25 +17,27 @@ from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
 from campaign.train import faults
 from campaign.train.ranks import Ranks
-from campaign.train.snapshot import Snapshot
+from campaign.train.snapshot import StateSnapshot
 from campaign.train.state import MODEL, same_randomness
 
 WEIGHTS = "weights"
 WEIGHT_FACTOR = 10.0  # either way
 OPTIMIZER_FACTOR = 1e6  # upwards; a second moment grows with the square of a spike that may well heal
 LOSS_RISE = 0.5  # of the loss on the fixed batch, and at least this much
-REPLICA_TOLERANCE = 1e-4  # of a tensor's norm; fast kernels let tensor-parallel twins differ in the last bits
+REPLICA_TOLERANCE = (
+    1e-4  # of a tensor's norm; fast kernels let tensor-parallel replicas differ in the last bits
+)
 
 _MEASURED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PIECE = 1 << 18  # elements
 
 
-class Unsound(CampaignError):
+class CheckpointRejected(CampaignError):
     """Why a checkpoint failed its probe."""
 
 
 @dataclass(frozen=True)
-class Trial:
+class UserChecks:
     """What the user's functions said of the live model, on one rank."""
 
     passed: bool = True
@@ -43,39 +45,47 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class _Group:
-    """Tensors that are cut over the ranks in the same way."""
+class _TensorGroup:
+    """Tensors that are sharded over the ranks in the same way."""
 
     keys: list[str]
     figures: NDArray[np.float64]  # each one's norm and sum
 
 
 @dataclass(frozen=True)
-class _Share:
+class _RankFigures:
+    """What one rank has measured. `fault` names a tensor that is not finite."""
+
     rank: int
     host: str
-    trial: Trial
+    checks: UserChecks
     fault: str | None = None
-    groups: dict[str, _Group] = field(default_factory=dict)  # ranks that have the same key are replicas
+    groups: dict[str, _TensorGroup] = field(default_factory=dict)  # ranks that have the same key are replicas
 
 
-class Probe:
-    """Unless `thorough`, it compares neither norms nor replicas."""
+class CheckpointProbe:
+    """Decides whether a snapshot may become a checkpoint. Each rank measures its shards, and rank 0 decides.
+
+    Without `compares`, neither norms nor replicas are compared.
+    """
 
     def __init__(
         self,
         ranks: Ranks,
-        thorough: bool,
+        compares: bool,
         check: Callable[[], bool] | None,
         fixed_loss: Callable[[], Tensor | float] | None,
     ) -> None:
         self.previous: Record = {}  # the bookkeeping of the last checkpoint that was loaded or committed
-        self._ranks, self._thorough, self._check, self._fixed_loss = ranks, thorough, check, fixed_loss
+        self._ranks, self._compares, self._check, self._fixed_loss = ranks, compares, check, fixed_loss
 
-    def try_out(self, model: nn.Module) -> Trial:
-        """On the training thread. It leaves no trace, or the timing of saves would change the result."""
+    def run_user_checks(self, model: nn.Module) -> UserChecks:
+        """Call the user's functions, on the training thread.
+
+        Modes and random state are put back, or the timing of saves would change the run's result.
+        """
         if not self._check and not self._fixed_loss:
-            return Trial()
+            return UserChecks()
         modes = {module: module.training for module in model.modules()}
         model.eval()
         with torch.no_grad(), same_randomness():
@@ -85,50 +95,50 @@ class Probe:
             module.training = training
             if isinstance(module, FSDPModule):
                 module.reshard()
-        return Trial(passed is None or bool(passed), loss)
+        return UserChecks(passed is None or bool(passed), loss)
 
-    def examine(self, step: int, snapshot: Snapshot, trial: Trial) -> Record:
-        """Figures for the checkpoint's bookkeeping. Raises Unsound on every rank, and tells the guard."""
+    def examine(self, step: int, snapshot: StateSnapshot, checks: UserChecks) -> Record:
+        """Figures for the bookkeeping. If it fails, every rank raises and the loss guard is told."""
         ranks = self._ranks
-        shares = ranks.gather(ranks.each(lambda: _measure(snapshot, ranks.rank, trial)))
+        shares = ranks.gather(ranks.each(lambda: _measure(snapshot, ranks.rank, checks)))
 
-        def judge() -> Record:
+        def decide() -> Record:
             try:
-                return self._judge(step, shares)
-            except Unsound as error:
+                return self._check_figures(step, shares)
+            except CheckpointRejected as error:
                 reason = f"The checkpoint of step {step} failed its probe: {error}."
-                faults.report_refusal(step, self.previous.get("step", 0), reason)
+                faults.report_rejection(step, self.previous.get("step", 0), reason)
                 raise
 
-        return ranks.first(judge)
+        return ranks.first(decide)
 
-    def _judge(self, step: int, shares: Sequence[_Share]) -> Record:
+    def _check_figures(self, step: int, shares: Sequence[_RankFigures]) -> Record:
         for share in shares:
             if share.fault:
-                raise Unsound(share.fault)
-            if not share.trial.passed:
-                raise Unsound(f"`check` refused it on rank {share.rank}")
-        replicas: dict[str, list[_Share]] = defaultdict(list)
+                raise CheckpointRejected(share.fault)
+            if not share.checks.passed:
+                raise CheckpointRejected(f"`check` refused it on rank {share.rank}")
+        replicas: dict[str, list[_RankFigures]] = defaultdict(list)
         for share in shares:
             for key in share.groups:
                 replicas[key].append(share)
         squares: dict[str, float] = defaultdict(float)
         for key, holders in replicas.items():
-            if self._thorough and len(holders) > 1:
+            if self._compares and len(holders) > 1:
                 _compare_replicas(step, key, holders)
             group = holders[0].groups[key]
             for name, norm in zip(group.keys, group.figures[:, 0].tolist(), strict=True):
                 squares[_quantity(name)] += norm * norm
         figures: Record = {"norms": {name: math.sqrt(square) for name, square in squares.items()}}
-        if losses := [share.trial.loss for share in shares if share.trial.loss is not None]:
+        if losses := [share.checks.loss for share in shares if share.checks.loss is not None]:
             figures["fixed_loss"] = sum(losses) / len(losses)
-        before = self.previous if self._thorough else self.previous | {"norms": {}}
-        if reason := objection({"step": step, **figures}, before):
-            raise Unsound(reason)
+        before = self.previous if self._compares else self.previous | {"norms": {}}
+        if reason := rejection_reason({"step": step, **figures}, before):
+            raise CheckpointRejected(reason)
         return figures
 
 
-def objection(now: Record, before: Record) -> str | None:
+def rejection_reason(now: Record, before: Record) -> str | None:
     """How one checkpoint's figures differ from those of the one before, if training cannot explain it."""
     loss, old_loss = now.get("fixed_loss"), before.get("fixed_loss")
     if loss is not None and not math.isfinite(loss):
@@ -136,12 +146,12 @@ def objection(now: Record, before: Record) -> str | None:
     if loss is not None and old_loss is not None and loss > old_loss + LOSS_RISE * max(1, abs(old_loss)):
         return f"the fixed batch scores {loss:.4g}, up from {old_loss:.4g} in the previous checkpoint"
     # Under a linear warm-up, weights move with the square of the step. Late in a run this is 1.
-    youth = max(1, now["step"] / max(1, before.get("step", 0))) ** 2
+    early_factor = max(1, now["step"] / max(1, before.get("step", 0))) ** 2
     for name, old in before.get("norms", {}).items():
         new = now["norms"].get(name, old)
         # Below 1, ratios mean nothing: moments decay to zero while all of GRPO's groups agree.
         growth = max(1, new) / max(1, old)
-        limit = youth * (WEIGHT_FACTOR if name == WEIGHTS else OPTIMIZER_FACTOR)
+        limit = early_factor * (WEIGHT_FACTOR if name == WEIGHTS else OPTIMIZER_FACTOR)
         if growth > limit or (name == WEIGHTS and growth < 1 / limit):
             return f"the norm of the {name} is {new:.4g}, against {old:.4g} in the previous checkpoint"
     return None
@@ -151,7 +161,7 @@ def _quantity(key: str) -> str:
     return WEIGHTS if key.startswith(MODEL) else f"optimizer's {key.rpartition('.')[2]}"
 
 
-def _compare_replicas(step: int, key: str, holders: Sequence[_Share]) -> None:
+def _compare_replicas(step: int, key: str, holders: Sequence[_RankFigures]) -> None:
     figures = np.stack([share.groups[key].figures for share in holders])
     usual = np.median(figures, axis=0)
     differs = np.asarray((np.abs(figures - usual) > REPLICA_TOLERANCE * usual[:, :1]).any(axis=2))
@@ -160,32 +170,32 @@ def _compare_replicas(step: int, key: str, holders: Sequence[_Share]) -> None:
     name = holders[0].groups[key].keys[int(differs.any(axis=0).argmax())]
     odd = [share for share, row in zip(holders, differs, strict=True) if row.any()]
     if 2 * len(odd) >= len(holders):
-        raise Unsound(f"the {len(holders)} replicas of {name} disagree")
+        raise CheckpointRejected(f"the {len(holders)} replicas of {name} disagree")
     for share in odd:
         faults.report_origin(step, share.rank, share.host)
-    raise Unsound(f"{name} on rank {odd[0].rank} ({odd[0].host}) differs from its other replicas")
+    raise CheckpointRejected(f"{name} on rank {odd[0].rank} ({odd[0].host}) differs from its other replicas")
 
 
-def _measure(snapshot: Snapshot, rank: int, trial: Trial) -> _Share:
-    cuts: dict[object, dict[str, tuple[float, float]]] = defaultdict(dict)
+def _measure(snapshot: StateSnapshot, rank: int, checks: UserChecks) -> _RankFigures:
+    by_shard: dict[object, dict[str, tuple[float, float]]] = defaultdict(dict)
     scratch = torch.empty(_PIECE, dtype=torch.float64, device="cpu")
     for key, copy in snapshot.copies.items():
         values = torch.view_as_real(copy) if copy.is_complex() else copy
         if key in snapshot.state.learned and values.dtype in _MEASURED:
             figures = _norm_and_sum(values, scratch)
             if not math.isfinite(figures[0]):
-                return _Share(rank, faults.this_host(), trial, f"{key} holds NaN or infinity")
-            cuts[_cut(snapshot.state.tensors[key], rank)][key] = figures
+                return _RankFigures(rank, faults.this_host(), checks, f"{key} holds NaN or infinity")
+            by_shard[_shard_identity(snapshot.state.tensors[key], rank)][key] = figures
     groups = {
-        xxhash.xxh3_64_hexdigest(repr((cut, list(found))).encode()): _Group(
+        xxhash.xxh3_64_hexdigest(repr((shard, list(found))).encode()): _TensorGroup(
             list(found), np.array([*found.values()])
         )
-        for cut, found in cuts.items()
+        for shard, found in by_shard.items()
     }
-    return _Share(rank, faults.this_host(), trial, None, groups)
+    return _RankFigures(rank, faults.this_host(), checks, None, groups)
 
 
-def _cut(tensor: Tensor, rank: int) -> object:
+def _shard_identity(tensor: Tensor, rank: int) -> object:
     """Which part of the tensor this rank holds. Of ranks that hold the same, DCP saves only one."""
     if not isinstance(tensor, DTensor):
         return ()

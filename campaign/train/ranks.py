@@ -1,5 +1,6 @@
-"""Work that all ranks do together, and fail together."""
+"""Runs work on every rank, and raises one rank's error on all, so that none waits in a collective."""
 
+import logging
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -12,9 +13,11 @@ from campaign.train.errors import one_line
 
 T = TypeVar("T")
 
+log = logging.getLogger(__name__)
+
 
 class Ranks:
-    """Every process, through a gloo group of their own.
+    """All the trainer's processes, joined by a gloo group that training does not use.
 
     A background thread that shared the training group would interleave its collectives and deadlock.
     """
@@ -103,9 +106,11 @@ def first_cause(error: CheckpointException) -> tuple[int, BaseException]:
 
 
 def _portable(error: Exception | None) -> Exception | None:
+    """The error if it survives pickling, and else its text in a RuntimeError."""
     if error is None:
         return None
     try:
         return cast(Exception, pickle.loads(pickle.dumps(error)))
-    except Exception:
+    except Exception as refusal:
+        log.debug("Cannot pickle %r for the other ranks: %r", error, refusal)
         return RuntimeError(one_line(error))

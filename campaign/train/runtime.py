@@ -69,7 +69,7 @@ def _virtual_nodes(world_size: int) -> bool:
     return on_this_node < world_size and os.environ.get("MASTER_ADDR", "").startswith(_LOOPBACK)
 
 
-def _select(wanted: str, seat: int, world_size: int) -> torch.device:
+def _select(wanted: str, position: int, world_size: int) -> torch.device:
     kind = devices.choose_kind(wanted, world_size)
     if kind in ("cpu", "mps"):
         return torch.device(kind)
@@ -79,5 +79,5 @@ def _select(wanted: str, seat: int, world_size: int) -> torch.device:
         warnings.warn(f"using the CPU: {world_size} ranks cannot share {count} {kind} devices", stacklevel=3)
         return torch.device("cpu")
     # A launcher that binds devices shows each rank only its own.
-    module.set_device(seat % count)
-    return torch.device(kind, seat % count)
+    module.set_device(position % count)
+    return torch.device(kind, position % count)

@@ -26,13 +26,13 @@ from campaign.base.storage import optional
 from campaign.train.errors import CheckpointFailed, one_line
 from campaign.train.outages import RankWaiter
 from campaign.train.ranks import Ranks, first_cause
-from campaign.train.snapshot import Snapshot
+from campaign.train.snapshot import StateSnapshot
 
 warnings.filterwarnings("ignore", message=r"torch\.distributed is .* assuming the intent is to")
 
 
 def write_shards(
-    snapshot: Snapshot,
+    snapshot: StateSnapshot,
     folder: Path,
     ranks: Ranks,
     node_local: Callable[[], Path] | None,
@@ -61,7 +61,7 @@ def write_shards(
 class _Planner(DefaultSavePlanner):
     """Plans from the live tensors' placements, and takes the values from the snapshot."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: StateSnapshot) -> None:
         super().__init__()
         self._copies, self._learned = snapshot.copies, snapshot.state.learned
 
@@ -80,6 +80,8 @@ class _Planner(DefaultSavePlanner):
 
 
 class _HashedFile(io.BufferedWriter):
+    """Hashes what is written, and remembers the first I/O error."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(io.FileIO(path, "w"))
         self.digest = xxhash.xxh3_128()
@@ -95,6 +97,8 @@ class _HashedFile(io.BufferedWriter):
 
 
 class _HashedFiles(FileSystem):
+    """Gives DCP hashed files, and collects the shards' sums."""
+
     def __init__(self) -> None:
         self.sums: Sums = {}
 
@@ -121,6 +125,8 @@ class _HashedFiles(FileSystem):
 
 
 class _Writer(FileSystemWriter):
+    """Writes to the node's own disk and copies from there if it can, and else straight to the shared disk."""
+
     def __init__(
         self,
         folder: Path,

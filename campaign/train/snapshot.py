@@ -4,19 +4,21 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from campaign.train.state import Captured
+from campaign.train.state import CapturedState
 
 _PINNING = ("cuda", "xpu")
 
 
-class Snapshot:
+class StateSnapshot:
+    """Holds the copy that a background thread writes while training changes the live tensors."""
+
     def __init__(self) -> None:
         self.copies: dict[str, Tensor] = {}
-        self.state = Captured({}, frozenset())  # only its shapes and placements are read after `take`
+        self.state = CapturedState({}, frozenset())  # only its shapes and placements are read after `take`
 
     @torch.no_grad()
-    def take(self, state: Captured) -> None:
-        """The only part of a save for which training waits."""
+    def take(self, state: CapturedState) -> None:
+        """Copy the tensors to the host. This is the only part of a save for which training waits."""
         self.state = state
         self.copies = {key: copy for key, copy in self.copies.items() if key in state.tensors}
         busy = set()

@@ -31,12 +31,17 @@ def rank_key(rank: int) -> str:
 
 
 @dataclass(frozen=True)
-class Captured:
+class CapturedState:
     tensors: dict[str, Tensor]  # still the live ones
     learned: frozenset[str]  # parameters and optimizer state; buffers may be infinite, or differ by rank
 
 
 class TrainingState:
+    """Turns a model, its optimizers and the user's extras into tensors that DCP can save, and restores them.
+
+    All that is not a weight or an optimizer tensor is pickled into one byte tensor for each rank.
+    """
+
     def __init__(
         self, model: nn.Module, optimizer_list: Sequence[Optimizer], extras: Mapping[str, Any]
     ) -> None:
@@ -50,7 +55,7 @@ class TrainingState:
                 )
         self._model, self._optimizers, self._extras = model, optimizer_list, extras
 
-    def capture(self, rank: int) -> Captured:
+    def capture(self, rank: int) -> CapturedState:
         weights, others = self._model_state()
         names = self._parameter_names()
         moments: dict[str, Tensor] = {}
@@ -68,7 +73,9 @@ class TrainingState:
             },
         }
         parameters = (MODEL + _plain(name) for name, _ in self._bare.named_parameters(remove_duplicate=False))
-        return Captured(weights | moments | {rank_key(rank): _pack(own)}, frozenset((*parameters, *moments)))
+        return CapturedState(
+            weights | moments | {rank_key(rank): _pack(own)}, frozenset((*parameters, *moments))
+        )
 
     def targets(self, own: Mapping[str, Any], metadata: Metadata) -> dict[str, Tensor]:
         """The tensors to load into, once it is clear that the checkpoint fits."""

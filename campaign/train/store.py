@@ -24,7 +24,10 @@ _PARTIAL = ".partial-"
 
 @dataclass(frozen=True)
 class Store:
-    """Only rank 0 calls the methods that change the folder."""
+    """Names, lists, commits and prunes the checkpoints of one folder. Only rank 0 changes the folder.
+
+    A save is written in a hidden folder and renamed, so a kill or an error leaves no half `step-N`.
+    """
 
     folder: Path
     lease: Path | None = None  # the attempt's staging folder; a successor replaces it with a plain file

@@ -28,18 +28,23 @@ def _executor_of(dfk: DataFlowKernel, labels: Sequence[str] | str = "all") -> Ca
         if isinstance(executor, CampaignExecutor) and (labels == "all" or label in labels)
     ]
     if len(found) != 1:
+        advice = ": choose with stage_app(executors=[LABEL])" if found else ""
         raise BadInput(
-            f"a stage needs one CampaignExecutor in Parsl's Config, and there are {len(found)}"
-            + ": choose with stage_app(executors=[LABEL])" * bool(found)
+            f"a stage needs one CampaignExecutor in Parsl's Config, and there are {len(found)}{advice}"
         )
     return found[0]
 
 
 def _on_disk(value: Any, executor: CampaignExecutor) -> bool:
+    """Whether the value is the future of a stage that this executor has declared already."""
     return isinstance(value, StageFuture) and value._stage is not None and value._executor is executor
 
 
 class StageApp(AppBase):
+    """A decorated function. A call declares a stage at once, or when the ordinary apps that it needs are
+    done.
+    """
+
     def __init__(
         self, func: Callable[..., Any], keys: Mapping[str, Any], executors: Any, dfk: DataFlowKernel | None
     ) -> None:

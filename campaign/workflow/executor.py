@@ -18,7 +18,7 @@ from campaign.journal.state import State
 from campaign.plan.apply import declare, require_startable
 from campaign.plan.diff import NewPlan, read_source
 from campaign.plan.source_snapshot import SourceSnapshot
-from campaign.remote.transfers import tend_transfers
+from campaign.remote.transfers import advance_transfers
 from campaign.spec import values
 from campaign.spec.load import resolve_stage
 from campaign.spec.sites import resolve_site
@@ -103,7 +103,7 @@ class CampaignExecutor(ParslExecutor):
                     "%s keeps its frozen source; update=True adopts: %s", name, "; ".join(start.changes)
                 )
             self._own[name] = stage
-        for line in tend_transfers(self.state):
+        for line in advance_transfers(self.state):
             logger.warning("%s", line)
         reconcile(self.state, [name])
         return stage

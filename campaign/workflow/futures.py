@@ -27,7 +27,10 @@ class StageFuture(AppFuture):
 
     def _follow(self, task: Future[Any]) -> None:
         error = task.exception()
-        self.set_exception(error) if error else self.set_result(task.result())
+        if error:
+            self.set_exception(error)
+        else:
+            self.set_result(task.result())
 
     def __getitem__(self, key: Any) -> AppFuture:
         if self._stage is None or self._output is not None or self._stage.is_template:

@@ -1,22 +1,25 @@
-"""Resolves stages' futures from the disk, and mends the chains for as long as a driver is there."""
+"""Resolves stages' futures from the run directory, and queues missing jobs while a Parsl driver runs."""
 
 import logging
 import threading
 import time
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 from campaign.artifacts.types import Artifact
 from campaign.base.errors import CampaignError
+from campaign.base.storage import may_pass
 from campaign.chain.job_status import JobStates
 from campaign.chain.reconcile import reconcile
 from campaign.journal.state import State
-from campaign.node.threads import log_failures, start_thread
-from campaign.remote.transfers import tend_transfers
+from campaign.node.threads import log_failures, report_failure, start_thread
+from campaign.remote.transfers import advance_transfers
 
 DISK_SECONDS = 0.25
 LOCAL_QUEUE_SECONDS = 2
 QUEUE_SECONDS = 30
+MOST_ERRORS = 20  # in a row, other than a storage outage, before a future fails with the last
 
 logger = logging.getLogger(__name__)
 
@@ -49,76 +52,115 @@ def result_of(state: State, name: str, output: str | None) -> Any:
     return Outputs(outputs) if len(outputs) > 1 else next(iter(outputs.values()), None)
 
 
+@dataclass(eq=False)
+class _PendingFuture:
+    stage: str
+    output: str | None
+    future: Future[Any] = field(default_factory=Future)
+    errors: int = 0  # in a row, while its stage was read
+
+
 class Observer:
-    """Has two threads: one resolves futures from the disk, and one reconciles the queue."""
+    """Has two threads: one resolves futures from the disk, and one reconciles the queue.
+
+    Both start again after an exception. One that keeps coming back fails the future that it concerns, so that
+    no driver waits for ever.
+    """
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self.jobs: JobStates = {}  # the scheduler's latest word
-        self._pending: list[tuple[str, str | None, Future[Any]]] = []
-        self._said: set[str] = set()
+        self.jobs: JobStates = {}  # the scheduler's latest answer
+        self._pending: list[_PendingFuture] = []
+        self._logged: set[str] = set()
         self._lock = threading.Lock()
         self._leaving = threading.Event()
-        for work in (self._watch_disk, self._watch_queue):
-            start_thread("campaign-observer", work, restart=True)
+        start_thread("campaign-futures", self._watch_disk, restart=True)
+        start_thread("campaign-queue", self._watch_queue, restart=True)
 
     def future(self, stage: str, output: str | None) -> Future[Any]:
-        future: Future[Any] = Future()
+        entry = _PendingFuture(stage, output)
         with self._lock:
             if self._leaving.is_set():
                 raise Detached(f"the driver has left, and {stage} goes on without it")
-            self._pending.append((stage, output, future))
-        return future
+            self._pending.append(entry)
+        return entry.future
 
     def close(self) -> None:
         with self._lock:
             self._leaving.set()
             pending, self._pending = self._pending, []
-        for stage, _, future in pending:
-            future.set_exception(Detached(f"the driver has left, and {stage} goes on without it"))
+        for entry in pending:
+            if not entry.future.cancelled():
+                entry.future.set_exception(
+                    Detached(f"the driver has left, and {entry.stage} goes on without it")
+                )
+        log_failures()
 
     def _watch_disk(self) -> None:
         while not self._leaving.wait(DISK_SECONDS):
             log_failures()
             try:
-                self._resolve()
-            except OSError as error:
-                logger.warning("cannot read the campaign just now: %s", error)
+                self._resolve_ended()
+            except (SystemExit, KeyboardInterrupt) as error:  # from a callback; it would end this thread
+                logger.warning("a future's callback raised %r, which has no effect on this thread", error)
 
-    def _resolve(self) -> None:
+    def _resolve_ended(self) -> None:
+        """Resolve the futures whose stages have ended. An error with one does not hold up the others."""
         with self._lock:
             pending = list(self._pending)
+        is_fresh = False
         for entry in pending:
-            stage, output, future = entry
             try:
-                if entry is pending[0]:
+                if not is_fresh:
                     self.state.refresh()
-                word, reason = stage_status = self.state.status(stage)
-                if stage_status.can_go_on:
+                    is_fresh = True
+                status = self.state.status(entry.stage)
+                if status.can_go_on:
+                    entry.errors = 0
                     continue
-                if word != "done":
-                    raise StageFailed(f"{stage}: {reason}")
-                result, error = result_of(self.state, stage, output), None
-            except CampaignError as failure:
-                result, error = None, failure
-            with self._lock:
-                if entry not in self._pending:
-                    continue
-                self._pending.remove(entry)
-            future.set_exception(error) if error else future.set_result(result)
+                if status.state != "done":
+                    raise StageFailed(f"{entry.stage}: {status.reason}")
+                result = result_of(self.state, entry.stage, entry.output)
+            except Exception as error:
+                if self._is_final(entry, error) and self._take(entry):
+                    entry.future.set_exception(error)
+            else:
+                if self._take(entry):
+                    entry.future.set_result(result)
+
+    def _is_final(self, entry: _PendingFuture, error: Exception) -> bool:
+        """Whether the future should fail with this error. A storage outage is waited out."""
+        if isinstance(error, CampaignError):
+            return True
+        if may_pass(error):
+            self._warn_once(f"cannot read the campaign just now: {error}")
+            return False
+        report_failure("campaign-futures", error)
+        entry.errors += 1
+        return entry.errors >= MOST_ERRORS
+
+    def _take(self, entry: _PendingFuture) -> bool:
+        """Whether this thread is to resolve the future, and neither `close` nor a cancel came first."""
+        with self._lock:
+            if entry not in self._pending:
+                return False
+            self._pending.remove(entry)
+        return entry.future.set_running_or_notify_cancel()
+
+    def _warn_once(self, line: str) -> None:
+        logger.log(logging.DEBUG if line in self._logged else logging.WARNING, "%s", line)
+        self._logged.add(line)
 
     def _watch_queue(self) -> None:
         last = time.monotonic()
         while not self._leaving.wait(1):
             is_local = all(version.stage.site.is_local for version in self.state.plans.stages.values())
-            if self._pending and time.monotonic() - last > (
-                LOCAL_QUEUE_SECONDS if is_local else QUEUE_SECONDS
-            ):
+            interval = LOCAL_QUEUE_SECONDS if is_local else QUEUE_SECONDS
+            if self._pending and time.monotonic() - last > interval:
                 try:
-                    for line in set(tend_transfers(self.state)) - self._said:
-                        self._said.add(line)
-                        logger.warning("%s", line)
+                    for line in advance_transfers(self.state):
+                        self._warn_once(line)
                     self.jobs = reconcile(self.state, patient=True).jobs
                 except (OSError, CampaignError) as error:
-                    logger.warning("cannot tend the campaign just now: %s", error)
+                    logger.warning("cannot reconcile the campaign just now: %s", error)
                 last = time.monotonic()

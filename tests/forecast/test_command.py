@@ -3,12 +3,12 @@ import json
 import pytest
 
 from campaign.cli.main import _run
-from campaign.forecast import outlook
+from campaign.forecast import summary
 
 
 @pytest.fixture
 def forecast(capsys, monkeypatch):
-    monkeypatch.setattr(outlook, "EFFORT", 100_000)
+    monkeypatch.setattr(summary, "EFFORT", 100_000)
 
     def run(*arguments):
         assert _run(["forecast", *map(str, arguments)]) == (0, None)

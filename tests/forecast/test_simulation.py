@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import forecast_policies as measure
 from campaign.forecast.assumptions import Assumptions
-from campaign.forecast.detection import Detection
+from campaign.forecast.detection import DetectionDelay
 from campaign.forecast.simulation import Scenario, simulate
 from campaign.policy.watchdog import MAX_TIMEOUT_SECONDS, SHORTEST_LEARNED
 from campaign.spec.stage import Checkpoints, Stage
@@ -32,7 +32,7 @@ def test_without_failures_only_saves_and_starts_are_lost():
 
 
 def test_hangs_take_the_watchdogs_time():
-    detection = Detection(Stage(name="a"), Assumptions(save=5))
+    detection = DetectionDelay(Stage(name="a"), Assumptions(save=5))
     assert (detection.delay("stall", 1000), detection.delay("spin", 1000)) == (
         SHORTEST_LEARNED,
         MAX_TIMEOUT_SECONDS,

@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from campaign.base.errors import BadInput
-from campaign.remote import bundle, handler, ledger
+from campaign.remote import bundle, handler, idempotency
 from campaign.spec.load import load_plan
 from tests.remote.asking import ask
 from tests.support.campaigns import toy
@@ -15,7 +15,7 @@ from tests.support.campaigns import toy
 
 @pytest.fixture(autouse=True)
 def idle(monkeypatch):
-    monkeypatch.setattr(handler, "_tend", lambda state: (handler.describe(state, {}), [], None))
+    monkeypatch.setattr(handler, "_reconcile", lambda state: (handler.describe(state, {}), [], None))
 
 
 def pack(project):
@@ -67,7 +67,9 @@ def test_a_change_needs_update_and_an_old_request_cannot_undo_it(project, monkey
     (project.folder / "extra.py").write_text("")
     old, _ = pack(project)
     with monkeypatch.context() as patch:
-        patch.setattr(ledger.Ticket, "finish", lambda *_: None)  # as if it were killed at the very end
+        patch.setattr(
+            idempotency.IdempotencyKey, "finish", lambda *_: None
+        )  # as if it were killed at the very end
         assert send(project, "old", update=True)["ok"]
     (project.folder / "extra.py").unlink()
     assert "extra.py is gone" in send(project, "a")["error"]

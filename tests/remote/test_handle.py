@@ -8,7 +8,7 @@ import pytest
 
 from campaign.chain import control
 from campaign.journal.events import StageFailure
-from campaign.remote import actions, handler, ledger
+from campaign.remote import actions, handler, idempotency
 from tests.remote.asking import ask, deliver, first_jobs, request
 from tests.support.campaigns import toy
 
@@ -35,7 +35,7 @@ def where(project):
 @pytest.fixture
 def idle(monkeypatch):
     """No job is submitted, for tests of what a request writes."""
-    monkeypatch.setattr(handler, "_tend", lambda state: (handler.describe(state, {}), [], None))
+    monkeypatch.setattr(handler, "_reconcile", lambda state: (handler.describe(state, {}), [], None))
 
 
 def standing(project):
@@ -75,8 +75,8 @@ def test_a_key_is_good_for_one_request(project, where, idle):
 DEATHS = [
     (handler, "_without_credentials"),
     (actions, "declare"),
-    (handler, "_tend"),
-    (ledger.Ticket, "finish"),
+    (handler, "_reconcile"),
+    (idempotency.IdempotencyKey, "finish"),
 ]
 
 
@@ -123,7 +123,7 @@ def test_a_stop_in_the_midst_of_a_delivery_holds(project, where, idle, monkeypat
 
 def test_a_killed_stop_is_not_given_twice(project, where, idle, monkeypatch):
     ask("run", "first", **where)
-    killed(monkeypatch, (ledger.Ticket, "finish"), "stop", "k", **where)
+    killed(monkeypatch, (idempotency.IdempotencyKey, "finish"), "stop", "k", **where)
     ask("run", "second", **where)
     ask("stop", "k", **where)
     assert standing(project) == "ready"

@@ -9,7 +9,7 @@ import pytest
 from campaign.cli.remote.setup import login
 from campaign.remote.client import Compute
 from campaign.remote.errors import LoginNeeded
-from campaign.remote.mover import Mover
+from campaign.remote.transfer_client import GlobusTransfer
 from tests.remote.stand_in import FAR, TOKEN
 
 
@@ -29,7 +29,7 @@ def browser(globus, monkeypatch, capsys):
 
 
 def unattended():
-    return Compute(interactive=False, say=print).register(), Mover().kind(FAR, "/")
+    return Compute(interactive=False, say=print).register(), GlobusTransfer().kind(FAR, "/")
 
 
 def test_a_login_lasts_until_it_is_revoked_and_nothing_unattended_prompts(globus, browser, capsys):

@@ -21,9 +21,9 @@ from campaign.journal.catalog import resolve
 from campaign.journal.layout import RunDir
 from campaign.journal.state import State
 from campaign.plan.apply import declare, propose_plan
-from campaign.remote.mover import Mover
 from campaign.remote.sending import begin_send
-from campaign.remote.transfers import tend_transfers
+from campaign.remote.transfer_client import GlobusTransfer
+from campaign.remote.transfers import advance_transfers
 from campaign.spec.load import load_plan
 from tests.remote.stand_in import FAR, Trouble
 from tests.support.campaigns import CAMPAIGN, toy
@@ -51,7 +51,7 @@ def artifact(globus):
 
 
 def declared(project, source=f"globus://{LOCATION}"):
-    """What `campaign run` does before it tends anything. It lifts failures too."""
+    """What `campaign run` does before it starts any transfer. It lifts failures too."""
     project.write({"train": toy(inputs={"model": source})})
     file = project.folder / "demo.yaml"
     state = State(RunDir.create(project.dir, "demo"))
@@ -70,12 +70,14 @@ def test_a_checkpoint_is_sent_fetched_and_keeps_its_lineage(project, globus):
     assert is_pinned(project.state(), "train", 1, 5)
     globus.end_transfer()
     assert not (globus.far / "in/step-5").exists()
-    assert tend_transfers(project.state()) == ["train@5 is at globus://far/in/step-5."]
+    assert advance_transfers(project.state()) == ["train@5 is at globus://far/in/step-5."]
     assert sorted(os.listdir(globus.far / "in")) == ["step-5", "step-5.manifest.json"]
     assert not is_pinned(project.state(), "train", 1, 5)
-    assert begin_send(project.state(), "train@5", "globus://far/in/", Mover()).outcome == {"failure": None}
+    assert begin_send(project.state(), "train@5", "globus://far/in/", GlobusTransfer()).outcome == {
+        "failure": None
+    }
     with pytest.raises(CampaignError, match="never overwritten"):
-        begin_send(project.state(), "train.result", "globus://far/in/step-5", Mover())
+        begin_send(project.state(), "train.result", "globus://far/in/step-5", GlobusTransfer())
 
     project.dir = project.folder / "runs/second"
     project.write({"tune": toy("--steps 1", inputs={"model": "globus://far/in/step-5"})}, name="second")
@@ -119,60 +121,60 @@ def test_a_bad_transfer_commits_nothing_and_a_retry_sends_the_rest(
     project, globus, artifact, status, spoil, cause
 ):
     state = declared(project)
-    tend_transfers(state)
+    advance_transfers(state)
     globus.end_transfer(status, spoil)
-    [line] = tend_transfers(state)
+    [line] = advance_transfers(state)
     assert cause in line
     assert state.status("train") == ("failed", line)
     assert not state.run.arrival(LOCATION).parent.exists()
-    assert tend_transfers(state) == []
+    assert advance_transfers(state) == []
     assert len(globus.transfers) == 1
 
-    tend_transfers(state := declared(project))
+    advance_transfers(state := declared(project))
     assert len(globus.end_transfer()) == 1
-    assert tend_transfers(state) == [f"globus://{LOCATION} has arrived."]
+    assert advance_transfers(state) == [f"globus://{LOCATION} has arrived."]
     assert state.status("train").state == "ready"
     assert sum_files(state.run.arrival(LOCATION)) == sum_files(artifact)
 
 
 def test_many_tenders_and_a_lost_answer_make_one_task(project, globus, artifact):
     declared(project)
-    Mover().submission_id()  # logs in
+    GlobusTransfer().submission_id()  # logs in
     globus.after["transfer"] = [Trouble(502)] * 3
     with ThreadPoolExecutor() as pool:
-        list(pool.map(tend_transfers, [project.state() for _ in range(3)]))
-        tend_transfers(project.state())
+        list(pool.map(advance_transfers, [project.state() for _ in range(3)]))
+        advance_transfers(project.state())
         assert len(globus.transfers) == 1
         globus.end_transfer()
-        list(pool.map(tend_transfers, [project.state() for _ in range(3)]))
+        list(pool.map(advance_transfers, [project.state() for _ in range(3)]))
     assert project.state().status("train").state == "ready"
 
 
 def test_passing_troubles_fail_nothing(project, globus, artifact, monkeypatch):
     state = declared(project)
     globus.before["stat"] = [Trouble(502, "ExternalError")]
-    assert "has to wait" in tend_transfers(state)[0]
-    tend_transfers(state)
+    assert "has to wait" in advance_transfers(state)[0]
+    advance_transfers(state)
     [task] = globus.transfers.values()
     task.update(status="INACTIVE", nice_status="PERMISSION_DENIED")
-    assert "held up (PERMISSION_DENIED)" in tend_transfers(state)[0]
+    assert "held up (PERMISSION_DENIED)" in advance_transfers(state)[0]
     with monkeypatch.context() as patch:
         patch.delenv("GLOBUS_COMPUTE_CLIENT_SECRET")
-        assert "campaign remote login" in tend_transfers(state)[0]
+        assert "campaign remote login" in advance_transfers(state)[0]
     assert state.status("train").state == "transferring"
     globus.end_transfer()
-    tend_transfers(state)
+    advance_transfers(state)
     assert state.status("train").state == "ready"
 
 
 def test_a_tender_killed_before_it_failed_the_stage(project, globus, artifact, monkeypatch):
     state = declared(project)
-    tend_transfers(state)
+    advance_transfers(state)
     globus.end_transfer("FAILED")
     with monkeypatch.context() as patch:
         patch.setattr(State, "record", lambda *_, **__: None)
-        tend_transfers(state)
-    tend_transfers(state)
+        advance_transfers(state)
+    advance_transfers(state)
     assert (state.status("train").state, len(globus.transfers)) == ("failed", 1)
 
 
@@ -187,15 +189,15 @@ def test_a_tender_killed_before_it_failed_the_stage(project, globus, artifact, m
 def test_what_cannot_start_fails_the_stage(project, globus, artifact, configure, source, collections, cause):
     if collections:
         configure(collections=collections)
-    tend_transfers(state := declared(project, source))
+    advance_transfers(state := declared(project, source))
     assert state.status("train").state == "failed"
     assert cause in state.status("train").reason
 
 
 def fetched(project, globus, source):
-    tend_transfers(state := declared(project, source))
+    advance_transfers(state := declared(project, source))
     globus.end_transfer()
-    tend_transfers(state)
+    advance_transfers(state)
     return state
 
 
@@ -226,22 +228,22 @@ def test_a_send_that_fails_shows_nothing_and_a_damaged_one_never_leaves(project,
     state, url = project.state(), "globus://far/result.json"
     for status, news in (("FAILED", "Cannot send"), ("SUCCEEDED", "is at")):
         assert not (globus.far / "result.json").exists()
-        begin_send(state, "train", url, Mover())
-        tend_transfers(state)
+        begin_send(state, "train", url, GlobusTransfer())
+        advance_transfers(state)
         globus.end_transfer(status)
         globus.after["rename"] = [Trouble(502)]  # it is done, and so its repeat is refused
-        assert news in tend_transfers(state)[0]
+        assert news in advance_transfers(state)[0]
     assert json.loads((globus.far / "result.json").read_text()) == project.result()
     resolve(state, "train").path.write_text("{}")
     with pytest.raises(CampaignError, match="has changed since it was committed"):
-        begin_send(state, "train", "globus://far/other.json", Mover())
+        begin_send(state, "train", "globus://far/other.json", GlobusTransfer())
 
 
 def test_nothing_of_globus_is_loaded_when_nothing_moves(project):
     declared(project, "toy.py")
     script = (
-        "import sys, campaign.cli.main; from campaign.remote.transfers import tend_transfers;"
+        "import sys, campaign.cli.main; from campaign.remote.transfers import advance_transfers;"
         "from campaign.cli.options import open_campaign;"
-        "print(tend_transfers(open_campaign(None)), [name for name in sys.modules if 'globus' in name])"
+        "print(advance_transfers(open_campaign(None)), [name for name in sys.modules if 'globus' in name])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] []\n"

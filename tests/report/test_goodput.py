@@ -17,8 +17,8 @@ def seconds(jobs):
     return {part: amount / 1000 for part, amount in parts.items()}
 
 
-def alone(*launches):
-    return [JobTimes(None, launches[0].started, launches[-1].ended, 1, launches=launches)]
+def alone(*attempts):
+    return [JobTimes(None, attempts[0].started, attempts[-1].ended, 1, attempts=attempts)]
 
 
 def steps(began, first, last):
@@ -52,8 +52,8 @@ def lives(draw, log_every):
         launch = AttemptTimes(
             number, started + 5, now + dead, NODES, ending, 1, resumed or None, logged, committed, told
         )
-        jobs.append(JobTimes(started - 60, started, launch.ended, NODES + SPARES, launches=[launch]))
-    jobs = [replace(job, launches=[replace(job.launches[0], resumable=saved)]) for job in jobs]
+        jobs.append(JobTimes(started - 60, started, launch.ended, NODES + SPARES, attempts=[launch]))
+    jobs = [replace(job, attempts=[replace(job.attempts[0], resumable=saved)]) for job in jobs]
     truth = {part: NODES * amount for part, amount in truth.items()}
     return jobs, truth | {"spare": sum(truth.values()) / NODES * SPARES}, pace, stall
 
@@ -97,7 +97,7 @@ any_job = st.builds(
     ended=st.none() | moments,
     nodes=st.integers(1, 8),
     running=st.booleans(),
-    launches=st.lists(any_launch, max_size=3),
+    attempts=st.lists(any_launch, max_size=3),
 )
 
 
@@ -105,7 +105,7 @@ any_job = st.builds(
 @given(st.lists(any_job, max_size=3))
 def test_the_parts_are_the_whole_whatever_the_clocks_and_logs_say(jobs):
     numbers = iter(range(1, 100))
-    jobs = [replace(job, launches=[replace(a, number=next(numbers)) for a in job.launches]) for job in jobs]
+    jobs = [replace(job, attempts=[replace(a, number=next(numbers)) for a in job.attempts]) for job in jobs]
     for job, result in zip(jobs, account(jobs).jobs, strict=True):
         ran = job.started is not None and job.ended is not None
         lasted = max(0, milliseconds(job.ended) - milliseconds(job.started)) if ran else 0

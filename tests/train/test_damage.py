@@ -23,7 +23,7 @@ def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
 
-def vouch_for(folder):
+def rewrite_sums(folder):
     """Make the sums fit, as if the files had been written this way."""
     files = read_record(folder / "checksums.json")["files"]
     write_record(folder / "checksums.json", {"files": sum_files(folder, files)})
@@ -46,7 +46,7 @@ DAMAGE = {
         "checksums.json is damaged",
     ),
     "no marker": (lambda at: (at / ".complete").unlink(), ".complete is missing"),
-    "refused by DCP": (lambda at: ((at / SHARD).write_bytes(b"x" * 999), vouch_for(at)), "Error"),
+    "refused by DCP": (lambda at: ((at / SHARD).write_bytes(b"x" * 999), rewrite_sums(at)), "Error"),
 }
 
 
@@ -114,7 +114,7 @@ def test_the_machines_trouble_is_not_blamed_on_the_checkpoint(tmp_path, monkeypa
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     Toy(folder=tmp_path, every_steps=1).train(2)
     (tmp_path / "step-2/checkpoint.json").write_text('{"format": 99}')
-    vouch_for(tmp_path / "step-2")
+    rewrite_sums(tmp_path / "step-2")
     with pytest.raises(CampaignError, match="upgrade parsl-campaign"):
         Toy(folder=tmp_path).train(3)
     assert names(tmp_path) == ["step-1", "step-2"]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from campaign.train import Checkpointer, CheckpointFailed
-from campaign.train.probe import objection
+from campaign.train.probe import rejection_reason
 from tests.train.ranks import Job
 from tests.train.toy import Toy, names
 
@@ -38,7 +38,7 @@ def at(step, weights=100.0, moment=0.01, **more):
     ],
 )
 def test_what_training_can_explain(before, now, reason):
-    found = objection(now, before)
+    found = rejection_reason(now, before)
     assert reason in found if reason else found is None
 
 

@@ -1,4 +1,4 @@
-"""`campaign remote`: through Globus."""
+"""`campaign remote`: the commands that work through Globus."""
 
 import typer
 
@@ -11,8 +11,8 @@ app = typer.Typer(
 
 def add_commands() -> None:
     """Only when one is about to run: Typer builds every command that it knows at each start."""
-    from campaign.cli.remote import flow, handle, send, setup, steer
+    from campaign.cli.remote import flow, handle, requests, send, setup
 
-    steering = (steer.run, steer.status, steer.stop, steer.branch)
-    for command in (setup.login, setup.register, *steering, send.send, flow.flow, handle.handle):
+    site_commands = (requests.run, requests.status, requests.stop, requests.branch)
+    for command in (setup.login, setup.register, *site_commands, send.send, flow.flow, handle.handle):
         app.command()(command)

@@ -1,3 +1,5 @@
+"""`campaign remote flow`: writes a Globus Flow's definition and input schema."""
+
 import json
 from pathlib import Path
 from typing import Annotated
@@ -43,8 +45,9 @@ def flow(
         )
     config = load_config()
     chosen = config.endpoint(endpoint) if endpoint or len(config.endpoints) == 1 else None
+    action = "branch" if like else "run"
     request = given(
-        action="repair" if repair else "branch" if like else "run",
+        action="repair" if repair else action,
         file=file,
         dir=directory,
         profile=profile,

@@ -1,3 +1,5 @@
+"""`campaign remote handle`: what the function on a Globus Compute endpoint runs, on the site."""
+
 import json
 import os
 import sys

@@ -1,3 +1,5 @@
+"""`campaign remote send`: transfers an artifact to a Globus collection, and waits for it."""
+
 import time
 from typing import Annotated
 
@@ -6,7 +8,7 @@ import typer
 from campaign.base.errors import BadInput
 from campaign.cli import options
 from campaign.cli.printing import print_json, say
-from campaign.cli.remote.shared import someone_is_there
+from campaign.cli.remote.shared import is_interactive
 
 LONGEST_PAUSE_SECONDS = 30
 
@@ -25,19 +27,19 @@ def send(
 ) -> None:
     """Copy an artifact and its manifest to a collection. It appears there whole or not at all."""
     from campaign.remote.errors import Unreachable
-    from campaign.remote.sending import begin_send, describe_end, tend_send
-    from campaign.remote.trips import connect
+    from campaign.remote.sending import advance_send, begin_send, describe_outcome
+    from campaign.remote.transfer_attempts import connect
 
     if not url.startswith("globus://"):
         raise BadInput(f"expected globus://COLLECTION/PATH, not {url}")
     state = options.open_campaign(directory)
-    mover = connect(someone_is_there() and not as_json)
-    trip = begin_send(state, artifact, url, mover)
+    globus = connect(is_interactive() and not as_json)
+    attempt = begin_send(state, artifact, url, globus)
     told: set[str] = set()
     pause = 0.3
-    while trip.outcome is None:
+    while attempt.outcome is None:
         try:
-            lines = list(tend_send(state, trip, mover))
+            lines = list(advance_send(state, attempt, globus))
         except Unreachable as error:
             if not wait:
                 raise
@@ -45,13 +47,21 @@ def send(
         for line in (line for line in lines if line not in told):
             say(line, as_json)
         told.update(lines)
-        if trip.outcome or not wait:
+        if attempt.outcome or not wait:
             break
-        time.sleep(pause := min(1.5 * pause, LONGEST_PAUSE_SECONDS))
-    if trip.outcome and describe_end(trip) not in told:
-        say(describe_end(trip), as_json)
-    failure = (trip.outcome or {}).get("failure")
+        pause = min(1.5 * pause, LONGEST_PAUSE_SECONDS)
+        time.sleep(pause)
+    if attempt.outcome and describe_outcome(attempt) not in told:
+        say(describe_outcome(attempt), as_json)
+    failure = (attempt.outcome or {}).get("failure")
     if as_json:
-        word = "failed" if failure else "done" if trip.outcome else "transferring"
-        print_json({"state": word, "url": trip.intent["url"], "task": trip.task, "reason": failure})
+        word = "done" if attempt.outcome else "transferring"
+        print_json(
+            {
+                "state": "failed" if failure else word,
+                "url": attempt.intent["url"],
+                "task": attempt.task,
+                "reason": failure,
+            }
+        )
     raise typer.Exit(int(bool(failure)))

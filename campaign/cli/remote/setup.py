@@ -1,3 +1,5 @@
+"""`campaign remote login` and `register`: what is done once before the other remote commands."""
+
 from typing import Annotated
 
 import typer
@@ -21,14 +23,14 @@ def login(
     ids = {name: config.collection_id(name) for name in (*config.collections, *(collections or ()))}
     require_extra()
     from campaign.remote.login import log_in
-    from campaign.remote.mover import Mover
+    from campaign.remote.transfer_client import GlobusTransfer
 
     log_in()
     say("Logged in.")
-    mover = Mover(interactive=True)
+    globus = GlobusTransfer(interactive=True)
     for name, collection in ids.items():
-        trouble = mover.trouble_with(collection)
-        say(f"{name}: {trouble or 'can be reached'}.")
+        problem = globus.problem_with(collection)
+        say(f"{name}: {problem or 'can be reached'}.")
 
 
 def register(
@@ -44,4 +46,7 @@ def register(
 
     known = None if again or group or public else known_id()
     function_id = known or connect(as_json).register(group, public)
-    print_json({"function_id": function_id}) if as_json else say(function_id)
+    if as_json:
+        print_json({"function_id": function_id})
+    else:
+        say(function_id)

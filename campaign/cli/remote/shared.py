@@ -17,7 +17,7 @@ SiteDir = Annotated[str | None, typer.Option("--dir", metavar="DIR", help="The r
 Update = Annotated[bool, typer.Option("--update", help="Adopt changes to the file or the source.")]
 
 
-def someone_is_there() -> bool:
+def is_interactive() -> bool:
     return sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
 
 
@@ -27,7 +27,7 @@ def connect(as_json: bool) -> "Compute":
     require_extra()
     from campaign.remote.client import Compute
 
-    return Compute(someone_is_there() and not as_json, lambda line: say(line, as_json=True))
+    return Compute(is_interactive() and not as_json, lambda line: say(line, as_json=True))
 
 
 def given(**fields: Any) -> dict[str, Any]:

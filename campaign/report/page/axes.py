@@ -15,6 +15,8 @@ LARGEST = 1e300  # so that differences stay finite
 
 _DAY = 86400
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
+_TIME_LAYOUTS = ((60, "%H:%M:%S"), (21600, "%H:%M"), (_DAY, "%a %H:%M"), (math.inf, "%b %d"))
+_STEP_UNITS = ((1e5, 1e6, "M"), (1e3, 1e3, "k"), (0, 1, ""))  # from so many steps between ticks
 
 
 class Tick(NamedTuple):
@@ -23,6 +25,8 @@ class Tick(NamedTuple):
 
 
 class Pin(NamedTuple):
+    """A marker for one or more incidents."""
+
     kind: str
     place: float
     incidents: int
@@ -31,6 +35,8 @@ class Pin(NamedTuple):
 
 @dataclass(frozen=True)
 class Scale:
+    """Maps values to positions along one axis, and picks round values for its ticks."""
+
     low: float
     high: float
     logarithmic: bool = False
@@ -47,23 +53,22 @@ class Scale:
             values = [m * 10.0**power for power in powers for m in ((1, 3) if len(powers) < 5 else (1,))]
             return [Tick(self.place(v), f"{v:g}") for v in values if self.low <= v <= self.high]
         rough = max((self.high - self.low) / MOST_TICKS, 1 if whole else 1e-300)
-        step = next(s for m in (1, 2, 5, 10, 20) if (s := m * 10.0 ** math.floor(math.log10(rough))) >= rough)
+        decade = 10.0 ** math.floor(math.log10(rough))
+        step = next(m * decade for m in (1, 2, 5, 10, 20) if m * decade >= rough)
         values = [n * step for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
         return [Tick(self.place(v), _steps(v, step) if whole else f"{v:.6g}") for v in values]
 
     def time_ticks(self) -> list[Tick]:
         rough = (self.high - self.low) / MOST_TICKS
         step = next((step for step in _TIME_STEPS if step >= rough), math.ceil(rough / _DAY) * _DAY)
-        layout = (
-            "%H:%M:%S" if step < 60 else "%H:%M" if step < 21600 else "%a %H:%M" if step < _DAY else "%b %d"
-        )
+        layout = next(layout for below, layout in _TIME_LAYOUTS if step < below)
         zone = time.localtime(self.low).tm_gmtoff
         numbers = range(math.ceil((self.low + zone) / step), math.floor((self.high + zone) / step) + 1)
         return [Tick(self.place(n * step - zone), words.clock(n * step - zone, layout)) for n in numbers]
 
 
 def _steps(value: float, step: float) -> str:
-    unit, suffix = (1e6, "M") if step >= 1e5 else (1e3, "k") if step >= 1e3 else (1, "")
+    unit, suffix = next((unit, suffix) for least, unit, suffix in _STEP_UNITS if step >= least)
     return f"{value / unit:,.10g}{suffix}" if value else "0"
 
 

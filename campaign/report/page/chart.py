@@ -64,7 +64,8 @@ def _lines(attempt: Record, across: Scale, up: Scale) -> Iterator[Line]:
     points, limit = attempt["curve"]["points"], attempt["kept_to"]
     kept = [point for point in points if limit is None or point[0] <= limit]
     lost = points[len(kept) :]
-    for part, run in (("useful", kept), ("redone", lost and kept[-1:] + lost)):
+    redone = kept[-1:] + lost if lost else []  # joined to the last point that was kept
+    for part, run in (("useful", kept), ("redone", redone)):
         if run:
             corners = " ".join(f"{across.place(x):g},{100 - up.place(y):.4g}" for x, y in run)
             yield Line(attempt["number"], part, f"M{corners}h0")  # the last stroke shows a lone point

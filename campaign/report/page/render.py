@@ -41,9 +41,10 @@ def render(summary: Record) -> str:
     environment.globals |= {"PARTS": PARTS, "MOST_ROWS": MOST_ROWS}
     stages = summary["stages"]
     drawn = {name: stage for name, stage in stages.items() if not stage["run_of"]}
+    parents: dict[str, list[str]] = {name: [] if stage["state"] == "removed" else stage["parents"] for name, stage in drawn.items()}
     page = environment.get_template("page.html").render(
         report=summary,
-        dag=dag({name: stage["parents"] * (stage["state"] != "removed") for name, stage in drawn.items()}),
+        dag=dag(parents),
         runs=Counter(stage["run_of"] for stage in stages.values()),
         timeline=timeline(stages),
         charts={name: chart for name, stage in stages.items() if (chart := loss_chart(stage))},

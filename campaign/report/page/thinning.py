@@ -22,7 +22,7 @@ def thin_curves(curves: Mapping[int, Sequence[Point]], starts: Mapping[int, int]
 
 def _readings(points: Sequence[Point], start: int) -> Iterator[Reading]:
     """A loss without a step goes with the last step logged; if none ever is, the lines are counted."""
-    step, stride = start, all(point.step is None for point in points)
+    step, stride = start, 1 if all(point.step is None for point in points) else 0
     for point in points:
         step = step + stride if point.step is None else point.step
         if point.loss is not None:
@@ -40,7 +40,7 @@ def _thin(curve: Sequence[Reading], first: int, width: int) -> Record:
         if not math.isfinite(loss):
             broken.setdefault(column, step)
             continue
-        ends[1:] = [reading]
+        ends = [*ends[:1], reading]  # the first and the last
         if column not in lowest or loss < lowest[column][1]:
             lowest[column] = reading
         if column not in highest or loss > highest[column][1]:

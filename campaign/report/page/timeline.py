@@ -41,7 +41,8 @@ class Timeline:
 def timeline(stages: Mapping[str, Record]) -> Timeline | None:
     """None while no job has waited or run."""
     moments = {name: [end for job in stage["jobs"] for end in _ends(job)] for name, stage in stages.items()}
-    if not (every := [moment for stage in moments.values() for moment in stage]):
+    every = [moment for stage in moments.values() for moment in stage]
+    if not every:
         return None
     scale = Scale(min(every), max(every))
     lanes = [_lane(name, stage, scale) for name, stage in stages.items() if moments[name]]

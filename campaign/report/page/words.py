@@ -1,5 +1,6 @@
 """Numbers, times and lists as the page prints them."""
 
+import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -11,17 +12,22 @@ from campaign.report.summary import HOUR
 MOST_HOSTS = 4
 LONGEST_TEXT = 2000
 
+log = logging.getLogger(__name__)
+
 
 def clock(moment: float, layout: str = "%Y-%m-%d %H:%M:%S") -> str:
     try:
         return time.strftime(layout, time.localtime(moment))
-    except (OverflowError, OSError, ValueError):
+    except (OverflowError, OSError, ValueError) as error:
+        log.debug("Cannot format the time %r: %s", moment, error)
         return "?"
 
 
 def duration(seconds: float) -> str:
     """In its two largest units."""
-    grain = 3600 if seconds >= 2 * 86400 else 60 if seconds >= 3600 else 0.1
+    grain = 60 if seconds >= 3600 else 0.1
+    if seconds >= 2 * 86400:
+        grain = 3600
     return format_duration(round(seconds / grain) * grain)
 
 
@@ -47,8 +53,10 @@ def _apportion(node_ms: Mapping[str, int], units: int) -> dict[str, int]:
     """Round the parts so that they still add up to `units`: the largest remainders go up."""
     shares = {str(part): divmod(node_ms[part] * units, node_ms["total"] or 1) for part in PARTS}
     short = units - sum(whole for whole, _ in shares.values())
-    lucky = sorted(shares, key=lambda part: -shares[part][1])[:short]
-    return {part: whole + (part in lucky) for part, (whole, _) in shares.items()} | {"total": units}
+    rounded_up = sorted(shares, key=lambda part: -shares[part][1])[:short]
+    return {part: whole + 1 if part in rounded_up else whole for part, (whole, _) in shares.items()} | {
+        "total": units
+    }
 
 
 def hours(node_ms: Mapping[str, int], largest: int) -> dict[str, str]:

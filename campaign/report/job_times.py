@@ -1,5 +1,6 @@
-"""A stage's jobs and attempts, read off the disk in the form that the time account takes."""
+"""Reads from the run directory when a stage's jobs and attempts ran, in the form that `goodput.py` takes."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -25,13 +26,15 @@ from campaign.journal.state import State
 from campaign.report.goodput import JobTimes
 from campaign.report.phases import AttemptTimes, StepTime
 
-_ORDERLY = (Cause.NONE, Cause.WALLTIME, Cause.PREEMPTED)
+_CLEAN_ENDINGS = (Cause.NONE, Cause.WALLTIME, Cause.PREEMPTED)
 _LARGEST_STEP = 2**53
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class JournalDetails:
-    """What the journal's fold leaves out, and the account needs."""
+    """The events that the campaign's state does not keep, and that the accounting needs."""
 
     committed: defaultdict[int, list[StepTime]] = field(
         default_factory=lambda: defaultdict(list)
@@ -55,14 +58,15 @@ class Chain:
 
 
 def read_details(state: State) -> defaultdict[str, JournalDetails]:
-    """Checkpoints go to attempts by the journal's order, since two jobs' clocks may differ."""
+    """By stage. Checkpoints go to attempts by the journal's order, since two jobs' clocks may differ."""
     stages: defaultdict[str, JournalDetails] = defaultdict(JournalDetails)
     running: dict[str, int] = {}
     for record in EventLog(state.run.journal).read_new():
         try:
             event = decode(record)
-        except UnreadableEvent:
-            continue  # the state has counted it
+        except UnreadableEvent as error:
+            log.debug("Skipping a journal event, which `status` counts: %s", error)
+            continue
         if isinstance(event, AttemptStarted):
             running[event.stage] = event.attempt
         elif isinstance(event, AttemptEnded) and running.get(event.stage) == event.attempt:
@@ -105,6 +109,8 @@ def _logged(points: list[Point]) -> list[StepTime]:
 
 
 class _ChainReader:
+    """Works out each job's state and times from its slot, the journal and the scheduler's answer."""
+
     def __init__(
         self,
         state: State,
@@ -139,15 +145,15 @@ class _ChainReader:
             job = JobTimes(slot.intent["time"], None, self._left_queue(slot, word), nodes)
             return ChainJob(slot.number, slot.job, word, reason, job)
         running = word != "ended"
-        launches = [self._launch(attempt, running) for attempt in attempts]
-        signs = [outcome["time"], *(launch.ended for launch in launches)]
+        times = [self._attempt_times(attempt, running) for attempt in attempts]
+        seen_at = [outcome["time"], *(each.ended for each in times)]
         last = attempts[-1] if attempts else None
         was_killed = last and (last.ended is None or last.cut_off)
         if left and not (was_killed and left.kind == "signalled"):  # which a rerun of it says, much later
-            signs.append(left.time)
+            seen_at.append(left.time)
         if word == "running" and not was_killed:
-            signs.append(self._now)  # no progress is written between attempts
-        job = JobTimes(slot.intent["time"], outcome["time"], max(signs), nodes, running, launches)
+            seen_at.append(self._now)  # no progress is written between attempts
+        job = JobTimes(slot.intent["time"], outcome["time"], max(seen_at), nodes, running, times)
         return ChainJob(slot.number, slot.job, word, reason, job)
 
     def _left_queue(self, slot: JobSlot, word: str) -> float | None:
@@ -164,23 +170,23 @@ class _ChainReader:
         """`campaign launch` works inside an allocation that was never ours to queue."""
         first, last = attempts[0], attempts[-1]
         running = last.ended is None
-        launches = [self._launch(attempt, running) for attempt in attempts]
+        times = [self._attempt_times(attempt, running) for attempt in attempts]
         nodes = len(first.hosts) + len(first.spares)
-        job = JobTimes(None, first.started, launches[-1].ended, nodes, running, launches)
+        job = JobTimes(None, first.started, times[-1].ended, nodes, running, times)
         return ChainJob(first.slot, first.job, "running" if running else "ended", "", job)
 
-    def _launch(self, attempt: AttemptRecord, job_runs: bool) -> AttemptTimes:
+    def _attempt_times(self, attempt: AttemptRecord, job_runs: bool) -> AttemptTimes:
         version = self._state.version_in(attempt.revision, self._name)
         points, committed = self._curves[attempt.number], self._seen.committed[attempt.number]
-        signs = [attempt.started, attempt.ended or attempt.started]
+        seen_at = [attempt.started, attempt.ended or attempt.started]
         if attempt.ended is None or attempt.cut_off:
-            signs += [point.time for point in points[-1:]] + [save.time for save in committed[-1:]]
+            seen_at += [point.time for point in points[-1:]] + [save.time for save in committed[-1:]]
             if self._progress and self._progress.attempt == attempt.number:
-                signs.append(self._progress.time)
+                seen_at.append(self._progress.time)
         return AttemptTimes(
             number=attempt.number,
             started=attempt.started,
-            ended=max(signs),
+            ended=max(seen_at),
             nodes=len(attempt.hosts),
             ending=self._ending(attempt, job_runs),
             generation=attempt.generation,
@@ -199,4 +205,4 @@ class _ChainReader:
             return "running" if job_runs else "failed"
         if attempt.action == "finish":
             return "finished"
-        return "left" if attempt.cause in _ORDERLY and not attempt.cut_off else "failed"
+        return "left" if attempt.cause in _CLEAN_ENDINGS and not attempt.cut_off else "failed"

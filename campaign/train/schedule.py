@@ -1,6 +1,5 @@
-"""When one rank thinks that it is time to save, or to leave."""
+"""Decides on each rank when to save and when to leave. The checkpointer combines the answers."""
 
-import contextlib
 import math
 import os
 import signal
@@ -10,14 +9,21 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from campaign.node.diagnostics import ignoring
+
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _DEFAULT_SECONDS = 900.0
 _ASSUMED_BYTES_PER_SECOND = 50e6  # of one rank, until a save has been timed
 _EXIT_SECONDS = 2.0
-_ADVICE_SECONDS = 1.0  # between two looks at the advised interval
+_ADVICE_SECONDS = 1.0  # between two reads of the advised interval
 
 
-class Cadence:
+class SaveSchedule:
+    """A save is due by step count or by time. A signal, the stop file or the job's deadline means leave.
+
+    Only the `leader`, rank 0, reads the files in which the job asks for a stop or advises an interval.
+    """
+
     def __init__(self, every_steps: int | None, every_seconds: float | None, *, leader: bool) -> None:
         advised = _number("CAMPAIGN_CHECKPOINT_SECONDS")
         self._every_steps = every_steps
@@ -34,6 +40,7 @@ class Cadence:
         self.restart()
 
     def listen(self) -> None:
+        """Take SIGTERM and SIGUSR1 as requests to save and leave. Earlier handlers are still called."""
         if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
 
@@ -48,22 +55,23 @@ class Cadence:
         self._last_save = self._last_step = time.monotonic()
 
     def expect(self, size: int) -> None:
-        """Guess how long a save will take. A guess may not cost much of a short job."""
+        """Guess from its size how long a save will take. The guess is capped at 5% of the time left."""
         left = math.inf if self._deadline is None else max(0.0, self._deadline - time.time())
         self.save_seconds = min(size / _ASSUMED_BYTES_PER_SECOND, left / 20)
 
     def save_due(self, step: int) -> bool:
         return bool(self._every_steps and step % self._every_steps == 0)
 
-    def time_is_up(self) -> bool:
-        """The leader's clock decides for all, since only it follows the advice."""
+    def interval_has_passed(self) -> bool:
+        """Always False but on the leader, whose clock decides for all."""
         if not self._leader:
             return False
         now = time.monotonic()
         if self._advice_file and now - self._advised_at >= _ADVICE_SECONDS:
             self._advised_at = now
-            with contextlib.suppress(OSError, ValueError):  # the last advice holds
-                if 0 < (seconds := float(Path(self._advice_file).read_bytes())) < math.inf:
+            with ignoring("read the advised interval", OSError, ValueError):  # the last one holds
+                seconds = float(Path(self._advice_file).read_bytes())
+                if 0 < seconds < math.inf:
                     self._every_seconds = seconds
         return self._every_seconds is not None and now - self._last_save >= self._every_seconds
 

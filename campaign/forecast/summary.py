@@ -1,4 +1,4 @@
-"""A forecast as a record: what is asked, simulated and summed up."""
+"""Simulates each stage and the other job shapes, and sums the results up as the forecast's JSON."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from campaign.base.errors import BadInput
 from campaign.forecast.assumptions import Assumptions
 from campaign.forecast.request import MOST_NODES, largest_stage
 from campaign.forecast.shapes import advised_spares, other_shapes
-from campaign.forecast.simulation import Scenario, Tally, simulate
+from campaign.forecast.simulation import Scenario, Totals, simulate
 from campaign.policy.interval import interval_for
 from campaign.spec.queues import choose_queue
 from campaign.spec.stage import Stage
@@ -21,62 +21,64 @@ EFFORT, EFFORT_OF_AN_ATTEMPT, FEWEST_ATTEMPTS = 6_000_000, 1500, 30
 
 
 @dataclass(frozen=True)
-class Question:
+class ForecastRequest:
+    """What is to be simulated."""
+
     stages: Sequence[Stage]
     given: Assumptions
     work: Mapping[str, float] = field(default_factory=dict)  # by stage
     seed: int = 0
 
 
-def outlook(question: Question) -> Record:
+def make_forecast(request: ForecastRequest) -> Record:
     """The top level describes the largest stage, which is also the one that is tried in other shapes."""
-    largest = largest_stage(question.stages)
+    largest = largest_stage(request.stages)
     if largest.nodes + largest.spares > MOST_NODES:
         raise BadInput(f"a forecast covers up to {MOST_NODES:,} nodes")
     stages = {
-        stage.name: _stage(question, stage, 1 if stage is largest else 1 / len(question.stages))
-        for stage in question.stages
+        stage.name: _stage(request, stage, 1 if stage is largest else 1 / len(request.stages))
+        for stage in request.stages
     }
-    top, others = stages[largest.name], other_shapes(largest, question.given.node_mtbf)
-    scenario = _scenario(question, largest)
-    shapes = [_result(replace(scenario, stage=shape), question.seed, 1)[0] for shape in others]
+    top, others = stages[largest.name], other_shapes(largest, request.given.node_mtbf)
+    scenario = _scenario(request, largest)
+    shapes = [_result(replace(scenario, stage=shape), request.seed, 1)[0] for shape in others]
     return {
         "simulation": True,
-        "seed": question.seed,
+        "seed": request.seed,
         "site": largest.site.name,
         "stage": largest.name,
         **top,
         "shapes": [{key: top[key] for key in shapes[0]}, *shapes] if shapes else [],
         "stages": stages,
-        "assumptions": [*question.given.describe(), *_assumed_of_stages(question)],
+        "assumptions": [*request.given.describe(), *_assumed_of_stages(request)],
     }
 
 
-def _scenario(question: Question, stage: Stage) -> Scenario:
+def _scenario(request: ForecastRequest, stage: Stage) -> Scenario:
     """The policy's prior is the assumed rate. Of trainers, only a recipe is known to follow live advice."""
-    site = stage.site.model_copy(update={"node_mtbf": question.given.node_mtbf})
+    site = stage.site.model_copy(update={"node_mtbf": request.given.node_mtbf})
     return Scenario(
         stage.model_copy(update={"site": site}),
-        question.work.get(stage.name, WALLTIMES_OF_WORK * stage.walltime),
-        replace(question.given, follows_live=not _is_users_own(stage)),
+        request.work.get(stage.name, WALLTIMES_OF_WORK * stage.walltime),
+        replace(request.given, follows_live=not _is_command(stage)),
     )
 
 
-def _is_users_own(stage: Stage) -> bool:
+def _is_command(stage: Stage) -> bool:
     return bool(stage.command or stage.function) and not stage.recipe
 
 
-def _assumed_of_stages(question: Question) -> Iterator[str]:
-    if any(stage.name not in question.work for stage in question.stages):
+def _assumed_of_stages(request: ForecastRequest) -> Iterator[str]:
+    if any(stage.name not in request.work for stage in request.stages):
         yield f"A stage needs {WALLTIMES_OF_WORK} walltimes of training, unless --work says otherwise."
-    if any(map(_is_users_own, question.stages)):
+    if any(map(_is_command, request.stages)):
         yield "A command saves at the interval that it is given as it starts, and when it is asked to leave."
 
 
-def _stage(question: Question, stage: Stage, effort: float) -> Record:
-    given, scenario = question.given, _scenario(question, stage)
+def _stage(request: ForecastRequest, stage: Stage, effort: float) -> Record:
+    given, scenario = request.given, _scenario(request, stage)
     mtbf = given.node_mtbf / stage.nodes
-    result, tally = _result(scenario, question.seed, effort)
+    result, totals = _result(scenario, request.seed, effort)
     record = {
         "nodes": stage.nodes,
         "work_s": scenario.work,
@@ -84,39 +86,39 @@ def _stage(question: Question, stage: Stage, effort: float) -> Record:
         "interval_s": interval_for(stage, mtbf, given.save),
         "spares": advised_spares(stage.nodes, given.node_mtbf, stage.walltime),
         **result,
-        "lost": {name: seconds / tally.allocated for name, seconds in tally.losses.items()},
-        "failures": _for_one_run(tally.failures, tally),
-        "excluded": _for_one_run(tally.excluded, tally),
-        "sample": {"runs": tally.runs, "attempts": tally.attempts, "failures": tally.failures},
+        "lost": {name: seconds / totals.allocated for name, seconds in totals.losses.items()},
+        "failures": _for_one_run(totals.failures, totals),
+        "excluded": _for_one_run(totals.excluded, totals),
+        "sample": {"runs": totals.runs, "attempts": totals.attempts, "failures": totals.failures},
     }
-    return record | {"warnings": list(_warnings(stage, record, tally))}
+    return record | {"warnings": list(_warnings(stage, record, totals))}
 
 
-def _result(scenario: Scenario, seed: int, effort: float) -> tuple[Record, Tally]:
+def _result(scenario: Scenario, seed: int, effort: float) -> tuple[Record, Totals]:
     stage = scenario.stage
     nodes = stage.nodes + stage.spares
     attempts = max(FEWEST_ATTEMPTS, int(effort * EFFORT / (nodes + EFFORT_OF_AN_ATTEMPT)))
-    tally = simulate(scenario, seed, attempts, MOST_RUNS)
+    totals = simulate(scenario, seed, attempts, MOST_RUNS)
     return {
         "job": {"spares": stage.spares, "walltime_s": stage.walltime, "queue": choose_queue(stage)[0]},
-        "goodput": tally.goodput,
-        "jobs": max(1, round(tally.jobs / tally.runs)) if tally.runs else None,
-        "elapsed_s": _for_one_run(tally.allocated + tally.waiting, tally),
-        "node_hours": _for_one_run(tally.allocated * nodes / 3600, tally),
-        "stops": _for_one_run(tally.stops, tally),
-    }, tally
+        "goodput": totals.goodput,
+        "jobs": max(1, round(totals.jobs / totals.runs)) if totals.runs else None,
+        "elapsed_s": _for_one_run(totals.allocated + totals.waiting, totals),
+        "node_hours": _for_one_run(totals.allocated * nodes / 3600, totals),
+        "stops": _for_one_run(totals.stops, totals),
+    }, totals
 
 
-def _for_one_run(total: float, tally: Tally) -> float | None:
+def _for_one_run(total: float, totals: Totals) -> float | None:
     """None if the stage gets nowhere."""
-    return total / tally.runs if tally.runs else None
+    return total / totals.runs if totals.runs else None
 
 
-def _warnings(stage: Stage, record: Record, tally: Tally) -> Iterator[str]:
-    if not tally.runs:
-        yield f"It never saves a checkpoint, and is stopped: {tally.stop_reason}"
+def _warnings(stage: Stage, record: Record, totals: Totals) -> Iterator[str]:
+    if not totals.runs:
+        yield f"It never saves a checkpoint, and is stopped: {totals.stop_reason}"
     elif record["stops"] >= 0.05:
-        yield f"Expect the policy to stop it {record['stops']:.2g} times, such as: {tally.stop_reason}"
+        yield f"Expect the policy to stop it {record['stops']:.2g} times, such as: {totals.stop_reason}"
     if stage.spares < record["spares"] and not stage.min_nodes:
         yield (
             f"It has {stage.spares} of the {record['spares']} advised spares, and a bad node beyond those "

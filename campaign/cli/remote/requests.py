@@ -1,4 +1,4 @@
-"""The commands that send a request to a site."""
+"""`campaign remote run`, `status`, `stop` and `branch`: each sends one request to a site."""
 
 import os
 import time
@@ -12,7 +12,7 @@ from campaign.cli import options
 from campaign.cli.printing import print_json, say
 from campaign.cli.remote.shared import EndpointName, SiteDir, Update, connect, given
 
-PATIENCE_SECONDS = 900
+TIMEOUT_SECONDS = 900
 
 Campaign = Annotated[
     str | None,
@@ -25,7 +25,9 @@ Timeout = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long
 OnSite = Annotated[bool, typer.Option("--on-site", help="The file is a path on the site, and is not sent.")]
 
 
-class _Site:
+class _SiteConnection:
+    """Sends requests to one endpoint, prints the reply's messages, and raises its error."""
+
     def __init__(self, endpoint: str | None, timeout: float, as_json: bool) -> None:
         from campaign.remote.config import load_config
 
@@ -48,7 +50,8 @@ class _Site:
         for line in reply.get("messages", ()):
             say(line, self.as_json)
         if not reply["ok"]:
-            raise (BadInput if reply.get("code") == 2 else CampaignError)(reply.get("error"))
+            kind = BadInput if reply.get("code") == BadInput.exit_code else CampaignError
+            raise kind(reply.get("error"))
         return dict(reply["status"])
 
 
@@ -56,8 +59,11 @@ def _new_key() -> str:
     return os.urandom(12).hex()
 
 
-def _which(campaign: str | None, directory: str | None, on_site: bool) -> dict[str, Any]:
-    """Of a file here only the name is read, so that a half-edited one does not stand in a stop's way."""
+def _campaign_fields(campaign: str | None, directory: str | None, on_site: bool) -> dict[str, Any]:
+    """The request's keys that name the campaign.
+
+    Of a local file only the name is read, so that a half-edited file cannot prevent a stop.
+    """
     from campaign.spec.document import read_document
     from campaign.spec.values import safe_name
 
@@ -83,7 +89,7 @@ def run(
     on_site: OnSite = False,
     key: Key = None,
     directory: SiteDir = None,
-    timeout: Timeout = PATIENCE_SECONDS,
+    timeout: Timeout = TIMEOUT_SECONDS,
     as_json: options.Json = False,
 ) -> None:
     """Send a campaign to a site and start or continue it. Returns once its first job is queued."""
@@ -93,7 +99,7 @@ def run(
 
     if repair and update:
         raise BadInput("--repair changes nothing, so it does not go with --update")
-    site = _Site(endpoint, timeout, as_json)
+    site = _SiteConnection(endpoint, timeout, as_json)
     fields: dict[str, Any] = {"file": str(file), "dir": directory, "profile": profile, "set": overrides}
     if not on_site:
         plan = load_plan(file, profile, overrides or [])
@@ -115,7 +121,7 @@ def status(
     every: Annotated[float, typer.Option(min=1, metavar="SECONDS", help="With --watch, how often.")] = 60,
     on_site: OnSite = False,
     directory: SiteDir = None,
-    timeout: Timeout = PATIENCE_SECONDS,
+    timeout: Timeout = TIMEOUT_SECONDS,
     as_json: options.Json = False,
 ) -> None:
     """Show where a campaign on a site stands. Exits 1 if it has failed, is stopped or has stalled."""
@@ -124,14 +130,14 @@ def status(
     from campaign.remote.errors import Unreachable
     from campaign.report.status import SETTLED
 
-    site = _Site(endpoint, timeout, as_json)
-    report, shown = site.ask("status", **_which(campaign, directory, on_site)), None
+    site = _SiteConnection(endpoint, timeout, as_json)
+    report, shown = site.ask("status", **_campaign_fields(campaign, directory, on_site)), None
     while watch and report["state"] not in SETTLED:
         stages = report["stages"].values()
-        standing = [report["state"], *((s["state"], s["step"], len(s["attempts"])) for s in stages)]
-        if standing != shown and not as_json:
+        summary = [report["state"], *((s["state"], s["step"], len(s["attempts"])) for s in stages)]
+        if summary != shown and not as_json:
             print_status(report)
-        shown = standing
+        shown = summary
         time.sleep(every)
         try:
             report = site.ask("status", dir=report["dir"])
@@ -150,15 +156,15 @@ def stop(
     on_site: OnSite = False,
     key: Key = None,
     directory: SiteDir = None,
-    timeout: Timeout = PATIENCE_SECONDS,
+    timeout: Timeout = TIMEOUT_SECONDS,
     as_json: options.Json = False,
 ) -> None:
     """Stop a campaign on a site. Its running jobs save a last checkpoint after this has returned."""
-    which = _which(campaign, directory, on_site)
-    report = _Site(endpoint, timeout, as_json).ask(
+    which = _campaign_fields(campaign, directory, on_site)
+    report = _SiteConnection(endpoint, timeout, as_json).ask(
         "stop", key=key or _new_key(), stages=stages, now=now, **which
     )
-    _leave(report, as_json)
+    _finish(report, as_json)
 
 
 def branch(
@@ -172,16 +178,19 @@ def branch(
     on_site: OnSite = False,
     key: Key = None,
     directory: SiteDir = None,
-    timeout: Timeout = PATIENCE_SECONDS,
+    timeout: Timeout = TIMEOUT_SECONDS,
     as_json: options.Json = False,
 ) -> None:
     """Add a stage that starts from a checkpoint to a campaign on a site."""
     fields = {"artifact": artifact, "like": like, "branch": name, "set": overrides, "input": slot}
-    which = _which(campaign, directory, on_site)
-    _leave(_Site(endpoint, timeout, as_json).ask("branch", key=key or _new_key(), **fields, **which), as_json)
+    which = _campaign_fields(campaign, directory, on_site)
+    _finish(
+        _SiteConnection(endpoint, timeout, as_json).ask("branch", key=key or _new_key(), **fields, **which),
+        as_json,
+    )
 
 
-def _leave(report: dict[str, Any], as_json: bool) -> NoReturn:
+def _finish(report: dict[str, Any], as_json: bool) -> NoReturn:
     if as_json:
         print_json(report)
     raise typer.Exit

@@ -1,18 +1,21 @@
-"""Where on the site the things lie that a request names."""
+"""Finds the campaign file, run directory and transferred data that a request names, on the site."""
 
 import json
+import logging
 import os
 from pathlib import Path
 
 from campaign.base.errors import BadInput
 from campaign.journal.layout import RunDir, is_run_directory
 from campaign.journal.state import State
-from campaign.remote.arrivals import arrival_flaw
 from campaign.remote.config import load_config
 from campaign.remote.protocol import Place, Request
+from campaign.remote.verification import transfer_damage
 from campaign.spec.load import load_plan
 
 WORKDIR = "~/campaigns"
+
+log = logging.getLogger(__name__)
 
 
 def workdir(request: Request) -> Path:
@@ -31,13 +34,13 @@ def campaign_file(request: Request) -> Path:
 
 
 def overrides(request: Request) -> list[str]:
-    """Of the campaign's file. A branch's are its stage's own."""
+    """The `--set` overrides of the campaign's file. A branch has none: its own apply to its stage."""
     if request.action == "branch":
         return []
     if not (request.landed and request.input):
         return request.set
     stage, _, slot = request.input.partition(".")
-    quoted = json.dumps(str(_landing(request.landed)), ensure_ascii=False)
+    quoted = json.dumps(str(_transferred_path(request.landed)), ensure_ascii=False)
     return [*request.set, f"stages.{stage}.inputs.{slot}.from={quoted}"]
 
 
@@ -54,7 +57,8 @@ def run_directory(request: Request) -> Path:
     except BadInput as error:
         if request.action == "run":
             raise
-        try:  # a campaign can be stopped or mended while its file is being edited
+        log.debug("Looking for the run directory without the campaign file: %s", error)
+        try:  # a campaign can be stopped or repaired while its file is being edited
             return _only(sorted(file.parent.glob("runs/*")), file.parent)
         except BadInput:
             raise error from None
@@ -76,13 +80,13 @@ def open_campaign(directory: Path) -> State:
     return State(run, "remote")
 
 
-def _landing(place: Place) -> Path:
+def _transferred_path(place: Place) -> Path:
     """Where a Flow has put what it transferred."""
     return load_config().local_path(f"{place.id}/{place.path.lstrip('/')}")
 
 
-def verified_landing(place: Place) -> Path:
-    landed = _landing(place)
-    if flaw := arrival_flaw(landed):
+def verified_transfer(place: Place) -> Path:
+    landed = _transferred_path(place)
+    if flaw := transfer_damage(landed):
         raise BadInput(f"{landed} is not usable: {flaw}; nothing was started, so run the Flow again")
     return landed

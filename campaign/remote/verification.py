@@ -1,5 +1,6 @@
-"""Whether what has come from elsewhere is what was committed there."""
+"""Checks transferred files against their manifest, and against the type that their readers expect."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
@@ -10,9 +11,11 @@ from campaign.artifacts.types import TYPES
 from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
 
+log = logging.getLogger(__name__)
 
-def arrival_flaw(path: Path, needs_manifest: bool = False, types: Iterable[str] = ()) -> str | None:
-    """Reads every byte if a manifest lies beside `path`. `types` are what its readers take it for."""
+
+def transfer_damage(path: Path, needs_manifest: bool = False, types: Iterable[str] = ()) -> str | None:
+    """What is wrong with `path`, if anything. Reads every byte if a manifest lies beside it."""
     if not path.exists():
         return f"{path.name} is missing"
     try:
@@ -46,5 +49,6 @@ def _is_well_formed(manifest: Record) -> bool:
             and isinstance(entry["xxh3_128"], str)
             for name, entry in manifest["files"].items()
         )
-    except (KeyError, TypeError, AttributeError):
+    except (KeyError, TypeError, AttributeError) as error:
+        log.debug("A transferred manifest is malformed: %r", error)
         return False
