@@ -1,3 +1,5 @@
+"""`campaign run`: freeze a campaign file, queue its jobs, and follow them."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 

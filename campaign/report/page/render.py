@@ -41,7 +41,9 @@ def render(summary: Record) -> str:
     environment.globals |= {"PARTS": PARTS, "MOST_ROWS": MOST_ROWS}
     stages = summary["stages"]
     drawn = {name: stage for name, stage in stages.items() if not stage["run_of"]}
-    parents: dict[str, list[str]] = {name: [] if stage["state"] == "removed" else stage["parents"] for name, stage in drawn.items()}
+    parents: dict[str, list[str]] = {
+        name: [] if stage["state"] == "removed" else stage["parents"] for name, stage in drawn.items()
+    }
     page = environment.get_template("page.html").render(
         report=summary,
         dag=dag(parents),
