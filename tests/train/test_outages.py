@@ -25,6 +25,9 @@ from tests.train.toy import flip_bit, names
 
 pytestmark = pytest.mark.torch
 
+_ERRORS = [OSError(code, "") for code in sorted(errno.errorcode)]
+PASSING = [error.errno for error in _ERRORS if storage.may_pass(error) and not storage.is_full(error)]
+
 
 class Outage:
     """File call number `at` under `folder` fails, and so does each later one for `seconds`."""
@@ -192,7 +195,7 @@ def cause_of(log):
     return reader.diagnose(1).cause
 
 
-@pytest.mark.parametrize("code", sorted(storage._PASSING - storage._FULL), ids=errno.errorcode.get)
+@pytest.mark.parametrize("code", PASSING, ids=errno.errorcode.get)
 def test_a_wait_that_runs_out_is_diagnosed_as_storage(tmp_path, capfd, code):
     save(tmp_path, 1)
     with Outage(tmp_path, 3, 1e9, code).injected(), pytest.raises(storage.StorageUnavailable) as raised:
