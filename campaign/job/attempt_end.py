@@ -167,7 +167,8 @@ def _storage_error(attempt: PreparedAttempt) -> str | None:
         await_readable(path)
     if attempt.resume:
         await_readable(attempt.resume.path, deep=True)
-    error = storage.error_since(attempt.monitor.ended_at - OUTAGE_WINDOW_SECONDS)
+    monitor = attempt.monitor
+    error = storage.error_since(max(monitor.began_at, monitor.ended_at - OUTAGE_WINDOW_SECONDS))
     return None if error is None else error.strerror or str(error)
 
 

@@ -51,7 +51,7 @@ class AttemptMonitor:
     ) -> None:
         self.save_stalls: list[float] = []  # as our own checkpointer reports them
         self.steps = StepTracker()
-        self.ended_at = float("inf")  # on the monotonic clock
+        self.began_at, self.ended_at = clock.monotonic(), float("inf")
         self._run, self._spec, self._conditions, self._nodes = run, spec, conditions, nodes
         self._committer, self._losses, self._request_reconcile = committer, losses, request_reconcile
         self._curve = CurveWriter(run.dir.curve(run.name, spec.number))

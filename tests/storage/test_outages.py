@@ -19,8 +19,8 @@ from tests.support.toy import expected
 
 HF_TRAINER = """
 import json, os, pathlib, sys, time
-if resume := os.environ["CAMPAIGN_RESUME"]:
-    sys.exit(not resume.endswith("checkpoint-30"))
+if os.environ["CAMPAIGN_RESUME"]:
+    sys.exit(os.environ["CAMPAIGN_ATTEMPT"] == "2")  # a failure that the outage did not cause
 for step in (10, 20, 30):
     folder = pathlib.Path(os.environ["CAMPAIGN_CHECKPOINTS"], f"checkpoint-{step}")
     folder.mkdir()
@@ -57,7 +57,9 @@ def test_checkpoints_that_cannot_be_read_just_now_are_kept_and_resumed_from(proj
     with storage.failing(operations=["read"], path="/checkpoints/"):
         project.gate.touch()
         until_tried(project, storage, 6, "read", "/checkpoints/")
-    assert [attempt["resumed_from"] for attempt in finish(project)] == [None, 30]
+    attempts = finish(project)
+    assert [attempt["resumed_from"] for attempt in attempts] == [None, 30, 30]
+    assert [attempt["scope"] == "storage" for attempt in attempts] == [True, False, False]
 
 
 def test_a_probe_that_fails_on_most_nodes_for_a_while_excludes_none(project):
