@@ -94,9 +94,15 @@ def seal_outputs(
     write_record(folder / "outputs.json", {"outputs": contents, "provenance": provenance})
 
 
+def _outputs_by_manifests(folder: Path) -> dict[str, Record]:
+    """For a folder that has lost its `outputs.json`."""
+    manifests = (read_manifest(Path(each.path)) for each in entries_in(folder) if each.name.endswith(SUFFIX))
+    return {manifest["output"]: manifest for manifest in manifests if manifest and "output" in manifest}
+
+
 def read_outputs(folder: Path) -> dict[str, Artifact]:
     """The outputs that were committed as `folder`; none if it does not exist."""
-    contents = read_record(folder / "outputs.json") or {"outputs": {}}
+    contents = read_record(folder / "outputs.json") or {"outputs": _outputs_by_manifests(folder)}
     return {
         output: TYPES[entry["type"]](folder / entry["name"], entry["stage"], entry["step"])
         for output, entry in contents["outputs"].items()

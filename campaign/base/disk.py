@@ -17,12 +17,14 @@ from typing import Any
 from campaign.base import liveness
 from campaign.base.errors import CampaignError
 from campaign.base.files import entries_in, exists, is_folder, names_in, status_of
+from campaign.base.permissions import mode_of_copy
 from campaign.base.storage import optional, retrying
 
 FORMAT = 1
 RECORD = "record.json"
 
 _COPY_BLOCK = 8 << 20
+_LAST = ".last-"  # an empty folder, named after the highest number that has been claimed
 
 Record = dict[str, Any]
 
@@ -62,11 +64,14 @@ def remove(path: Path) -> None:
 
 
 def copy(source: Path, target: Path) -> None:
-    """Copy a file or a folder with its times and modes. Links are followed, and broken ones left out."""
+    """Copy a file or a folder. Links are followed, and broken ones left out.
+
+    The copy is no more readable than the original. It has the present time, or a purge would take it for old.
+    """
     if not is_folder(source):
         _copy_file(source, target)
         return
-    target_mode = retrying(source.stat)().st_mode & 0o777 | stat.S_IRWXU
+    target_mode = mode_of_copy(source, target.parent) | stat.S_IRWXU
     retrying(target.mkdir)(target_mode, exist_ok=True)
     for entry in entries_in(source):
         if not entry.is_symlink() or exists(Path(entry.path)):
@@ -77,12 +82,11 @@ def copy(source: Path, target: Path) -> None:
 def _copy_file(source: Path, target: Path) -> None:
     target.unlink(missing_ok=True)  # an earlier try's, which may be read-only
     with open(source, "rb") as reading:
-        status = os.fstat(reading.fileno())
-        with open(os.open(target, os.O_WRONLY | os.O_CREAT, status.st_mode & 0o777), "wb") as writing:
+        mode = mode_of_copy(source, target.parent)
+        with open(os.open(target, os.O_WRONLY | os.O_CREAT, mode), "wb") as writing:
             while block := reading.read(_COPY_BLOCK):
                 writing.write(block)
                 liveness.tick()
-    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def discard(scratch: Path) -> None:
@@ -177,10 +181,15 @@ def read_claim(folder: Path) -> Record | None:
 
 
 class Numbered:
-    """Claims numbered from 1 in one folder. The numbers order them without any clock."""
+    """Claims numbered from 1 in one folder. The numbers order them without any clock.
+
+    A purge may take any record, or its whole folder. Its number stays used, so that no reader misses a new
+    claim or takes it for the old one.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.highest_known = 0
 
     def path(self, number: int) -> Path:
         return self.folder / f"{number:06d}"
@@ -189,16 +198,36 @@ class Numbered:
         return sorted(int(name) for name in names_in(self.folder) if name.isdecimal())
 
     def last(self) -> int:
-        return max(self.numbers(), default=0)
+        """The highest number that is known to have been claimed, whether or not its folder is left."""
+        names = (name.removeprefix(_LAST) for name in names_in(self.folder))
+        return max([self.highest_known, *(int(name) for name in names if name.isdecimal())])
+
+    def note_used(self, number: int) -> None:
+        """For a number that another record mentions."""
+        self.highest_known = max(self.highest_known, number)
+
+    def read_if_there(self, number: int) -> Record | None:
+        return read_claim(self.path(number))
 
     def read(self, number: int) -> Record:
-        record = read_claim(self.path(number))
+        record = self.read_if_there(number)
         if record is None:
-            raise CampaignError(f"{self.path(number)} is damaged: {RECORD} is missing")
+            raise CampaignError(f"{self.path(number) / RECORD} is lost: restore it, or delete {self.folder}")
         return record
 
     def claim(self, number: int, record: Record) -> bool:
-        return claim(self.path(number), record)
+        if number <= self.last() or not claim(self.path(number), record):
+            return False
+        with optional(f"mark the last claim in {self.folder}"):
+            (self.folder / f"{_LAST}{number}").mkdir()
+            if number > 1:
+                (self.folder / f"{_LAST}{number - 1}").rmdir()
+        return True
+
+    def restore(self, number: int, record: Record) -> None:
+        """Write a claim's record again if it is lost."""
+        if not exists(self.path(number) / RECORD):
+            claim(self.path(number), record)
 
     def append(self, record: Record) -> int:
         """Claim the next free number, whoever else is appending."""

@@ -15,7 +15,7 @@ from campaign_providers.jobs import JobInfo
 def _slots_of(state: State, stages: Sequence[str] | None) -> list[JobSlot]:
     names = [
         name
-        for name in state.plans.last_generations
+        for name in state.plans.last_generations or state.run.stage_names()
         if stages is None or {name, name.partition("@")[0]} & {*stages}
     ]
     return [slot for name in names for slot in state.slots(name)]

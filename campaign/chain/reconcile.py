@@ -39,6 +39,7 @@ def reconcile(
     state: State, names: Iterable[str] | None = None, own: JobSlot | None = None, *, patient: bool = False
 ) -> ReconcileResult:
     """`own` is the caller's slot, if it is a job. A `patient` caller backs off after failed submissions."""
+    state.restore_records(if_due=True)
     state.refresh()
     declare_runs_per_checkpoint(state)
     names = list(state.plans.last_generations if names is None else names)

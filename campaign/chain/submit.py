@@ -8,7 +8,7 @@ from campaign.base import clock
 from campaign.base.disk import make_folder
 from campaign.base.storage import may_pass, retrying
 from campaign.chain.job_status import scheduler_of, this_process
-from campaign.journal.layout import RunDir
+from campaign.journal.layout import RunDir, job_name
 from campaign.journal.slots import JobSlot
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
@@ -16,13 +16,7 @@ from campaign.spec.requests import job_request
 from campaign.spec.stage import Stage
 from campaign_providers.jobs import JobRequest, Scheduler, SchedulerError, Unanswered
 
-_LONGEST_LABEL = 100
-
 log = logging.getLogger(__name__)
-
-
-def job_name(campaign: str, tag: str, stage: str, number: int) -> str:
-    return f"{f'{campaign}.{stage}'.replace('@', '.')[:_LONGEST_LABEL]}.{number}.{tag}"
 
 
 def slot_request(

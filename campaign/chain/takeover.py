@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 def holder_of(state: State, stage: str, lease: Lease) -> JobSlot | None:
     """The slot of the job that took the lease, if a job of the chain did."""
     number = lease.slot
+    if number is None and lease.number and lease.holder.get("lost"):  # then the last job to train held it
+        number = max((attempt.slot for attempt in state.history.stage(stage).attempts), default=None)
     return next((slot for slot in state.slots(stage) if slot.number == number), None) if number else None
 
 

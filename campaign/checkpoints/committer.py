@@ -203,7 +203,7 @@ class CheckpointCommitter:
         return None if before is None else self._folder / committed[before]
 
     def _record(self, checkpoint: FoundCheckpoint, manifest: Record, sealed_at: float) -> None:
-        run, step, staged = self._run, checkpoint.step, self._lease.staging / "manifest.json"
+        run, step, staged = self._run, checkpoint.step, self._lease.staged("manifest.json")
         self._lease.check()
         write_manifest(staged, manifest)
         self._lease.commit(staged, run.manifest_file(step))

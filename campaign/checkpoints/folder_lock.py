@@ -60,15 +60,19 @@ def claim_folder(state: State, stage: Stage, interrupted: Callable[[], bool]) ->
     if not stage.checkpoints.path:
         return
     claims, mine = owners_of(Path(stage.checkpoints.path)), (state.run.path, stage.name)
+    record = {"run": str(state.run.path), "stage": stage.name}
     give_up = clock.monotonic() + LONGEST_WAIT_SECONDS
     try:
         while True:
             last = claims.last()
             other = owner(claims, last)
             if other and (other.run.path, other.stage) == mine:
+                state.keep_claim(claims, last, record)
                 return
             _wait_for(other, stage, give_up, interrupted)
-            if interrupted() or claims.claim(last + 1, {"run": str(state.run.path), "stage": stage.name}):
+            if interrupted() or claims.claim(last + 1, record):
+                if not interrupted():
+                    state.keep_claim(claims, last + 1, record)
                 _wait_for(other, stage, give_up, interrupted)
                 return
     except PermissionError as error:  # the folder's parent is not ours to write in

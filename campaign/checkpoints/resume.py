@@ -12,8 +12,10 @@ from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.layouts import FoundCheckpoint
 from campaign.checkpoints.retention import finish_pruning, set_aside
 from campaign.checkpoints.rollback import carry_out_rollback
+from campaign.checkpoints.truncation import visible_damage
 from campaign.checkpoints.verification import Verifier
 from campaign.journal.lease import Lease
+from campaign.journal.losses import has_saved_before
 from campaign.policy.resume import ResumeChoice, SavedStep, choose_checkpoint
 
 log = logging.getLogger(__name__)
@@ -35,7 +37,8 @@ def prepare_resume(
     """Set aside what is torn, damaged or rolled back, and return the checkpoint to resume from, if any."""
     folder = run.checkpoint_folder
     finish_pruning(run)
-    if run.version.generation > 1 and run.stage.checkpoints.path and not run.attempts:
+    has_saved = has_saved_before(run.state, run.version)
+    if run.version.generation > 1 and run.stage.checkpoints.path and not (run.attempts or has_saved):
         for old in layouts.scan(folder, run.stage.checkpoints.layout):  # a rerun shares the folder
             put_aside(run, lease, old.step, old.path, "it belongs to an earlier run of this stage")
             layouts.point_at_nothing(old)
@@ -46,6 +49,15 @@ def prepare_resume(
         await_storage(folder)
         committer.examine_again()
         choice, judged = _choose(run, committer, verifier)
+    if (
+        has_saved
+        and choice.resume is None
+        and run.generation.highest is None
+        and not run.generation.rollbacks
+    ):
+        choice = ResumeChoice(
+            refusal=choice.refusal or "Its manifests show that it has saved, but nothing is left"
+        )
     if choice.refusal:
         raise NothingToResume(
             f"{choice.refusal}, and it will not start from step 0 unasked: {_remedy(run, judged)}."
@@ -84,7 +96,10 @@ def _choose(
             judged.pop(save.name, None)
             return "it was deleted"
         judged[save.name] = found
-        manifest = read_manifest(run.manifest_file(save.step)) or {"files": {}}
+        manifest = read_manifest(run.manifest_file(save.step))
+        if manifest is None:
+            log.warning("The manifest of %s is lost, so its checksums cannot be compared.", save.name)
+            return found.flaw or visible_damage(found.path, None)
         return found.flaw or verifier.damage(found.path, manifest["files"])
 
     return choose_checkpoint(saves, flaw_of, run.generation, has_run=bool(run.attempts)), judged

@@ -14,6 +14,7 @@ from campaign.checkpoints.removal import SET_ASIDE_FOLDER, delete_checkpoint, fi
 from campaign.checkpoints.series import series_of
 from campaign.journal.events import CheckpointLost, CheckpointTorn
 from campaign.journal.folder_owners import owner_above
+from campaign.journal.losses import may_have_been_pinned
 from campaign.journal.progress_file import read_progress
 from campaign.journal.state import State
 from campaign.policy.retention import RetentionFacts, deletable
@@ -50,7 +51,8 @@ def pin_name(stage: str, generation: int, step: int) -> str:
 
 def is_pinned(state: State, stage: str, generation: int, step: int) -> bool:
     name = pin_name(stage, generation, step)
-    return state.commands.number("pin", name) > state.commands.number("unpin", name)
+    pinned, unpinned = state.commands.number("pin", name), state.commands.number("unpin", name)
+    return pinned > unpinned or may_have_been_pinned(state, stage, generation, step, unpinned)
 
 
 def needed_steps(run: StageRun, steps: Iterable[int]) -> set[int]:

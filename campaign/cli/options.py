@@ -38,12 +38,18 @@ def only_campaign(folder: Path) -> Path:
     raise BadInput(f"there is no campaign under {folder / 'runs'}: name its run directory with --dir")
 
 
-def open_campaign(directory: Path | None) -> "State":
+def open_campaign(directory: Path | None, needs_plans: bool = True) -> "State":
     from campaign.journal.layout import RunDir
     from campaign.journal.state import State
 
     run = RunDir(directory or only_campaign(Path()))
-    run.expect(run.name)
+    try:
+        run.expect(run.name)
+    except PermissionError:
+        raise BadInput(f"you may not read {run.path}: its owner can open it with chmod") from None
     if run.path.stat().st_uid != os.getuid():  # the owner's jobs have to read what a teammate writes here
         os.umask(0o002)
-    return State(run)
+    state = State(run)
+    if needs_plans:
+        state.plans.require_whole()
+    return state

@@ -39,21 +39,23 @@ def report(
     path = output or state.run.path
     path = path / PAGE if path.is_dir() else path
     summary = summarize(state)
-    _write(path, render(summary))
+    _write(path, render(summary), state.run.path)
     if as_json:
         print_json({**summary, "page": str(path.absolute())})
     else:
         say(str(path))
 
 
-def _write(path: Path, page: str) -> None:
+def _write(path: Path, page: str, run_dir: Path) -> None:
+    """The page shows commands and arguments, so it is no more readable than the run directory."""
     from campaign.base.disk import write_text
+    from campaign.base.permissions import allowed_bits
 
     try:
         if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
             path.write_text(page, encoding="utf-8")
         else:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_text(path.resolve(), page)
+            write_text(path.resolve(), page, 0o666 & allowed_bits(run_dir, path.resolve().parent))
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}; choose another place with --output") from None

@@ -19,7 +19,7 @@ def run(
     profile: options.Profile = None,
     overrides: options.Set = None,
     update: Annotated[
-        bool, typer.Option("--update", help="Adopt changes to the file or the source.")
+        bool, typer.Option("--update", help="Apply changes to the file or the source.")
     ] = False,
     rerun: Annotated[
         list[str] | None,
@@ -43,8 +43,8 @@ def run(
 
     if repair and (update or rerun):
         raise BadInput("--repair changes nothing, so it does not go with --update or --rerun")
-    state = _started_campaign(file, profile, overrides or [], directory) if repair else None
-    state = state or _declare(file, profile, overrides or [], directory, update, rerun or [], as_json)
+    state = _started_campaign(file, profile, overrides or [], directory, as_json) if repair else None
+    state = state or _apply_file(file, profile, overrides or [], directory, update, rerun or [], as_json)
     for line in advance_transfers(state):
         say(line, as_json)
     report = reconcile(state)
@@ -59,9 +59,10 @@ def run(
 
 
 def _started_campaign(
-    file: Path, profile: str | None, overrides: list[str], directory: Path | None
+    file: Path, profile: str | None, overrides: list[str], directory: Path | None, as_json: bool
 ) -> "State | None":
     """A repair goes by what was frozen, so it works while the file is being edited. None if nothing was."""
+    from campaign.plan.source_repair import repair_sources, require_code
     from campaign.spec.load import load_plan
 
     if directory is None:
@@ -74,10 +75,14 @@ def _started_campaign(
             except BadInput:
                 raise error from None
     state = options.open_campaign(directory)
+    repairs = repair_sources(state)
+    require_code(repairs)
+    for line in (line for repair in repairs for line in repair.lines()):
+        say(line, as_json)
     return state if state.plans.stages else None
 
 
-def _declare(
+def _apply_file(
     file: Path,
     profile: str | None,
     overrides: list[str],
@@ -98,18 +103,18 @@ def _declare(
     if not is_run_directory(directory):
         require_startable(plan.stages.values())
     new_plan = propose_plan(plan, file, directory, rerun)
-    state = options.open_campaign(RunDir.create(directory, plan.name).path)
+    state = options.open_campaign(RunDir.create(directory, plan.name).path, needs_plans=False)
     start = declare(state, new_plan, update)
     lines = [*start.changes, *start.effects]
     if start.froze:
-        count, copy = (
-            len(new_plan.source.hashes),
-            state.run.sources / (state.plans.latest_source("file") or ""),
-        )
+        count = len(new_plan.source.hashes)
+        copy = state.run.sources / (state.plans.latest_source("file") or "")
+        files = "file" if count == 1 else "files"
         listed = f" ({', '.join(new_plan.source.hashes)})" if 0 < count <= 6 else ""
-        lines.append(f"Froze {file.name} and {count} source file{'s' * (count != 1)}{listed} in {copy}.")
+        lines.append(f"Froze {file.name} and {count} source {files}{listed} in {copy}.")
         lines += [f"warning: {warning}" for warning in warnings(plan)]
-    lines += [f"Continuing {', '.join(start.continued)}."] * bool(start.continued)
+    if start.continued:
+        lines.append(f"Continuing {', '.join(start.continued)}.")
     for line in lines:
         say(line, as_json)
     return state

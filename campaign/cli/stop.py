@@ -24,7 +24,7 @@ def stop(
     from campaign.policy.grace import grace_seconds
     from campaign.report.status import current_status
 
-    state = options.open_campaign(directory)
+    state = options.open_campaign(directory, needs_plans=False)
     chosen = [state.stage_named(name).stage for name in stages or state.plans.stages]
     live = control.stop(state, stages or None, now)
     began, pause = time.monotonic(), 0.1

@@ -26,7 +26,7 @@ def attempt_spec(
     variables: Mapping[str, str],
 ) -> AttemptSpec:
     stage, drilled = run.stage, run.generation.drilled
-    number = len(run.state.history.stage(run.name).attempts) + 1
+    number = max((attempt.number for attempt in run.state.history.stage(run.name).attempts), default=0) + 1
     env = {
         **environment.stage_environment(run.dir, run.version),
         **environment.path_variables(inputs, prepare_outputs(stage, lease)),

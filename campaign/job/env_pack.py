@@ -130,7 +130,7 @@ class Packer:
             / f"{kind}-{hashlib.sha256(json.dumps([str(root), listing]).encode()).hexdigest()[:16]}"
         )
         record, archive = read_claim(folder), folder / "pack.tar"
-        if record and not (archive.is_file() and _sum(archive) == record["sha256"]):
+        if not record or not (archive.is_file() and _sum(archive) == record["sha256"]):
             shutil.rmtree(folder, ignore_errors=True)
             record = None
         if record is None:
@@ -142,7 +142,7 @@ class Packer:
     def _write(self, folder: Path, root: Path, entries: list[Entry]) -> Record:
         """Of jobs that pack the same thing at once, the first to finish wins, and the others use its pack."""
         scratch = scratch_name(folder)
-        scratch.mkdir(parents=True)
+        scratch.mkdir(0o700, parents=True)  # an archive keeps none of its files' permissions
         try:
             with tarfile.open(scratch / "pack.tar", "w", format=tarfile.GNU_FORMAT) as archive:
                 for name, status in entries:

@@ -146,12 +146,13 @@ def _stage(
 def _declare(stage: Stage, directory: Path) -> State:
     """A directory that is used again resumes from its checkpoints, unless its command had finished."""
     state = State(RunDir.create(directory, NAME), writer=NAME)
-    generation = state.plans.last_generations.get(NAME, 1)
-    if state.status(NAME).state == "done":
+    generation = max([state.plans.highest_generation(NAME), 1, *state.run.generations_with_folders(NAME)])
+    if state.run.has_outputs(NAME, generation):
         generation += 1
     here = str(Path.cwd())
     state.write_plan(
-        {NAME: StageVersion(stage=stage, origin="launch", generation=generation, folder=here, workdir=here)}
+        {NAME: StageVersion(stage=stage, origin="launch", generation=generation, folder=here, workdir=here)},
+        mends=bool(state.plans.lost),
     )
     append_command(state.run.commands, "continue", None)
     state.refresh()

@@ -66,7 +66,7 @@ class ChainedJob:
     def __init__(self, directory: RunDir, stage: str, number: int, signalled: threading.Event) -> None:
         self._began, self._signalled = clock.now(), signalled
         self._state = State(directory, writer=f"{stage}-{number}")
-        self._slot = next(slot for slot in self._state.slots(stage) if slot.number == number)
+        self._slot = self._state.own_slot(stage, number)
         self._scheduler = scheduler_of(directory, self._slot)
         allocation = retrying(self._scheduler.allocation)()
         if allocation is None:
@@ -163,6 +163,8 @@ class ChainedJob:
         status = self._state.status(self._run.name)
         if status.state == "done":
             return JobExit("done", "The stage is done.")
+        if self._state.plans.lost:
+            self.tell_stalled(status.reason)
         if status.state != "ready":
             return JobExit("stopped", status.reason)
         if is_outdated(self._state, self._slot):
@@ -232,6 +234,7 @@ class ChainedJob:
 
     def _submit_next(self) -> None:
         """Start what has become ready, and withdraw what is not needed any more."""
+        self._state.restore_records()
         give_up, pause = clock.monotonic() + LAST_TRIES_SECONDS, 2.0
         while (result := reconcile(self._state, own=self._slot)).unanswered and clock.monotonic() < give_up:
             if waiting_successors(self._state, self._slot):

@@ -32,7 +32,7 @@ from campaign.job.node_checks import NodeChecks, ProbeUnusable
 from campaign.job.spread_hasher import SpreadHasher
 from campaign.journal.events import AttemptStarted, StageFailure, StepsAdvanced
 from campaign.node.threads import log_failures
-from campaign.plan.source_snapshot import link_newcomers
+from campaign.plan.source_repair import prepare_source
 from campaign.policy.job_exit import ExitKind, JobExit
 from campaign.policy.recovery import Decision
 from campaign.supervisor.attempt import Interruption, Outcome
@@ -136,7 +136,7 @@ class RetryLoop:
         run, lease, nodes = self._run, self._holder.lease, self._nodes
         make_folder(run.checkpoint_folder)
         claim_folder(run.state, run.stage, self._must_leave)
-        link_newcomers(run.dir, run.version)
+        prepare_source(run.dir, run.version)
         shortage = nodes.choose(run, self._probe_next, self._must_leave)
         if leaving := self._pause(0) or (JobExit("short", shortage) if shortage else None):
             return leaving

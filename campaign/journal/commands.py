@@ -1,6 +1,7 @@
 """What people have asked for, such as a stop or a pin. They are numbered claims, and need no clock."""
 
 import getpass
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from types import MappingProxyType
@@ -9,13 +10,17 @@ from typing import Any, Literal
 from campaign.base import clock
 from campaign.base.disk import Numbered, Record
 
-Action = Literal["stop", "continue", "exclude", "clear", "pin", "unpin", "rollback"]
+# `lost` is never stored. It marks a command whose record is gone (see `lost_orders.py`).
+Action = Literal["stop", "continue", "exclude", "clear", "pin", "unpin", "rollback", "lost"]
+
+log = logging.getLogger(__name__)
 
 
 def current_user() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):
+    except (KeyError, OSError) as error:
+        log.debug("This user has no name: %r", error)
         return "an unnamed user"
 
 
@@ -48,8 +53,11 @@ class OperatorCommands:
     _latest: Mapping[tuple[str, str | None], OperatorCommand] = field(default_factory=dict)
 
     def followed_by(self, records: Iterable[Record]) -> "OperatorCommands":
+        return self.with_numbered(enumerate(records, self.last + 1))
+
+    def with_numbered(self, records: Iterable[tuple[int, Record]]) -> "OperatorCommands":
         number, latest = self.last, dict(self._latest)
-        for number, record in enumerate(records, self.last + 1):
+        for number, record in records:
             command = OperatorCommand(number, **{key: record[key] for key in _STORED_FIELDS & record.keys()})
             for name in [None] if record["names"] is None else record["names"]:
                 latest[record["action"], name] = command

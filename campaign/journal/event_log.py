@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from campaign.base.disk import FORMAT, Record, check_format
-from campaign.base.files import names_in
+from campaign.base.files import exists, names_in, status_of
 from campaign.base.storage import retrying
 
 # Bytes read at a time. Every file's first block is held until its turn comes, so that one is small.
@@ -29,7 +29,8 @@ class EventLog:
 
     def __init__(self, folder: Path, writer: str = "driver") -> None:
         self._folder = folder
-        self._own = folder / f"{writer}-{secrets.token_hex(4)}.jsonl"
+        self._writer = writer
+        self._own: Path | None = None
         self._offsets: dict[str, int] = {}
         self._last_read: dict[str, int] = {}  # each file's highest counter so far
         self._unread: dict[str, list[Record]] = {}  # kept here, so that a failed read loses nothing
@@ -80,6 +81,9 @@ class EventLog:
                 if not line:
                     self._counter += 1
                     line = json.dumps({"format": FORMAT, "n": self._counter, **record}).encode() + b"\n"
+                if self._own is None or not exists(self._own):  # readers keep their place in a purged file
+                    self._folder.mkdir(exist_ok=True)
+                    self._own = self._folder / f"{self._writer}-{secrets.token_hex(4)}.jsonl"
                 with open(self._own, "a+b") as file:
                     if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
                         file.write(b"\n")  # a full disk tore the line before
@@ -91,7 +95,8 @@ class EventLog:
 
     def _files(self) -> list[str]:
         names = (name for name in names_in(self._folder) if name.endswith(".jsonl"))
-        return [name for name in names if os.stat(self._folder / name).st_size > self._offsets.get(name, 0)]
+        statuses = ((name, status_of(self._folder / name)) for name in names)
+        return [name for name, status in statuses if status and status.st_size > self._offsets.get(name, 0)]
 
     def _fill(self, name: str, block: int) -> bool:
         """Whether the file has a record to hand over. None stays open: there can be thousands."""

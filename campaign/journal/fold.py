@@ -102,7 +102,7 @@ class _StageDraft:
             case events.RollbackOrdered():
                 generation.roll_back(event, len(self.attempts))
             case events.ReplayPassed() if replay := generation.rest.open_replay:
-                if event.host and replay.attempt:
+                if event.host and 0 < replay.attempt <= len(self.attempts):
                     place = replay.attempt - 1
                     self.attempts[place] = replace(self.attempts[place], blame=(event.host,))
                 generation.rest = replace(generation.rest, open_replay=None)

@@ -27,7 +27,7 @@ def owners_of(folder: Path) -> Numbered:
 
 def owner(claims: Numbered, number: int) -> Owner | None:
     """None if there is no such claim, or its campaign is gone."""
-    claim = claims.read(number) if number else None
+    claim = claims.read_if_there(number) if number else None
     if claim and is_run_directory(Path(claim["run"])):
         return Owner(RunDir(Path(claim["run"])), claim["stage"])
     return None

@@ -1,16 +1,18 @@
 """Where things lie in a run directory."""
 
 import hashlib
+import logging
 import os
 import secrets
 import stat
 import time
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from campaign.artifacts.manifest import SUFFIX, read_outputs
+from campaign.artifacts.manifest import SUFFIX, read_manifest, read_outputs
 from campaign.artifacts.types import Artifact
-from campaign.base.disk import RECORD, Numbered, claim, read_claim
+from campaign.base.disk import RECORD, Numbered, Record, claim, read_claim
 from campaign.base.errors import BadInput
 from campaign.base.files import exists, is_file, names_in
 from campaign.base.storage import may_pass, optional
@@ -18,14 +20,30 @@ from campaign.journal.stage_version import StageVersion
 
 IDENTITY = "campaign"
 
+_LONGEST_LABEL = 100
+
+log = logging.getLogger(__name__)
+
 
 def is_run_directory(path: Path) -> bool:
-    return is_file(path / IDENTITY / RECORD)
+    """Also one that has lost its identity record, and is known by its numbered plans."""
+    if is_file(path / IDENTITY / RECORD):
+        return True
+    try:
+        return any(len(name) == 6 and name.startswith("00") for name in names_in(path / "plans"))
+    except PermissionError as error:
+        log.debug("Taking %s for no run directory: %s", path, error)
+        return False
 
 
 def generation_name(name: str, generation: int) -> str:
     """A stage that reruns gets new folders, so that nothing finished is overwritten."""
     return name if generation == 1 else f"{name}.{generation}"
+
+
+def job_name(campaign: str, tag: str, stage: str, number: int) -> str:
+    label = f"{campaign}.{stage}".replace("@", ".")
+    return f"{label[:_LONGEST_LABEL]}.{number}.{tag}"
 
 
 class RunDir:
@@ -48,7 +66,8 @@ class RunDir:
         try:
             above = next(folder for folder in run.path.parents if folder.exists()).stat().st_mode
             is_new = not is_run_directory(run.path)
-            claim(run.path / IDENTITY, {"name": name, "id": secrets.token_hex(4), "created": time.time()})
+            fresh = {"name": name, "id": secrets.token_hex(4), "created": time.time()}
+            claim(run.path / IDENTITY, run.find_identity() or fresh)
             for folder in (run.plans.folder, run.commands.folder, run.journal):
                 folder.mkdir(exist_ok=True)
         except OSError as error:
@@ -64,19 +83,38 @@ class RunDir:
             raise BadInput(f"{self.path} holds the campaign {self.name}, not {name}: choose another --dir")
 
     @cached_property
-    def _identity(self) -> dict[str, str]:
-        identity = read_claim(self.path / IDENTITY)
-        if identity is None:
-            raise BadInput(f"{self.path} holds no campaign: start one with `campaign run FILE`")
-        return identity
+    def identity(self) -> Record:
+        if identity := self.find_identity():
+            return identity
+        if is_run_directory(self.path):
+            raise BadInput(
+                f"{self.path / IDENTITY / RECORD} is lost: `campaign run FILE --update` writes it again, "
+                "and keeps the checkpoints"
+            )
+        raise BadInput(f"{self.path} holds no campaign: start one with `campaign run FILE`")
+
+    def find_identity(self) -> Record | None:
+        return read_claim(self.path / IDENTITY) or next(self._copies_of_identity(), None)
+
+    def _copies_of_identity(self) -> Iterator[Record]:
+        """Plans and manifests repeat the name and the id."""
+        for number in reversed(self.plans.numbers()):
+            if identity := (self.plans.read_if_there(number) or {}).get("campaign"):
+                yield identity
+        for stage in self.stage_names():
+            for generation in self.generations_with_folders(stage):
+                for step in self.steps_with_manifests(stage, generation)[-1:]:
+                    if manifest := read_manifest(self.checkpoint_manifest(stage, generation, step)):
+                        made_by = manifest["provenance"]
+                        yield {"name": made_by["campaign"], "id": made_by["campaign_id"]}
 
     @property
     def name(self) -> str:
-        return self._identity["name"]
+        return str(self.identity["name"])
 
     @property
     def id(self) -> str:
-        return self._identity["id"]
+        return str(self.identity["id"])
 
     @property
     def tag(self) -> str:
@@ -92,10 +130,28 @@ class RunDir:
         except (OSError, BadInput) as error:
             if may_pass(error):
                 raise
+            log.debug("%s is no campaign any more: %s", path, error)
             return False
 
     def stage(self, name: str) -> Path:
         return self.path / "stages" / name
+
+    def stage_names(self) -> list[str]:
+        """Of the stages that have a folder, whether or not a plan names them."""
+        return sorted(name for name in names_in(self.path / "stages") if not name.startswith("."))
+
+    def generations_with_folders(self, stage: str) -> set[int]:
+        """Those that have left outputs, checkpoints or manifests, or the empty folder of any."""
+        stems = ((self.artifacts, (stage,)), (self.stage(stage), ("checkpoints", "manifests")))
+        found = set()
+        for folder, wanted in stems:
+            for name in names_in(folder):
+                stem, _, number = name.rpartition(".")
+                if name in wanted:
+                    found.add(1)
+                elif stem in wanted and number.isdecimal():
+                    found.add(int(number))
+        return found
 
     def slots(self, stage: str) -> Numbered:
         return Numbered(self.stage(stage) / "links")
@@ -169,5 +225,13 @@ class RunDir:
         """Relative to the run directory where it lies inside, so that the directory can be moved."""
         return str(path.relative_to(self.path) if path.is_relative_to(self.path) else path)
 
+    def manifests(self, stage: str, generation: int) -> Path:
+        return self.stage(stage) / generation_name("manifests", generation)
+
     def checkpoint_manifest(self, stage: str, generation: int, step: int) -> Path:
-        return self.stage(stage) / generation_name("manifests", generation) / f"step-{step}.json"
+        return self.manifests(stage, generation) / f"step-{step}.json"
+
+    def steps_with_manifests(self, stage: str, generation: int) -> list[int]:
+        names = names_in(self.manifests(stage, generation))
+        steps = (name.removeprefix("step-").removesuffix(".json") for name in names)
+        return sorted(int(step) for step in steps if step.isdecimal())

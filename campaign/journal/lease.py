@@ -58,7 +58,7 @@ class Lease:
 
     @property
     def holder(self) -> Record:
-        return self.leases.read(self.number)
+        return self.leases.read_if_there(self.number) or {"link": 0, "job": None, "lost": True}
 
     @property
     def slot(self) -> int | None:
@@ -68,6 +68,14 @@ class Lease:
     @property
     def released(self) -> bool:
         return self.number == 0 or exists(self.folder / "released")
+
+    def staged(self, name: str) -> Path:
+        """A path in the staging folder, which is made again if a purge has taken it."""
+        try:
+            make_folder(self.staging)
+        except FileExistsError:  # the file that a newer holder has left
+            raise Superseded from None
+        return self.staging / name
 
     def check(self) -> None:
         if exists(self.next_path):
@@ -96,6 +104,7 @@ class Lease:
     @retrying
     def _fence(self) -> None:
         """Leave a plain file where the staging folder was, so that `mkdir -p` cannot bring it back."""
+        make_folder(self.folder)  # a purge may have taken it
         for turn in range(1, _MOST_FENCE_TRIES):
             if is_file(self.staging):
                 sync(self.folder)

@@ -58,7 +58,10 @@ class StageStatuses:
         version = self._stages.get(name)
         if version is None:
             return StageStatus("stopped", "It was removed from the campaign.")
-        if self._files.has_outputs(name, version.generation):
+        if (
+            self._files.has_outputs(name, version.generation)
+            or self._snapshot.history.generation(version).done
+        ):
             return StageStatus("done")
         if failure := self._snapshot.failure(name):
             return StageStatus("failed", failure.reason)

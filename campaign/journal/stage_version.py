@@ -22,6 +22,8 @@ _DEFAULTS: dict[str, Record] = json.loads(Path(__file__).with_name("format_1_def
 
 
 class StageVersion(Model):
+    """A stage, and where and from which source it runs."""
+
     stage: Stage
     origin: Origin
     generation: int = 1  # goes up when the stage has to start again from step 0
@@ -31,7 +33,7 @@ class StageVersion(Model):
     commit: str | None = None  # as `git describe` gave it
     folder: str  # of which that is a copy
     workdir: str  # relative to the run directory, or absolute if nothing is frozen
-    base_env: dict[str, str] = {}  # the declarer's PATH, which PBS would not pass on
+    base_env: dict[str, str] = {}  # the PATH of whoever ran `run`, which PBS would not pass on
     downloads: dict[str, str] = {}  # where each input from the hub or another campaign is kept
 
 

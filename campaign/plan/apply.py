@@ -10,17 +10,20 @@ from campaign.chain.control import resume
 from campaign.journal.state import State
 from campaign.plan.diff import NewPlan, PlanDiff, compare, describe_effects, read_source
 from campaign.plan.inputs import require_inputs
+from campaign.plan.lost_plans import keep_inputs_of_lost_stages
+from campaign.plan.privacy import restrict_run_directory
+from campaign.plan.source_repair import SourceRepair, repair_sources
 from campaign.plan.write import apply_plan
 from campaign.spec.stage import Plan, Stage
 
 
 class PlanChanged(BadInput):
-    """The declaration differs from what the campaign runs, and no update was asked for."""
+    """The file or script differs from what the campaign runs, and no update was asked for."""
 
     def __init__(self, name: str, changes: list[str], effects: list[str], remedy: str) -> None:
         lines = [f"{name} differs from what was frozen:", *(f"  {line}" for line in changes)]
         lines += [
-            f"{remedy} adopts this" + (", and then:" if effects else "."),
+            f"{remedy} applies this" + (", and then:" if effects else "."),
             *(f"  {line}" for line in effects),
         ]
         super().__init__("\n".join(lines))
@@ -28,6 +31,8 @@ class PlanChanged(BadInput):
 
 @dataclass
 class ApplyResult:
+    """What `declare` has done. The lists are lines for the user, but `continued` names stages."""
+
     froze: bool = False
     changes: list[str] = field(default_factory=list)
     effects: list[str] = field(default_factory=list)
@@ -54,25 +59,51 @@ def require_startable(stages: Collection[Stage]) -> None:
 def declare(
     state: State, new_plan: NewPlan, update: bool, remedy: str = "--update", last_command: int | None = None
 ) -> ApplyResult:
-    """Bring the disk in line with the proposal, and lift stops and failures. Submits nothing."""
+    """Bring the disk in line with the new plan, and lift stops and failures. Submits nothing."""
     last_command = state.commands.last if last_command is None else last_command
+    state.refresh()
+    notes = restrict_run_directory(state.run, new_plan)
+    mended = bool(state.plans.lost)
+    if mended:
+        notes += _mend_plans(state, new_plan, update)
+    repairs = repair_sources(state, new_plan.source)
     while True:
         state.refresh()
         diff = compare(state, new_plan)
         first = not any(old.origin == new_plan.origin for old in state.plans.stages.values())
         start = ApplyResult(changes=[] if first else diff.lines(), effects=describe_effects(state, diff))
         if not update and not first and _needs_consent(new_plan, diff):
-            raise PlanChanged(state.run.name, start.changes, start.effects, remedy)
+            gone = sorted({name for repair in repairs for name in repair.beyond_repair})
+            losses = [f"source: the frozen copy of {name} is gone or damaged too" for name in gone]
+            raise PlanChanged(state.run.name, [*start.changes, *losses], start.effects, remedy)
         if not (diff if update or new_plan.complete else diff.added or diff.moved):
             break
         if apply_plan(state, new_plan, diff):
             start.froze = True
             _rerun_latecomers(state, new_plan, diff)
             break
+    for repair in repairs:
+        notes += SourceRepair(restored=repair.restored).lines() if start.froze else repair.lines()
+    start.effects[:0] = notes
+    start.froze |= mended
     names = list(state.plans.stages) if new_plan.complete else list(new_plan.stages)
     renewed = [name for name in names if name in diff.changed or (diff.source and start.froze)]
     start.continued = resume(state, names, renewed, last_command)
     return start
+
+
+def _mend_plans(state: State, new_plan: NewPlan, update: bool) -> list[str]:
+    """Write a plan that makes up for the lost ones. It needs consent, since nothing can be compared."""
+    if not update:
+        raise state.plans.loss()
+    restated = replace(new_plan, rerun=())
+    while state.plans.lost:
+        apply_plan(state, restated, PlanDiff())
+    return [
+        "A plan was lost, so the stages are taken as they are defined now. Those that had finished are kept, "
+        "and the others go on from their checkpoints.",
+        *(keep_inputs_of_lost_stages(state) if new_plan.complete else ()),
+    ]
 
 
 def _rerun_latecomers(state: State, new_plan: NewPlan, diff: PlanDiff) -> None:

@@ -1,5 +1,6 @@
 """A new stage that is like another, but starts from a given artifact."""
 
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,11 +16,13 @@ from campaign.spec.changes import describe_changes
 from campaign.spec.load import derive_stage
 from campaign.spec.stage import Input, Stage
 
+log = logging.getLogger(__name__)
+
 
 def branch(
     state: State, artifact: str, like: str, name: str, overrides: Sequence[str] = (), slot: str | None = None
 ) -> bool:
-    """Declare the stage, in the frozen source of the one it is like. False if it is there already."""
+    """Add the stage, in the frozen source of the one it is like. False if it is there already."""
     while True:
         state.refresh()
         revision, model = state.plans.revision, state.stage_named(like)
@@ -59,7 +62,8 @@ def _as_input(state: State, reference: str, own_name: str) -> Input:
         entry = resolve(state, reference, [entry for entry in entries(state) if entry.stage != own_name])
     except Ambiguous:
         raise
-    except BadInput:
+    except BadInput as error:
+        log.debug("Taking %s for a later artifact or a path: %s", reference, error)
         if coming := _still_to_come(state, reference):
             return coming
         if not Path(reference).exists():
@@ -79,6 +83,7 @@ def _path_input(path: Path) -> Input:
 
 
 def _still_to_come(state: State, reference: str) -> Input | None:
+    """A checkpoint or an output that an unfinished stage has yet to write."""
     unfinished = {name: old for name, old in state.plans.stages.items() if state.status(name).state != "done"}
     if (at := re.fullmatch(r"(.+)@(\d+)", reference)) and at[1] in unfinished:
         ahead = int(at[2]) > max(state.history.generation(unfinished[at[1]]).checkpoints, default=-1)

@@ -1,18 +1,21 @@
-"""How a new declaration differs from the one on disk, and what that means for each stage."""
+"""How a new plan differs from the one on disk, and what that means for each stage."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from campaign.base.files import exists
 from campaign.journal.stage_version import Origin, StageVersion
 from campaign.journal.state import State
-from campaign.plan.source_snapshot import SourceSnapshot
+from campaign.plan.source_snapshot import CONTENTS, SourceSnapshot
 from campaign.spec.changes import alters_result, describe_changes, relocated
 from campaign.spec.stage import Stage
 
 
 @dataclass(frozen=True)
 class NewPlan:
+    """The stages and the source that a campaign file or a script asks for now."""
+
     stages: Mapping[str, Stage]  # parents first
     origin: Origin
     source: SourceSnapshot
@@ -23,13 +26,15 @@ class NewPlan:
 
 @dataclass
 class PlanDiff:
+    """What a new plan changes. False if it changes nothing."""
+
     added: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     changed: dict[str, list[str]] = field(default_factory=dict)
     source: list[str] = field(default_factory=list)
     rerun: dict[str, str] = field(default_factory=dict)  # stages that start again from step 0, and why
     altered: list[str] = field(default_factory=list)  # unfinished stages that will give another result
-    moved: bool = False  # the project has, and so its frozen copy links to the wrong place
+    moved: bool = False  # the project has moved, so its frozen copy links to the wrong place
 
     def __bool__(self) -> bool:
         return self.moved or bool(self.added or self.removed or self.changed or self.source or self.rerun)
@@ -86,12 +91,15 @@ def compare(state: State, new_plan: NewPlan) -> PlanDiff:
     if newest := max(known, key=lambda old: old.revision, default=None):
         frozen = SourceSnapshot.frozen(state.run, newest.source or "")
         diff.source = new_plan.source.changes_since(frozen, ignore=[new_plan.own_file or ""])
+        if newest.source and not exists(state.run.sources / newest.source / CONTENTS):
+            diff.source = ["the list of the frozen files is lost, and the source has changed since"]
     diff.moved = any(_has_moved(state, old, new_plan) for old in known)
     _find_reruns(state, new_plan, diff)
     return diff
 
 
 def _find_reruns(state: State, new_plan: NewPlan, diff: PlanDiff) -> None:
+    """Decide which stages start again from step 0. Their descendants do so too."""
     rerun = diff.rerun
     stages = {name: old.stage for name, old in state.plans.stages.items()} | dict(new_plan.stages)
     for name in new_plan.rerun:
@@ -132,7 +140,7 @@ def _origins(stage: Stage) -> set[tuple[object, ...]]:
 
 
 def describe_effects(state: State, diff: PlanDiff) -> list[str]:
-    """What adopting the difference does to each stage that is there."""
+    """What applying the difference does to each stage that is there."""
     lines = []
     returning = {name: old for name in diff.added if (old := state.plans.last_version(name))}
     for name, old in {**state.plans.stages, **returning}.items():

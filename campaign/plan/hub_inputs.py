@@ -1,4 +1,4 @@
-"""Inputs from the Hugging Face hub. They are fetched at declaration, since compute nodes often cannot."""
+"""Inputs from the Hugging Face hub. They are fetched when the plan is written, as jobs often cannot."""
 
 from pathlib import Path
 

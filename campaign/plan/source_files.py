@@ -1,5 +1,6 @@
 """Which files of a campaign's folder are its source."""
 
+import logging
 import os
 import subprocess
 from collections.abc import Collection, Iterator
@@ -30,15 +31,19 @@ _NEVER_SOURCE = {
 }
 _TOOL_FOLDERS = {".git", ".hg", "__pycache__", "node_modules", "runinfo", "wandb", ".ipynb_checkpoints"}
 
+log = logging.getLogger(__name__)
+
 
 def is_code(path: Path) -> bool:
     return path.suffix.lower() in _CODE
 
 
 def git(folder: Path, *arguments: str) -> str | None:
+    """Its output; None if it fails, as outside a checkout."""
     try:
         done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, timeout=120)
-    except (OSError, subprocess.TimeoutExpired):
+    except (OSError, subprocess.TimeoutExpired) as error:
+        log.debug("Cannot ask git about %s: %s", folder, error)
         return None
     return os.fsdecode(done.stdout) if done.returncode == 0 else None
 
@@ -60,7 +65,8 @@ def is_never_copied(folder: Path) -> bool:
 def _walk(folder: Path, skipped: Collection[Path], everything: bool) -> Iterator[Path]:
     try:
         entries = sorted(folder.iterdir())
-    except PermissionError:
+    except PermissionError as error:
+        log.debug("Nothing in %s is frozen: %s", folder, error)
         return
     if not everything and len(entries) > DATA_FOLDER_ENTRIES and not any(map(is_code, entries)):
         return

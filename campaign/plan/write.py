@@ -1,24 +1,26 @@
-"""Putting stages on the disk."""
+"""Writes a new plan: checks its stages, freezes the source, and gives each stage its generation."""
 
 import os
 from pathlib import Path
 
 from campaign.base.errors import BadInput
+from campaign.base.files import names_in
 from campaign.checkpoints.folder_lock import refuse_shared_folder
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.plan.diff import NewPlan, PlanDiff, frozen_stage
 from campaign.plan.hub_inputs import download_inputs
 from campaign.plan.inputs import borrow_inputs, require_inputs, secure_inputs
+from campaign.plan.lost_plans import generation_reached, surviving_stages
 from campaign.plan.source_snapshot import SourceSnapshot
 from campaign.spec.stage import Stage
 
 
 def apply_plan(state: State, new_plan: NewPlan, diff: PlanDiff) -> bool:
-    """Write the proposal as the next plan. False if another was written since the comparison."""
-    revision, run = state.plans.revision, state.run
+    """Write the next plan. False if another was written since the comparison."""
+    revision, run, mends = state.plans.revision, state.run, bool(state.plans.lost)
     for stage in new_plan.stages.values():
-        if stage.name in diff.rerun or state.status(stage.name).state != "done":
+        if stage.name in diff.rerun or not _is_done(state, stage):
             require_inputs(stage, state.plans.stages.get(stage.name))
             refuse_shared_folder(state, stage)
             if stage.name not in diff.rerun:
@@ -38,15 +40,19 @@ def apply_plan(state: State, new_plan: NewPlan, diff: PlanDiff) -> bool:
         "workdir": run.shorten(run.sources / source / new_plan.source.place),
         "base_env": carried_variables(),
     }
-    stages = {}
+    stages: dict[str, StageVersion] = {}
     branches = [
         name for name, old in state.plans.stages.items() if old.origin == "branch" and new_plan.complete
     ]
     for name in dict.fromkeys([*new_plan.stages, *diff.rerun, *branches]):
         old = state.plans.last_version(name)
-        generation = old.generation + (name in diff.rerun) if old else 1
-        since = revision + 1 if diff.source else old.source_revision if old else 0
-        place = {**where, "source_revision": since}
+        generation = old.generation if old else 1
+        if state.plans.has_gaps and not old:
+            generation = generation_reached(state, new_plan.stages[name], stages)
+        elif old and name in diff.rerun:
+            generation += 1
+        since = old.source_revision if old else 0
+        place = {**where, "source_revision": revision + 1 if diff.source else since}
         if name in new_plan.stages:
             stage = new_plan.stages[name]
             stages[name] = StageVersion(
@@ -55,11 +61,19 @@ def apply_plan(state: State, new_plan: NewPlan, diff: PlanDiff) -> bool:
         elif old and old.origin != "every":
             moved = {**place, "stage": frozen_stage(state, old, new_plan)} if name in branches else {}
             stages[name] = old.model_copy(update={"generation": generation, **moved})
-    if not state.write_plan(stages, [*diff.removed, *_stale_runs(state, diff)], expected=revision):
+    if mends:
+        stages |= surviving_stages(state, new_plan.origin, stages)
+    if not state.write_plan(stages, [*diff.removed, *_stale_runs(state, diff)], revision, mends):
         return False
     for name in (*diff.added, *diff.changed):
         secure_inputs(state, new_plan.stages[name])
     return True
+
+
+def _is_done(state: State, stage: Stage) -> bool:
+    if state.plans.lost:
+        return state.run.has_outputs(stage.name, generation_reached(state, stage, {}))
+    return state.status(stage.name).state == "done"
 
 
 def _refuse_to_strand_checkpoints(state: State, stage: Stage) -> None:
@@ -73,12 +87,12 @@ def _refuse_to_strand_checkpoints(state: State, stage: Stage) -> None:
     if before != after and not (after / saved[max(saved)]).exists():
         raise BadInput(
             f"{stage.name}: its checkpoints are in {before}, and would be looked for in {after}: stop it and "
-            f"move them there, or start afresh with --rerun {stage.name}"
+            f"move them there, or start from step 0 with --rerun {stage.name}"
         )
 
 
 def carried_variables() -> dict[str, str]:
-    """The search paths that a job gets from whoever declared its stage."""
+    """The search paths that a job gets from whoever wrote its plan."""
     paths = {name: os.environ.get(name) for name in ("PATH", "PYTHONPATH")}
     return {
         name: os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
@@ -88,7 +102,7 @@ def carried_variables() -> dict[str, str]:
 
 
 def _stale_runs(state: State, diff: PlanDiff) -> list[str]:
-    """Runs per checkpoint are declared anew from their stage."""
+    """Runs per checkpoint that are out of date, and will be made again from their stage."""
     gone = {*diff.removed, *diff.rerun}
     return [
         name
@@ -112,4 +126,7 @@ def _frozen_source(state: State, new_plan: NewPlan) -> str:
     if latest and ".." not in text and SourceSnapshot.frozen(run, latest) == new_plan.source:
         return latest
     earlier = {run.path / old.workdir for old in state.plans.stages.values() if old.source}
+    if state.plans.lost:  # which of the copies were in use is lost with it
+        names = (name for name in names_in(run.sources) if not name.startswith("."))
+        earlier = {run.sources / name / new_plan.source.place for name in names}
     return new_plan.source.freeze(run, text, earlier)

@@ -97,6 +97,7 @@ class IdempotentCommands(Numbered):
 
     def __init__(self, state: State, key: IdempotencyKey) -> None:
         super().__init__(state.run.commands.folder)
+        self.note_used(state.commands.last)
         self._state, self._key_id, self._baseline = state, key.id, key.baseline
 
     def append(self, record: Record) -> int:
@@ -104,7 +105,8 @@ class IdempotentCommands(Numbered):
             return super().append(record)
         while True:
             last = self.last()
-            later = [self.read(number) for number in range(self._baseline.last_command + 1, last + 1)]
+            numbers = range(self._baseline.last_command + 1, last + 1)
+            later = list(filter(None, map(self.read_if_there, numbers)))
             names = self._still_due(record, later)
             if names == []:
                 return last

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from campaign.base.disk import Record
 from campaign.base.errors import BadInput
-from campaign.chain.submit import job_name, slot_request
-from campaign.journal.layout import RunDir, is_run_directory
+from campaign.chain.submit import slot_request
+from campaign.journal.layout import RunDir, job_name
 from campaign.plan.write import carried_variables
 from campaign.spec.changes import describe_input
 from campaign.spec.queues import choose_queue
@@ -17,7 +17,7 @@ from campaign_providers.jobs import Refused
 
 def preview(plan: Plan, directory: Path) -> Record:
     run, base_env = RunDir(directory), carried_variables()
-    campaign_id = run.tag if is_run_directory(run.path) else "xxxxxxxx"  # drawn when it first runs
+    campaign_id = run.tag if run.find_identity() else "xxxxxxxx"  # drawn when it first runs
     stages = {}
     for name, stage in plan.stages.items():
         request = slot_request(run, stage, base_env, 1, job_name(plan.name, campaign_id, name, 1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from campaign.journal.losses import loss_warnings
 from campaign.journal.snapshot import Snapshot
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
@@ -24,6 +25,7 @@ def suspect_stages(snapshot: Snapshot) -> dict[str, str]:
 
 def campaign_warnings(state: State) -> Iterator[str]:
     history = state.history
+    yield from loss_warnings(state)
     for version in state.plans.stages.values():
         yield from _checkpoint_warnings(state, version)
     for name, checkpoint in suspect_stages(state.snapshot).items():
