@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from campaign.artifacts.manifest import SUFFIX, read_manifest, read_outputs
-from campaign.artifacts.types import Artifact
+from campaign.artifacts.types import TYPES, Artifact
 from campaign.base.disk import RECORD, Numbered, Record, claim, read_claim
 from campaign.base.errors import BadInput
 from campaign.base.files import exists, is_file, names_in
@@ -195,9 +195,8 @@ class RunDir:
     def held_copy(self, stage: str, generation: int, step: int) -> Path | None:
         """The copy itself, if there is one."""
         folder = self.held_checkpoint(stage, generation, step)
-        return next(
-            (folder / name.removesuffix(SUFFIX) for name in names_in(folder) if name.endswith(SUFFIX)), None
-        )
+        names = (name for name in sorted(names_in(folder)) if not name.startswith("."))
+        return next((folder / name.removesuffix(SUFFIX) for name in names), None)
 
     def held_steps(self, stage: str, generation: int) -> list[int]:
         """The steps of which there is a copy."""
@@ -210,7 +209,13 @@ class RunDir:
         return Path(stage.checkpoints.path or default)
 
     def committed_outputs(self, version: StageVersion) -> dict[str, Artifact]:
-        return read_outputs(self.outputs(version.stage.name, version.generation))
+        """If their records are lost, they are looked for under the names that the stage gives them."""
+        stage, folder = version.stage, self.outputs(version.stage.name, version.generation)
+        found = read_outputs(folder)
+        for key, output in stage.outputs.items():
+            if key not in found and exists(folder / output.name):
+                found[key] = TYPES[output.type](folder / output.name, stage.name, None)
+        return found
 
     def has_outputs(self, stage: str, generation: int) -> bool:
         return exists(self.outputs(stage, generation))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from campaign.artifacts.manifest import manifest_path
 from campaign.base.files import exists
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
@@ -32,7 +33,12 @@ def loss_warnings(state: State) -> Iterator[str]:
         )
     for name, version in state.plans.stages.items():
         generation = state.history.generation(version)
-        if generation.done and version.stage.outputs and not state.run.committed_outputs(version):
+        outputs = state.run.committed_outputs(version) if generation.done else {}
+        for key, output in outputs.items():
+            if exists(output.path) and not exists(manifest_path(output.path)):
+                yield f"The manifest of {name}.{key} is lost, so its files cannot be checked for damage."
+        left = [output for output in outputs.values() if exists(output.path)]
+        if generation.done and version.stage.outputs and not left:
             yield f"{name} is done, but its outputs are gone: `campaign run FILE --rerun {name}` makes them."
         newest = max(generation.checkpoints, default=None)
         if newest is not None and not exists(state.run.checkpoint_manifest(name, version.generation, newest)):

@@ -212,6 +212,9 @@ def test_a_rerun_that_has_lost_every_record_goes_on_from_its_checkpoint(project)
 
     (project.dir / "artifacts/train.2/outputs.json").unlink()
     assert project.result()["step"] >= step
+    (project.dir / "artifacts/train.2/result.manifest.json").unlink()
+    assert project.result()["step"] >= step
+    assert "manifest of train.result is lost" in " ".join(project.status()["warnings"])
     shutil.rmtree(project.dir / "artifacts/train.2")
     status = project.status()
     assert status["state"] == "done"

@@ -89,4 +89,5 @@ def test_a_token_from_setup_reaches_each_job_on_pbs_and_is_not_stored(project):
         site = {"name": "pbs", "setup": [f'export TOKEN="$(cat {token})"']}
         project.start({"first": check, "second": check | {"after": "first"}}, site=site)
         assert project.until_settled()["state"] == "done"
-    assert not [path for path in project.dir.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
+    stored = [path for path in project.dir.rglob("*") if path.is_file() and not path.is_symlink()]
+    assert not [path for path in stored if b"SECRET" in path.read_bytes()]
