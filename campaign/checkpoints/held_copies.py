@@ -47,15 +47,18 @@ def hold_checkpoint(owner: StageRun, step: int, hasher: Hasher = LOCAL_HASHER) -
 @retrying
 def _copy_into(folder: Path, original: Path, manifest_file: Path, hasher: Hasher) -> None:
     """`folder` appears whole, by one rename. Of processes that copy at once, the first to finish wins."""
-    manifest, scratch = read_manifest(manifest_file) or {"files": {}}, scratch_name(folder)
+    manifest, scratch = read_manifest(manifest_file), scratch_name(folder)
     duplicate = scratch / original.name
     try:
         make_folder(scratch)
         copy(original, duplicate)
         make_durable(duplicate)
-        if damage := find_damage(duplicate, manifest["files"], hasher=hasher):
+        if manifest is None:
+            log.warning("The manifest of %s is lost, so its copy cannot be checked.", original)
+        elif damage := find_damage(duplicate, manifest["files"], hasher=hasher):
             raise CannotHold(f"{original} is damaged: {damage}.")
-        write_manifest(manifest_path(duplicate), manifest)
+        else:
+            write_manifest(manifest_path(duplicate), manifest)
         rename(scratch, folder)
     except OSError as error:
         if may_pass(error) and not is_full(error):

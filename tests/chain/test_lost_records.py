@@ -6,12 +6,15 @@ import pytest
 
 from campaign.base.disk import Numbered
 from campaign.chain.stage_run import StageRun
+from campaign.checkpoints.held_copies import hold_checkpoint
 from campaign.checkpoints.retention import is_pinned, prunable
 from campaign.journal.commands import append_command
 from campaign.journal.events import AttemptStarted, CheckpointCommitted, JobLeft
+from campaign.journal.layout import job_name
 from campaign.journal.lease import newest_lease
 from campaign.journal.plans import PlanLost
 from campaign.plan.branch import branch
+from tests.chain.test_frozen_source import put
 from tests.chain.test_purged_source import apply_file
 from tests.support.campaigns import toy
 from tests.support.toy import expected
@@ -236,3 +239,35 @@ def test_a_lost_manifest_is_told_and_lost_checkpoints_do_not_mean_step_0(project
     purge_records(project, "journal")
     shutil.rmtree(project.dir / "stages/train/checkpoints")
     assert "not start from step 0 unasked" in project.run(code=1)["stages"]["train"]["reason"]
+
+
+@either_way
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_a_lost_slot_keeps_its_number_and_its_jobs_name(project, number, whole):
+    project.write({"train": toy()})
+    apply_file(project)
+    run = project.state().run
+    names = [job_name("demo", run.tag, "train", each) for each in (1, 2, 3)]
+    for name in names:
+        run.slots("train").append({"name": name, "run": str(run.path)})
+    start_attempt(train(project))
+    lose(run.slots("train").path(number), whole)
+    slots = project.state().slots("train")
+    assert [(slot.name, slot.outcome) for slot in slots] == list(
+        zip(names, ["started", None, None], strict=True)
+    )
+    assert not slots[0].set_outcome("withdrawn")
+    assert project.state().own_slot("train", number).folder.is_dir()
+    shutil.rmtree(project.dir)  # no scheduler knows these jobs
+
+
+def test_a_held_copy_gets_no_manifest_that_would_pass_for_a_check(project, caplog):
+    project.write({"train": toy()})
+    apply_file(project)
+    run = train(project)
+    put(run.checkpoint_folder, {"step-5/state": "5"})
+    run.record(CheckpointCommitted(step=5, path="step-5"))
+    held = hold_checkpoint(run, 5)
+    assert "cannot be checked" in caplog.text
+    assert list(held.parent.iterdir()) == [held]
+    assert run.dir.held_copy("train", 1, 5) == held
