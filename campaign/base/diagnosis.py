@@ -38,6 +38,7 @@ class Diagnosis:
     blame: tuple[str, ...] = ()  # culprits only, never their victims
     evidence: tuple[str, ...] = ()  # log lines, the deciding one first
     quote: str = ""  # the message that `reason` quotes, if it quotes one
+    proven_damage: bool = False  # with BAD_CHECKPOINT: our checkpointer has shown the damage
     disk_full: bool = False  # with QUOTA: the disk is full, which others may cure, and not the user's quota
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from campaign.artifacts.manifest import describe, write_manifest
 from campaign.artifacts.types import TYPES
 from campaign.base import clock
-from campaign.base.disk import Record
+from campaign.base.disk import RECORD, Record
 from campaign.base.files import exists, status_of
 from campaign.base.polling import poll_interval
 from campaign.chain.stage_run import StageRun
@@ -16,7 +16,8 @@ from campaign.checkpoints import layouts
 from campaign.checkpoints.held_copies import CannotHold, hold_checkpoint
 from campaign.checkpoints.layouts import FolderScan, FoundCheckpoint
 from campaign.checkpoints.retention import awaited_steps, is_being_pruned, prune
-from campaign.checkpoints.verification import Fingerprint, Verifier, fingerprint
+from campaign.checkpoints.stage_scan import StageScanner
+from campaign.checkpoints.verification import CannotCheck, Fingerprint, Verifier, fingerprint
 from campaign.journal.events import (
     CheckpointCommitted,
     CheckpointLost,
@@ -43,7 +44,9 @@ class CheckpointCommitter:
         self.commits = 0
         self.saving = False  # the newest checkpoint is half written
         self._run, self._lease, self._verifier, self._input_lineage = run, lease, verifier, input_lineage
-        self._folder = run.checkpoint_folder
+        self._folder, self.scanner = run.checkpoint_folder, StageScanner(run)
+        self.unchecked: dict[Path, str] = {}  # on which the stage's own check could not be run, and why
+        self._lease_taken = status_of(lease.folder / RECORD)  # for a time on the file system's own clock
         self._inherited = dict(run.generation.checkpoints)
         self._trusted_until: Callable[[], int | None] = lambda: None
         self._seals: dict[int, tuple[FoundCheckpoint, int]] = {}  # by step, with when each was completed
@@ -78,7 +81,7 @@ class CheckpointCommitter:
     def finish(self, first_step: int | None) -> None:
         """Once the ranks are gone: commit their last saves, and any older step that they saved again."""
         self.stop()
-        began = status_of(self._lease.folder / "record.json")
+        began = self._lease_taken
         for step, name in self._inherited.items():
             if began and step > (first_step or 0) and self._run.generation.checkpoints.get(step) == name:
                 self._commit_if_rewritten(step, True, since=began.st_mtime_ns)
@@ -107,7 +110,7 @@ class CheckpointCommitter:
     def commit_new(self, ranks_stopped: bool) -> FolderScan:
         """Commit every whole checkpoint that is new, and prune. Returns what lay there before."""
         run, commits = self._run, self.commits
-        scan = layouts.scan_around(self._folder, run.stage.checkpoints.layout, run.generation.checkpoints)
+        scan = self.scanner.new()
         if run.generation.pending_rollback is not None:
             return scan
         if scan.others != self._seen:
@@ -136,6 +139,7 @@ class CheckpointCommitter:
     def examine_again(self) -> None:
         """Forget the rejections, so that the next look does not rest on earlier reads."""
         self._rejected.clear()
+        self.unchecked.clear()
 
     def _is_new(self, checkpoint: FoundCheckpoint) -> bool:
         """Not a second folder of a step that has one, nor somebody's own copy of one that we pruned."""
@@ -189,6 +193,11 @@ class CheckpointCommitter:
         except FileNotFoundError as error:
             log.debug("The trainer has deleted %s: %s", path.name, error)
             return
+        except CannotCheck as error:
+            log.log(logging.DEBUG if path in self.unchecked else logging.WARNING, "%s", error)
+            self.unchecked[path] = str(error)
+            return
+        self.unchecked.pop(path, None)
         artifact = TYPES[checkpoint.type](path, self._run.name, checkpoint.step)
         made_by = provenance(self._run.state, self._run.version, self._input_lineage)
         self._record(checkpoint, describe(artifact, sums, made_by), seal.st_mtime)
@@ -223,9 +232,9 @@ class CheckpointCommitter:
                 log.warning("%s", error)
 
     def _was_written_by_this_stage(self, sealed_at: float) -> bool:
-        """What appears while our ranks run is ours. So is what the last attempt saved and did not commit."""
+        """What is written while our ranks run is ours. So is what the last attempt left uncommitted."""
         if self._started:
-            return True
+            return self._lease_taken is None or sealed_at >= self._lease_taken.st_mtime - 1
         for last in self._run.attempts[-1:]:
             return (
                 last.started

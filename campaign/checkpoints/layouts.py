@@ -7,7 +7,7 @@ both. What a framework's checkpoints look like is in `campaign.frameworks`. An `
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from campaign.artifacts.checksums import COMPLETE
 from campaign.base.disk import remove, write_text
 from campaign.base.files import entries_in, exists, is_folder_entry, names_in, read_if_there
 from campaign.base.storage import retrying
-from campaign.checkpoints.series import TEMPORARY_NAME, main_series, series_of, series_rank
+from campaign.checkpoints.series import TEMPORARY_NAME, main_series, series_of, series_that_count
 from campaign.frameworks import registry
 from campaign.frameworks.common import last_number
 from campaign.journal.folder_owners import claims_name
@@ -68,28 +68,37 @@ def scan(folder: Path, layout: str = AUTO) -> list[FoundCheckpoint]:
 
 
 @retrying
-def scan_around(folder: Path, layout: str, committed: Mapping[int, str]) -> FolderScan:
-    """As `scan`, but the `committed` paths are taken for whole and cost no call to the file system."""
-    steps = {f"{folder}/{name}": step for step, name in committed.items()}
-    listed = sorted(_walk(folder, _DEPTH, steps))
-    candidates = {str(each.path)[len(str(folder)) + 1 :]: each for each in listed}
-    whole = {name: True for name, each in candidates.items() if str(each.path) in steps}
-    # Exports and copies of the best checkpoint are never committed, so they would be judged again and again.
-    best_rank = min(map(series_rank, whole), default=None)
-    new = {
-        name for name in candidates.keys() - whole.keys() if not best_rank or series_rank(name) <= best_rank
+def scan_around(
+    folder: Path,
+    layout: str,
+    committed: Mapping[int, str],
+    own_series: Collection[str] = (),
+    is_foreign: Callable[[Path], bool] = lambda claimed: True,
+) -> FolderScan:
+    """As `scan`, but the `committed` paths are taken for whole and cost no call to the file system.
+
+    `own_series` count even beside a shallower one. `is_foreign` is asked about each folder that has a claim.
+    """
+    search = _Search({f"{folder}/{name}": step for step, name in committed.items()}, is_foreign)
+    candidates = {
+        str(each.path)[len(str(folder)) + 1 :]: each for each in sorted(_walk(folder, _DEPTH, search))
     }
-    newest = {series_of(name): name for name in whole} if new else {}
-    marked = {series_of(name) for name in (*newest.values(), *new) if exists(folder / name / COMPLETE)}
+    whole = {name: True for name, each in candidates.items() if str(each.path) in search.known}
+    series = {name: series_of(name) for name in candidates}
+    # Exports and copies of the best checkpoint are never committed, so they would be judged again and again.
+    counting = series_that_count({*series.values()}, {series[name] for name in whole}, own_series)
+    new = {name for name in candidates.keys() - whole.keys() if series[name] in counting}
+    newest = {series[name]: name for name in whole} if new else {}
+    marked = {series[name] for name in (*newest.values(), *new) if exists(folder / name / COMPLETE)}
     judged: dict[str, FoundCheckpoint] = {}
     last_whole: dict[str, Path] = {}
     for name, candidate in candidates.items() if new else ():
-        series = series_of(name)
-        if name in new and (found := judge(candidate, layout, last_whole.get(series), series in marked)):
+        previous, has_markers = last_whole.get(series[name]), series[name] in marked
+        if name in new and (found := judge(candidate, layout, previous, has_markers)):
             judged[name], whole[name] = found, not found.flaw
         if whole.get(name):
-            last_whole[series] = candidate.path
-    chosen = sorted(main_series(list(whole.items())), key=lambda name: candidates[name].step)
+            last_whole[series[name]] = candidate.path
+    chosen = sorted(main_series(list(whole.items()), own_series), key=lambda name: candidates[name].step)
     return FolderScan(
         committed=[candidates[name] for name in chosen if name not in judged],
         others=[judged[name] for name in chosen if name in judged],
@@ -97,23 +106,28 @@ def scan_around(folder: Path, layout: str, committed: Mapping[int, str]) -> Fold
     )
 
 
+class _Search(NamedTuple):
+    known: Mapping[str, int]  # the step of each path that needs no look
+    is_foreign: Callable[[Path], bool]
+
+
 def judge_committed(path: Path, step: int, layout: str = AUTO) -> FoundCheckpoint | None:
     """Look into a checkpoint that `scan_around` passed over. None if it has gone."""
-    candidate = _by_name(path) or next(_look_inside(path, 1, {}), None)
+    candidate = _by_name(path) or next(_look_inside(path, 1, _Search({}, bool)), None)
     if not exists(path):
         return None
     return judge(CheckpointCandidate(step, path, candidate.layouts if candidate else (MARKER,)), layout)
 
 
-def _walk(folder: Path, depth: int, known: Mapping[str, int]) -> Iterator[CheckpointCandidate]:
+def _walk(folder: Path, depth: int, search: _Search) -> Iterator[CheckpointCandidate]:
     """All that is named like a checkpoint, of any series. It stays out of other stages' folders."""
     entries = entries_in(folder)
     hidden = {entry.name for entry in entries if entry.name.startswith(".")}
     for entry in entries:
         path = folder / entry.name
-        if entry.path in known:
-            yield CheckpointCandidate(known[entry.path], path, ())
-        elif entry.name in hidden or claims_name(entry.name) in hidden:
+        if entry.path in search.known:
+            yield CheckpointCandidate(search.known[entry.path], path, ())
+        elif entry.name in hidden or (claims_name(entry.name) in hidden and search.is_foreign(path)):
             continue
         elif candidate := _by_name(path):
             fitting = tuple(name for name in candidate.layouts if registry.layouts()[name].single_file)
@@ -122,7 +136,7 @@ def _walk(folder: Path, depth: int, known: Mapping[str, int]) -> Iterator[Checkp
             elif fitting:
                 yield CheckpointCandidate(candidate.step, path, fitting)
         elif entry.is_dir(follow_symlinks=False) and not _is_save_in_progress(path):
-            yield from _look_inside(path, depth, known)
+            yield from _look_inside(path, depth, search)
 
 
 def _by_name(path: Path) -> CheckpointCandidate | None:
@@ -140,7 +154,7 @@ def _is_save_in_progress(path: Path) -> bool:
     return any(_by_name(Path(piece)) for piece in pieces)
 
 
-def _look_inside(folder: Path, depth: int, known: Mapping[str, int]) -> Iterator[CheckpointCandidate]:
+def _look_inside(folder: Path, depth: int, search: _Search) -> Iterator[CheckpointCandidate]:
     """A folder of any other name is a checkpoint with a name of the user's choice, or may hold some."""
     try:
         names = names_in(folder)
@@ -153,7 +167,7 @@ def _look_inside(folder: Path, depth: int, known: Mapping[str, int]) -> Iterator
         if step is not None and not folder.name.startswith("_") and not TEMPORARY_NAME.search(folder.name):
             yield CheckpointCandidate(step, folder, fitting)
     elif depth > 1 and not (IDENTITY in names and is_run_directory(folder)):
-        yield from _walk(folder, depth - 1, known)
+        yield from _walk(folder, depth - 1, search)
 
 
 @retrying

@@ -1,21 +1,25 @@
 """Gets the checkpoint folder ready for an attempt. `policy/resume.py` chooses the checkpoint."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from campaign.artifacts.manifest import read_manifest
+from campaign.base.disk import make_folder, rename
 from campaign.base.errors import CampaignError
+from campaign.base.files import exists, status_of
 from campaign.base.storage_check import await_storage
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints import layouts
 from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.layouts import FoundCheckpoint
 from campaign.checkpoints.retention import finish_pruning, set_aside
-from campaign.checkpoints.rollback import carry_out_rollback
+from campaign.checkpoints.rollback import carry_out_rollback, replace_aliases
 from campaign.checkpoints.truncation import visible_damage
 from campaign.checkpoints.verification import Verifier
 from campaign.journal.lease import Lease
 from campaign.journal.losses import has_saved_before
+from campaign.journal.state import State
 from campaign.policy.resume import ResumeChoice, SavedStep, choose_checkpoint
 
 log = logging.getLogger(__name__)
@@ -25,10 +29,34 @@ class NothingToResume(CampaignError):
     """The stage has saved before and no checkpoint will do, so a person has to decide."""
 
 
-def put_aside(run: StageRun, lease: Lease, step: int, path: Path, why: str) -> None:
+def make_checkpoint_folder(run: StageRun) -> None:
+    """One that has held checkpoints and is gone may only be unmounted, so it is not made again."""
+    if run.generation.checkpoints and not exists(run.checkpoint_folder):
+        raise NothingToResume(
+            f"No checkpoint is left to resume from, as {run.checkpoint_folder} is gone, and it will not "
+            f"start from step 0 unasked: restore the folder, or pass `--rerun {run.name}` to start afresh."
+        )
+    make_folder(run.checkpoint_folder)
+
+
+def put_aside(run: StageRun, lease: Lease, step: int, path: Path, why: str, proven: bool = True) -> None:
     lease.check()
-    place = set_aside(run, step, path, why)
+    place = set_aside(run, step, path, why, proven)
     log.warning("Set %s aside, because %s. It now lies in %s.", path.name, why, place)
+
+
+def put_back(run: StageRun, lease: Lease) -> None:
+    """Return what was last set aside only because it would not load, as an older one does not either."""
+    for last in run.generation.set_aside[-1:]:
+        if (
+            last.unproven
+            and last.place
+            and exists(run.dir.path / last.place)
+            and last.step > max(run.generation.checkpoints, default=0)
+        ):
+            lease.check()
+            rename(run.dir.path / last.place, run.checkpoint_folder / last.unproven)
+            log.warning("Put %s back, since an older checkpoint does not load either.", last.unproven)
 
 
 def prepare_resume(
@@ -39,9 +67,10 @@ def prepare_resume(
     finish_pruning(run)
     has_saved = has_saved_before(run.state, run.version)
     if run.version.generation > 1 and run.stage.checkpoints.path and not (run.attempts or has_saved):
-        for old in layouts.scan(folder, run.stage.checkpoints.layout):  # a rerun shares the folder
-            put_aside(run, lease, old.step, old.path, "it belongs to an earlier run of this stage")
-            layouts.point_at_nothing(old)
+        while found := committer.scanner.everything():  # a copy of the best one would take their place
+            for old in found:
+                put_aside(run, lease, old.step, old.path, "it belongs to an earlier run of this stage")
+                layouts.point_at_nothing(old)
     carry_out_rollback(run, lease)
     choice, judged = _choose(run, committer, verifier)
     if choice.set_aside or choice.refusal:
@@ -49,15 +78,14 @@ def prepare_resume(
         await_storage(folder)
         committer.examine_again()
         choice, judged = _choose(run, committer, verifier)
-    if (
-        has_saved
-        and choice.resume is None
-        and run.generation.highest is None
-        and not run.generation.rollbacks
-    ):
-        choice = ResumeChoice(
-            refusal=choice.refusal or "Its manifests show that it has saved, but nothing is left"
-        )
+    resume_step = choice.resume.step if choice.resume else -1
+    for unchecked in (each for each in judged.values() if each.path in committer.unchecked):
+        if unchecked.step > resume_step:
+            raise NothingToResume(
+                f"{committer.unchecked[unchecked.path]} Mend `guard.check`; nothing was moved."
+            )
+    if choice.resume is None and not choice.refusal and not run.generation.rollbacks:
+        choice = replace(choice, refusal=_sign_of_earlier_saves(run, committer, has_saved))
     if choice.refusal:
         raise NothingToResume(
             f"{choice.refusal}, and it will not start from step 0 unasked: {_remedy(run, judged)}."
@@ -71,10 +99,26 @@ def prepare_resume(
         return None
     resume = judged[choice.resume.name]
     layouts.point_at(resume)
+    if choice.set_aside:
+        replace_aliases(run, list(judged.values()), resume, "it may be of a checkpoint that was set aside")
     if resume.step in run.generation.adopted:
         count = len(run.generation.adopted & run.generation.checkpoints.keys())
         log.info("Adopting the %d in %s that this stage did not write. They are never pruned.", count, folder)
     return resume
+
+
+def _sign_of_earlier_saves(run: StageRun, committer: CheckpointCommitter, has_manifests: bool) -> str | None:
+    """For a stage with no checkpoint in its journal or its folder."""
+    if has_manifests:
+        return "Its manifests show that it has saved, but nothing is left"
+    for folder, other in committer.scanner.foreign.items():
+        status = status_of(folder)
+        changed = status and any(
+            old.started <= status.st_mtime <= (old.ended or 0) for old in run.attempts[-1:]
+        )
+        if changed and not State(other.run).status(other.stage).can_go_on:
+            return f"It seems to save in {folder}, which {other.stage} of {other.run.path} has claimed"
+    return None
 
 
 def _choose(

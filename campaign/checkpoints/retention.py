@@ -175,12 +175,14 @@ def finish_pruning(run: StageRun) -> None:
                 delete_checkpoint(folder / name)
 
 
-def set_aside(run: StageRun, step: int, path: Path, why: str) -> Path:
+def set_aside(run: StageRun, step: int, path: Path, why: str, proven: bool = True) -> Path:
     """Move a checkpoint where no trainer looks, and record that. It is never deleted."""
     folder = run.checkpoint_folder
     shelf = folder / SET_ASIDE_FOLDER if run.stage.checkpoints.path else run.dir.set_aside(run.name)
     place = move_aside(path, shelf)
-    was_committed = run.generation.checkpoints.get(step) == path.relative_to(folder).as_posix()
-    kind = CheckpointLost if was_committed else CheckpointTorn
-    run.record(kind(step=step, reason=why, place=run.dir.shorten(place)))
+    name, where = path.relative_to(folder).as_posix(), run.dir.shorten(place)
+    if run.generation.checkpoints.get(step) == name:
+        run.record(CheckpointLost(step=step, reason=why, place=where, unproven=None if proven else name))
+    else:
+        run.record(CheckpointTorn(step=step, reason=why, place=where))
     return place

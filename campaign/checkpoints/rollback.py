@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from campaign.base.disk import copy, rename, scratch_name
 from campaign.base.errors import BadInput
@@ -15,6 +16,7 @@ from campaign.checkpoints import layouts
 from campaign.checkpoints.held_copies import withdraw_copy
 from campaign.checkpoints.layouts import FoundCheckpoint
 from campaign.checkpoints.retention import set_aside
+from campaign.checkpoints.stage_scan import StageScanner
 from campaign.journal.commands import append_command, current_user
 from campaign.journal.events import RollbackCompleted, RollbackOrdered
 from campaign.journal.lease import Lease, Superseded, newest_lease
@@ -28,15 +30,20 @@ def carry_out_rollback(run: StageRun, lease: Lease, say: Callable[[str], None] =
     generation = run.generation
     if (to_step := generation.pending_rollback) is None:
         return
-    found = layouts.scan(run.checkpoint_folder, run.stage.checkpoints.layout)
-    later = [checkpoint for checkpoint in found if checkpoint.step > to_step]
-    for checkpoint in reversed(later):
-        lease.check()
-        place = set_aside(run, checkpoint.step, checkpoint.path, f"of the rollback to step {to_step}")
-        say(f"Set {checkpoint.path.name} aside, in {place}.")
-    kept = [checkpoint for checkpoint in found if checkpoint.step <= to_step and not checkpoint.flaw]
+    scanner, later = StageScanner(run), list[FoundCheckpoint]()
+    # Once a whole series has gone, a copy of its best checkpoint would take its place.
+    found = scanner.everything()
+    while too_new := [checkpoint for checkpoint in found if checkpoint.step > to_step]:
+        for checkpoint in reversed(too_new):
+            lease.check()
+            place = set_aside(run, checkpoint.step, checkpoint.path, f"of the rollback to step {to_step}")
+            say(f"Set {checkpoint.path.name} aside, in {place}.")
+        later, found = later + too_new, scanner.everything()
+    kept = [checkpoint for checkpoint in found if not checkpoint.flaw]
     lease.check()
-    _replace_aliases(run, found, kept[-1] if kept else None, say)
+    replace_aliases(
+        run, [*found, *later], kept[-1] if kept else None, "it may be from after the rollback", say
+    )
     if kept:
         layouts.point_at(kept[-1])
     elif later:
@@ -46,21 +53,34 @@ def carry_out_rollback(run: StageRun, lease: Lease, say: Callable[[str], None] =
     run.record(RollbackCompleted(count=len(generation.rollbacks)))
 
 
-def _replace_aliases(
-    run: StageRun, found: list[FoundCheckpoint], good: FoundCheckpoint | None, say: Callable[[str], None]
+def replace_aliases(
+    run: StageRun,
+    found: list[FoundCheckpoint],
+    good: FoundCheckpoint | None,
+    why: str,
+    say: Callable[[str], None] = log.info,
 ) -> None:
-    """A trainer that resumes from `last.ckpt` would load the diverged weights again."""
+    """Make names such as `last.ckpt` stand for `good`, since a trainer may resume from them."""
     for neighbour in {checkpoint.path.parent: checkpoint for checkpoint in found}.values():
         for alias in layouts.aliases(neighbour):
-            was_link, was_folder = retrying(alias.is_symlink)(), is_folder(alias)
-            place = set_aside(run, found[-1].step, alias, "it may be from after the rollback")
+            replacement = _replacement(alias, good.path) if good else None  # first, since a copy takes long
+            place = set_aside(run, max(each.step for each in found), alias, why)
+            if replacement:
+                rename(replacement, alias)
             say(f"Set {alias.name} aside, in {place}.")
-            if good and was_link:
-                retrying(alias.symlink_to)(os.path.relpath(good.path, alias.parent))
-            elif good and was_folder == is_folder(good.path):  # a copy, since the trainer will overwrite it
-                scratch = scratch_name(alias)
-                copy(good.path, scratch)
-                rename(scratch, alias)
+
+
+@retrying
+def _replacement(alias: Path, good: Path) -> Path | None:
+    """A link for a link, and otherwise a copy, since the trainer will overwrite it."""
+    scratch = scratch_name(alias)
+    if alias.is_symlink():
+        scratch.symlink_to(os.path.relpath(good, alias.parent))
+    elif is_folder(alias) == is_folder(good):
+        copy(good, scratch)
+    else:
+        return None
+    return scratch
 
 
 def order_rollback(run: StageRun, step: int) -> int | None:

@@ -5,7 +5,7 @@ Beside those, trainers keep copies of the best one, exports and samples. These a
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import PurePath
 
 # A name under which a trainer writes what it will rename. `temp0.7` is a sampling temperature.
@@ -25,19 +25,28 @@ def series_of(relative: str) -> str:
     return _NUMBER.sub("#", relative)
 
 
-def main_series(checkpoints: Sequence[tuple[str, bool]]) -> list[str]:
+def main_series(checkpoints: Sequence[tuple[str, bool]], own: Collection[str] = ()) -> list[str]:
     """Of relative paths, each with whether it is whole, those of the main series, the longest first."""
     members: defaultdict[str, list[str]] = defaultdict(list)
     for relative, _ in checkpoints:
         members[series_of(relative)].append(relative)
     proven = {series_of(relative) for relative, whole in checkpoints if whole} or set(members)
-    ranks = {name: series_rank(name) for name in proven}
-    best = min(ranks.values(), default=None)
-    chosen = sorted((name for name in ranks if ranks[name] == best), key=lambda n: (-len(members[n]), n))
+    chosen = sorted(series_that_count(proven, proven, own), key=lambda name: (-len(members[name]), name))
     return [relative for name in chosen for relative in members[name]]
 
 
-def series_rank(series: str) -> tuple[int, int, int]:
+def series_that_count(series: Collection[str], proven: Collection[str], own: Collection[str]) -> set[str]:
+    """Those that rank at least as high as the best `proven` one.
+
+    One that the stage has saved to, its `own`, gives way if it is named like a copy, but not for its depth.
+    """
+    if not proven:
+        return set(series)
+    best = min(map(_rank, proven))
+    return {name for name in series if _rank(name) <= best or (name in own and _rank(name)[:2] <= best[:2])}
+
+
+def _rank(series: str) -> tuple[int, int, int]:
     """The lowest wins. Words are counted, so that one in a folder above every series changes nothing."""
     parts = PurePath(series).parts
     temporary = [part for part in parts[:-1] if TEMPORARY_NAME.fullmatch(part.strip("_"))]

@@ -38,6 +38,10 @@ Fingerprint = frozenset[tuple[str, int, int, int]]
 log = logging.getLogger(__name__)
 
 
+class CannotCheck(CampaignError):
+    """The user's own check gave no answer, which says nothing against the checkpoint."""
+
+
 @retrying
 def fingerprint(path: Path) -> Fingerprint:
     """Each file's size and times. No program can write to a file and leave its change time as it was."""
@@ -113,12 +117,14 @@ def _run_users_check(run: StageRun, path: Path) -> str | None:
         except OSError as error:
             if may_pass(error):
                 raise
-            return f"the stage's check could not be run ({error})"
+            raise CannotCheck(f"The stage's check cannot be run on {path.name} ({error}).") from None
         if not _ends_in_time(check):
-            return f"the stage's check did not finish in {CHECK_SECONDS} s"
+            raise CannotCheck(f"The stage's check did not finish on {path.name} in {CHECK_SECONDS} s.")
         output.seek(max(0, output.tell() - 300))
         lines = output.read().decode(errors="replace").splitlines()
     said = f" ({lines[-1]})" if lines else ""
+    if check.returncode in (126, 127):  # a shell's codes for a command that it cannot run
+        raise CannotCheck(f"The stage's check cannot be run on {path.name}{said}.")
     return f"the stage's check exited with {check.returncode}{said}" if check.returncode else None
 
 

@@ -24,9 +24,11 @@ def looks_torn(output: Artifact) -> bool:
 
 
 @retrying
-def proves_itself_whole(output: Artifact) -> bool:
-    """For an output that is in place."""
+def proves_itself_whole(output: Artifact, since: float) -> bool:
+    """For an output that is in place. One that was last written before `since` is of an earlier step."""
     path = output.path
+    if max((path / name).stat().st_mtime for name in file_names(path) or ["."]) < since:
+        return False
     if isinstance(output, Metrics):
         return isinstance(output.read(), dict | list)  # a bare number may have been cut short
     if looks_torn(output):

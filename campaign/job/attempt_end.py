@@ -15,7 +15,7 @@ from campaign.base.storage_check import await_readable, await_storage
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.layouts import FoundCheckpoint
-from campaign.checkpoints.resume import put_aside
+from campaign.checkpoints.resume import put_aside, put_back
 from campaign.checkpoints.rollback import carry_out_rollback
 from campaign.checkpoints.whole_outputs import looks_torn, proves_itself_whole
 from campaign.job.attempt_monitor import AttemptMonitor
@@ -82,7 +82,16 @@ def finish_attempt(
     nodes.apply(run, decision, result.diagnosis, number)
     _record(attempt, outcome, result, decision)
     if decision.fall_back and attempt.resume:
-        put_aside(run, attempt.lease, attempt.resume.step, attempt.resume.path, "it would not load")
+        put_aside(
+            run,
+            attempt.lease,
+            attempt.resume.step,
+            attempt.resume.path,
+            "it would not load",
+            result.diagnosis.proven_damage,
+        )
+    elif decision.action == "stop" and result.diagnosis.cause == Cause.BAD_CHECKPOINT:
+        put_back(run, attempt.lease)
     carry_out_rollback(run, attempt.lease)
     return result.diagnosis, decision
 
@@ -123,8 +132,14 @@ def _facts(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> Att
     run, stage, monitor = attempt.run, attempt.run.stage, attempt.monitor
     attempts, checkpoints = run.attempts, run.generation.checkpoints
     missing = missing_output(stage, attempt.lease)
+    # An attempt that resumes at the last step logs none.
+    earlier_total = (
+        next((old.total for old in reversed(attempts) if old.total), None)
+        if outcome.progress.step is None
+        else None
+    )
     steps = monitor.steps.count(
-        total=outcome.progress.total or (None if missing else last_step(stage)),
+        total=monitor.steps.total or earlier_total or (None if missing else last_step(stage)),
         newest_checkpoint=max(checkpoints, default=None),
         logged_before=any(old.step is not None for old in attempts),
     )
@@ -134,7 +149,7 @@ def _facts(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> Att
     failed = outcome.exit_code not in (0, NOT_FINISHED) or outcome.diagnosis.cause != Cause.NONE
     at_end = (
         list(staged_outputs(stage, attempt.lease).values())
-        if failed and steps.at_total and not missing
+        if failed and not missing and (steps.at_total or outcome.on_way_out)
         else None
     )
     return AttemptFacts(
@@ -143,7 +158,8 @@ def _facts(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> Att
         interruption=(request.kind, request.reason) if request else None,
         has_outputs=bool(stage.outputs),
         missing=missing,
-        outputs_prove_whole=at_end is not None and all(map(proves_itself_whole, at_end)),
+        outputs_prove_whole=at_end is not None
+        and all(proves_itself_whole(output, monitor.steps.final_since) for output in at_end),
         outputs_look_torn=any(map(looks_torn, at_end or ())),
         steps=steps,
         trains=bool(checkpoints) or outcome.progress.step is not None,
@@ -152,7 +168,8 @@ def _facts(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> Att
         job_progressed=run.generation.progress_slot == run.slot,
         scheduler_was_away=not outcome.launched and nodes.await_scheduler(monitor.must_leave),
         refusals=None if outcome.launched else earlier_refusals(attempts),
-        own_exit=ends_as_its_trainer(stage.command) and not outcome.uncaught_exception,
+        own_exit=(outcome.hides_nothing or ends_as_its_trainer(stage.command))
+        and not outcome.uncaught_exception,
         was_exiting=outcome.on_way_out,
         more_to_run=outcome.rest_may_not_have_run,
         storage_error=_storage_error(attempt) if failed else None,
@@ -231,6 +248,7 @@ def _record(attempt: PreparedAttempt, outcome: Outcome, result: AttemptResult, d
             decision=decision.reason,
             counts=result.counts,
             step=outcome.progress.step,
+            total=attempt.monitor.steps.total,
             longest_gap=spec.watchdog.longest_pause,
             timed_out_after=spec.watchdog.timed_out_after,
             save_stall=sum(attempt.monitor.save_stalls),

@@ -92,7 +92,7 @@ class AttemptMonitor:
         return self._nodes.scheduler_answers()
 
     def take_reading(self, reading: Reading) -> None:
-        self.steps.take(reading.step, clock.monotonic())
+        self.steps.take(reading, clock.monotonic())
         self._curve.add(reading.step, reading.loss, reading.grad_norm)
         self._losses.take(reading)
 

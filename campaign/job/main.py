@@ -178,10 +178,8 @@ class ChainedJob:
         if taken is None:
             return JobExit("yielded", "An earlier job of this stage is still running.")
         lease, was_released = taken
-        if leaving := self._reason_not_to_run():  # the last holder may have finished as it lost the lease
-            lease.release()
-            return leaving
-        self._reconciler.run_once()
+        if not self._reason_not_to_run():  # the last holder may have finished as it lost the lease
+            self._reconciler.run_once()
         if leaving := self._reason_not_to_run():
             if was_released:
                 lease.release()

@@ -17,7 +17,13 @@ from campaign.chain.stage_run import StageRun
 from campaign.journal.events import HostIncident
 from campaign.node.probe import ProbeFaultKind
 from campaign.policy.hosts import is_the_probes_fault, judge_hosts
-from campaign.policy.mass_failure import FEW_SECONDS, LONE_SECONDS, FailedChecks, judge_failed_checks
+from campaign.policy.mass_failure import (
+    FEW_SECONDS,
+    LONE_SECONDS,
+    SUSPENSION_SECONDS,
+    FailedChecks,
+    judge_failed_checks,
+)
 from campaign.policy.node_pool import NodePool
 from campaign.policy.recovery import Decision
 from campaign.supervisor.agent_pool import AgentPool, describe_loss
@@ -133,9 +139,14 @@ class NodeChecks:
                 log.warning("Leaving out %s for now, as %s.", _some(group), decision.reason)
                 skipped |= whys
                 continue
+            lasts = run.stage.exclude_for
+            if decision.action == "suspend":
+                lasts = min(lasts or SUSPENSION_SECONDS, SUSPENSION_SECONDS)
             for host, why in whys.items():
                 log.warning("Excluding %s: it %s.", host, why)
-                self._exclude(run, HostIncident(host=host, verdict="exclude", reason=f"It {why}."), why)
+                self._exclude(
+                    run, HostIncident(host=host, verdict="exclude", reason=f"It {why}."), why, lasts
+                )
         return again
 
     def await_scheduler(self, interrupted: Interrupted) -> bool:
@@ -205,8 +216,8 @@ class NodeChecks:
                     f"The `probe` passes on no node, so no host is blamed. On {host}, {faults[host].why}."
                 )
 
-    def _exclude(self, run: StageRun, incident: HostIncident, why: str) -> None:
-        host, lasts = incident.host, run.stage.exclude_for
+    def _exclude(self, run: StageRun, incident: HostIncident, why: str, lasts: float | None) -> None:
+        host = incident.host
         self._unfit[host] = why
         self._failing_since.pop(host, None)
         if host in self.lost:
@@ -223,7 +234,9 @@ class NodeChecks:
             run.record(replace(against, host=host, weight=1))
         self.lost.update(self.agents.silent(decision.exclude, longer_than=3 * self.agents.beat))
         for host in decision.exclude:
-            self._exclude(run, replace(against, host=host, verdict="exclude"), "is excluded")
+            self._exclude(
+                run, replace(against, host=host, verdict="exclude"), "is excluded", run.stage.exclude_for
+            )
         self.pool.bench(decision.bench)
 
     def strike_benched(self, run: StageRun, hosts: Sequence[str], attempt: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from campaign.base import clock
 from campaign.base.diagnosis import Cause, Diagnosis
-from campaign.base.disk import Record, make_folder
+from campaign.base.disk import Record
 from campaign.base.disk_space import wait_for_disk_space
 from campaign.base.job_log import JobLog
 from campaign.base.polling import PollTimer
@@ -18,7 +18,7 @@ from campaign.checkpoints.cleanup import clear_abandoned_saves
 from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.folder_lock import FolderInUse, claim_folder
 from campaign.checkpoints.held_copies import CannotHold, clear_unfinished_copies
-from campaign.checkpoints.resume import NothingToResume, prepare_resume
+from campaign.checkpoints.resume import NothingToResume, make_checkpoint_folder, prepare_resume
 from campaign.checkpoints.verification import Verifier
 from campaign.job.attempt_end import PreparedAttempt, finish_attempt
 from campaign.job.attempt_monitor import AttemptMonitor
@@ -42,7 +42,7 @@ from campaign.supervisor.node_preparer import NodePreparer
 
 _ENDS_THE_JOB = ("walltime", "signalled", "stopped", "superseded")
 _NEEDS_A_PERSON = (NothingToResume, InputUnusable, CannotHold, LauncherMissing, FolderInUse, ProbeUnusable)
-_NO_HOSTS_FAULT = (Cause.NONE, Cause.SOFTWARE, Cause.BAD_CHECKPOINT)
+_NO_HOSTS_FAULT = (Cause.NONE, Cause.SOFTWARE)
 _HANDOVER_KINDS: dict[Cause, ExitKind] = {Cause.BAD_HOST: "short", Cause.WALLTIME: "walltime"}
 
 log = logging.getLogger(__name__)
@@ -134,7 +134,7 @@ class RetryLoop:
     def _prepare(self) -> PreparedAttempt | JobExit:
         """The nodes come before the inputs and the checkpoint, since they help to verify those."""
         run, lease, nodes = self._run, self._holder.lease, self._nodes
-        make_folder(run.checkpoint_folder)
+        make_checkpoint_folder(run)
         claim_folder(run.state, run.stage, self._must_leave)
         prepare_source(run.dir, run.version)
         shortage = nodes.choose(run, self._probe_next, self._must_leave)

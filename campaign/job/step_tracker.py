@@ -3,6 +3,7 @@
 import collections
 
 from campaign.base import clock
+from campaign.logs.progress import Reading
 from campaign.policy.attempt_result import StepCount
 
 
@@ -16,8 +17,12 @@ class StepTracker:
         self._gaps: collections.deque[float] = collections.deque(maxlen=5)
         self._stride = 1
         self._started_over = False
+        self._total: int | None = None
 
-    def take(self, step: int | None, now: float) -> None:
+    def take(self, reading: Reading, now: float) -> None:
+        step = reading.step
+        if reading.total:
+            self._total = None if reading.more_epochs else reading.total
         if step is not None and step == self._step:
             return
         if self._first or self._gaps or step is None:
@@ -26,8 +31,8 @@ class StepTracker:
         if step is None:
             return
         if self._step is not None:
+            self._started_over |= step < self._step and step <= max(self._stride, self._step / 2 - 1)
             self._stride = max(self._stride, step - self._step)
-            self._started_over |= step < self._step / 2 - 1
         self._first, self._step = self._first or (now, step), step
 
     @property
@@ -35,6 +40,22 @@ class StepTracker:
         """Seconds between two logged steps, of late."""
         gaps = sorted(self._gaps.copy())
         return gaps[len(gaps) // 2] if gaps else 0
+
+    @property
+    def total(self) -> int | None:
+        """The run's last step. A counter that starts again, as with each epoch, does not tell it."""
+        return None if self._started_over else self._total
+
+    @property
+    def final_since(self) -> float:
+        """Seconds since the epoch, after which an output of the last logged step must have been written.
+
+        A line is read a little after it was printed, and the file system has a clock of its own.
+        """
+        if self._first is None:
+            return 0
+        allowance = min(5, max(0.3, (self._stepped_at - self._first[0]) / 10))
+        return clock.now() - self.seconds_since_step(clock.monotonic()) - allowance
 
     def seconds_since_step(self, now: float) -> float:
         return now - self._stepped_at
@@ -49,8 +70,7 @@ class StepTracker:
         """How far the stage has trained. `logged_before`: an earlier attempt has logged steps."""
         if self._step is None and not logged_before:
             return StepCount(total=total)
-        # A counter that starts again, as with each epoch, has a total that is not the run's.
-        if self._started_over or (total and (newest_checkpoint or 0) > total):
+        if total and (newest_checkpoint or 0) > total:  # the log counts something else
             total = None
         reached = (
             newest_checkpoint if self._step is None or (total and newest_checkpoint == total) else self._step

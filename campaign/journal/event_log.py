@@ -21,6 +21,8 @@ from campaign.base.storage import retrying
 # Bytes read at a time. Every file's first block is held until its turn comes, so that one is small.
 FIRST_BLOCK, BLOCK = 1 << 12, 1 << 16
 
+_RECENT = 16
+
 _number = itemgetter("n")
 
 
@@ -32,7 +34,7 @@ class EventLog:
         self._writer = writer
         self._own: Path | None = None
         self._offsets: dict[str, int] = {}
-        self._last_read: dict[str, int] = {}  # each file's highest counter so far
+        self._recent: dict[str, list[int]] = {}  # each file's last counters
         self._unread: dict[str, list[Record]] = {}  # kept here, so that a failed read loses nothing
         self._damaged: list[str] = []  # the file of each damaged line that has not been reported
         self._counter = 0
@@ -117,12 +119,18 @@ class EventLog:
         return True
 
     def _without_repeats(self, name: str, records: list[Record]) -> list[Record]:
-        previous, kept = self._last_read.get(name, 0), []
+        """Other threads may append between a line and its repeat, so the last few counters are compared."""
+        recent, kept = self._recent.get(name, []), []
+        highest = max(recent, default=0)
         for record in records:
-            if record["n"] != previous:
-                kept.append(record)
-            previous = record["n"]
-        self._last_read[name] = previous
+            number = record["n"]
+            if number > highest:
+                highest = number
+            elif number in recent[-_RECENT:]:
+                continue
+            recent.append(number)
+            kept.append(record)
+        self._recent[name] = recent[-_RECENT:]
         return kept
 
 

@@ -61,6 +61,7 @@ class AttemptEnded(Event):
     step: int | None
     longest_gap: float
     timed_out_after: Annotated[float, stored_as("cut_pause")] = 0
+    total: int | None = None
     save_stall: float = 0
     save_cost: float | None = None
     last_seen: float | None = None  # set if its job died, and another process recorded the end
@@ -111,6 +112,7 @@ class CheckpointLost(Event):
     reason: str
     place: str | None = None  # where it was set aside
     pruned: bool = False
+    unproven: str | None = None  # its former path, if it is whole and was set aside only as it would not load
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -234,6 +234,7 @@ def _ended(attempt: AttemptRecord, event: events.AttemptEnded) -> AttemptRecord:
         decision=event.decision,
         counts=event.counts,
         step=event.step,
+        total=event.total,
         longest_gap=event.longest_gap,
         timed_out_after=event.timed_out_after,
         save_stall=event.save_stall,

@@ -42,6 +42,7 @@ class AttemptRecord:
     action: str | None = None
     decision: str = ""  # why that action
     step: int | None = None  # the last one logged
+    total: int | None = None  # the last step of the whole run, if the log named it
     longest_gap: float = 0  # between two signs of progress
     timed_out_after: float = 0  # the pause at which the learned limit ended it, with no rank plainly stuck
     save_stall: float = 0  # in all, as our own checkpointer reports it

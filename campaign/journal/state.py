@@ -12,7 +12,7 @@ from campaign.base import clock
 from campaign.base.disk import Numbered, Record, claim, make_folder, read_claim
 from campaign.base.errors import BadInput
 from campaign.base.files import exists
-from campaign.base.storage import optional, retrying
+from campaign.base.storage import may_pass, optional, retrying
 from campaign.journal.commands import OperatorCommands
 from campaign.journal.event_log import EventLog
 from campaign.journal.events import AttemptStarted, Event, UnreadableEvent, decode, encode
@@ -240,4 +240,9 @@ class State:
             time=event.time or round(clock.now(), 3),
         )
         self._journal.append(encode(stamped))
-        self.refresh()
+        try:
+            self.refresh()
+        except OSError as error:  # the event is recorded, so the caller must not try again
+            if not may_pass(error):
+                raise
+            log.debug("Cannot read the journal just now: %s", error)

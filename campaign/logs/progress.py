@@ -50,6 +50,8 @@ _SETTING = re.compile(
     r"\bevery\b|\bwill\b|\.{5,} \w|(?:activation|gradient)[ _]checkpointing|[:=] ?(?:true|false)\b"
 )
 
+_EPOCH_COUNTER = re.compile(r"[Ee]poch[ :=#\[]{0,3}(\d{1,9})(?![.\d])(?: ?(?:/|of) ?(\d{1,9}))?")
+
 Span = tuple[int, int]
 
 
@@ -68,6 +70,8 @@ class ProgressReader:
         self._not_finite = Sieve([NOT_FINITE_HINT])
         self._allowance = (0.0, float(LINES_AT_ONCE))  # when it was last topped up, and the lines left
         self._step: int | None = None
+        self._epoch: int | None = None
+        self._more_epochs = self._crossed_epochs = False
         self._bar: Reading | None = None  # the untitled bar that is taken for training
         self._bar_has_losses = False
         self._other_bar: Reading | None = None
@@ -94,7 +98,10 @@ class ProgressReader:
                 if not reading:
                     self._bars.read(line)
                 else:
-                    readings.append(reading)
+                    self._note_epoch(block, read_to, span[1])
+                    readings.append(
+                        replace(reading, more_epochs=True) if self._more_epochs and reading.total else reading
+                    )
                     self._samples.saw_reading()
                     read_to = span[1]
                     if reading.step is None or reading.step != self._step:  # not a redraw, or another rank
@@ -104,7 +111,17 @@ class ProgressReader:
                 if span in phases:
                     self._note_phase(line.lower(), beside_step=reading is not None)
             self._samples.saw_rest(block, read_to)
+            self._note_epoch(block, read_to, len(block))
         return readings
+
+    def _note_epoch(self, block: str, start: int, end: int) -> None:
+        """Follow the last mention of an epoch, such as `Epoch 3/50`, on a step's line or between two."""
+        place = block.rfind("poch", start, end)
+        if place > 0 and (epoch := _EPOCH_COUNTER.match(block, place - 1)):
+            number, before = int(epoch[1]), self._epoch
+            # Steps that go on into the next epoch either start over, which shows, or count the whole run.
+            self._crossed_epochs |= self._step is not None and before is not None and number == before + 1
+            self._epoch, self._more_epochs = number, epoch[1] != epoch[2] and not self._crossed_epochs
 
     def _worth_reading(self, block: str, now: float | None) -> tuple[set[Span], set[Span]]:
         then, left = self._allowance

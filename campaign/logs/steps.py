@@ -81,6 +81,7 @@ class Reading:
     total: int | None = None
     reward: float | None = None
     name: str = field(default="", compare=False)  # of the loss, such as "critic" in `[critic] loss: 2.1`
+    more_epochs: bool = field(default=False, compare=False)  # `total` may then be only this epoch's
 
 
 class Parsed(NamedTuple):

@@ -35,7 +35,14 @@ def make_diagnosis(
     reason = f'{summary}{where}: "{first.message}"'
     lines = tuple(dict.fromkeys(each.line for each in cited))[:_MAX_LINES]
     return Diagnosis(
-        scope, cause, reason, hosts, lines, quote=first.message, disk_full=first.kind is Kind.DISK_FULL
+        scope,
+        cause,
+        reason,
+        hosts,
+        lines,
+        quote=first.message,
+        disk_full=first.kind is Kind.DISK_FULL,
+        proven_damage=first.rule.kind is Kind.CHECKPOINT,
     )
 
 

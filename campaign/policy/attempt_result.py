@@ -115,6 +115,8 @@ def _exited_cleanly(facts: AttemptFacts) -> bool:
 def supported_diagnosis(facts: AttemptFacts) -> Diagnosis:
     """What is left of the diagnosis: when no process failed, a message was handled, or only quoted."""
     diagnosis = facts.diagnosis
+    if facts.was_exiting and diagnosis.cause == Cause.LONE_RANK:  # libraries do crash as they shut down
+        return replace(diagnosis, scope="software", cause=Cause.SOFTWARE, blame=())
     if not _exited_cleanly(facts) or diagnosis.cause in _FROM_THE_SCHEDULER:
         return diagnosis
     if facts.interruption or facts.exit_code == NOT_FINISHED or facts.steps.at_total:
@@ -138,7 +140,7 @@ def _as_done(facts: AttemptFacts) -> AttemptResult | None:
         return AttemptResult(_no_fault("The command finished."), finish, warning=warning)
     if _failed_only_on_the_way_out(facts):
         how = "hung" if facts.exit_code == IDLE_WATCHDOG else "crashed"
-        reason = f"The command reached its last step and wrote its outputs, and then {how} on its way out."
+        reason = f"The command reached its end and wrote its outputs, and then {how} on its way out."
         return AttemptResult(
             replace(_no_fault(reason), evidence=facts.diagnosis.evidence), finish, warning=reason
         )
@@ -159,11 +161,16 @@ def _ran_to_its_end(facts: AttemptFacts) -> bool:
 
 def _failed_only_on_the_way_out(facts: AttemptFacts) -> bool:
     """An abort or a hang after the last step, with proof that the export was over."""
-    if not facts.steps.at_total or facts.more_to_run or facts.diagnosis.cause == Cause.DIVERGED:
+    steps = facts.steps
+    if _exited_cleanly(facts) or facts.more_to_run or facts.diagnosis.cause == Cause.DIVERGED:
         return False
-    if facts.was_exiting and not _exited_cleanly(facts):
-        return not facts.outputs_look_torn
-    return facts.exit_code in (*_ABORTS, IDLE_WATCHDOG) and facts.has_outputs and facts.outputs_prove_whole
+    if facts.was_exiting:  # the script has ended, though a thread of it might have been what trained
+        by_itself = (
+            not facts.interruption and not steps.well_short and (facts.has_outputs or steps.total is not None)
+        )
+        return (steps.at_total or by_itself) and not facts.outputs_look_torn
+    aborted_or_hung = facts.exit_code in (*_ABORTS, IDLE_WATCHDOG)
+    return aborted_or_hung and steps.at_total and facts.has_outputs and facts.outputs_prove_whole
 
 
 def _failed_in_an_outage(facts: AttemptFacts) -> bool:

@@ -19,6 +19,9 @@ MOST_EXCLUDED_AT_ONCE = 8  # more is a rack or a switch, which the site will men
 LONE_SECONDS = 3
 FEW_SECONDS = 15
 MANY_SECONDS = 120
+ALL_SECONDS = 300
+
+SUSPENSION_SECONDS = 3600
 
 
 def fail_together(hosts: Collection[str]) -> bool:
@@ -41,9 +44,12 @@ class FailedChecks:
 
 
 class CheckDecision(NamedTuple):
-    """`recheck` waits and asks again. `skip` leaves the hosts out for now. `exclude` is for good."""
+    """`recheck` waits and asks again. `skip` leaves the hosts out of this attempt.
 
-    action: Literal["recheck", "skip", "exclude"]
+    `suspend` excludes them for an hour, so that the successor tries others. `exclude` is for good.
+    """
+
+    action: Literal["recheck", "skip", "suspend", "exclude"]
     reason: str
 
 
@@ -54,18 +60,26 @@ def judge_failed_checks(checks: FailedChecks) -> CheckDecision:
             return CheckDecision("skip", "their storage may come back, and there are enough without them")
         return CheckDecision("recheck", "it may pass" if alone else "several failed together")
     lasted = format_duration(round(checks.seconds))
-    if not checks.others_are_well and (checks.storage or not alone):
+    if alone and checks.passed and (checks.others_are_well or not checks.storage):
+        return CheckDecision("exclude", "it failed alone")
+    if alone and (checks.passed or not checks.storage):
+        return CheckDecision("suspend", "too few nodes are left to compare it with")
+    if not checks.others_are_well:
         return CheckDecision("skip", f"no other node has been well for {lasted}, so none is at fault")
     if checks.failed > MOST_EXCLUDED_AT_ONCE:
         return CheckDecision("skip", f"{checks.failed} nodes that fail together share a cause")
-    return CheckDecision("exclude", "it failed alone" if alone else f"they stayed bad for {lasted}")
+    return CheckDecision("exclude", f"they stayed bad for {lasted}")
 
 
 def _patience(checks: FailedChecks) -> float:
     if checks.storage:
         return LONGEST_OUTAGE_SECONDS
+    if checks.failed == 1 and not checks.passed:
+        return MANY_SECONDS
     if checks.failed == 1:
         return 0 if checks.silent else LONE_SECONDS
+    if not checks.others_are_well:
+        return ALL_SECONDS
     if checks.failed > MOST_EXCLUDED_AT_ONCE or is_most(checks.failed, checks.failed + checks.passed):
         return MANY_SECONDS
     return FEW_SECONDS

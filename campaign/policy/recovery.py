@@ -103,7 +103,11 @@ def _action_for(diagnosis: Diagnosis, situation: Situation) -> Decision:
         repeats = sum(attempt.cause in _SOFTWARE for attempt in situation.without_progress)
         if repeats >= situation.limits.repeats:
             return Decision("stop", f"{repeats} attempts failed in software without progress")
-        if cause == Cause.BAD_CHECKPOINT and situation.can_fall_back:
+        if (
+            cause == Cause.BAD_CHECKPOINT
+            and situation.can_fall_back
+            and _is_bad_for_certain(diagnosis, situation)
+        ):
             return Decision("relaunch", "the checkpoint before that one is tried", fall_back=True)
         return Decision("relaunch", "no host is at fault")
     if cause == Cause.LONE_RANK:
@@ -111,6 +115,12 @@ def _action_for(diagnosis: Diagnosis, situation: Situation) -> Decision:
     if cause == Cause.UNEXPLAINED:
         return _swap_blindly(situation)
     return Decision("relaunch", "it has more to do")
+
+
+def _is_bad_for_certain(diagnosis: Diagnosis, situation: Situation) -> bool:
+    """A checkpoint that matches its checksums has to fail twice, and be the first that does."""
+    failed = [old.resumed_from for old in situation.without_progress if old.cause == Cause.BAD_CHECKPOINT]
+    return diagnosis.proven_damage or (len(failed) > 1 and len(set(failed)) == 1)
 
 
 def _replace_hosts(bad: tuple[str, ...], situation: Situation) -> Decision:

@@ -89,6 +89,8 @@ class Outcome:
     # The first failure that a wrapper hid. `exit_code` is then 0, unless other ranks failed or had to be
     # killed. Helpers, the trainer's own workers and steps that the command lets fail are left out.
     hidden_failure: HiddenFailure | None = None
+    # Every program of the command is a Python or does no work, and bash reported how each one ended.
+    hides_nothing: bool = False
     # Some Python of the attempt, which may have been a mere helper, ended with an uncaught exception.
     uncaught_exception: bool = False
     # Something failed or hung, but only after every rank's main script had returned or called `exit(0)`:

@@ -242,7 +242,7 @@ class AttemptRunner:
         hidden = next(iter(self._exits.hidden.values()), None)
         outcome = replace(outcome, hidden_failure=hidden, uncaught_exception=self._has_crash_file())
         if outcome.exit_code == 0 and not hidden:
-            return outcome
+            return replace(outcome, hides_nothing=self._plan.command.shows_every_failure)
         programs, command = self._exits.programs_on_way_out(exits), self._plan.command
         goes_on = any(map(command.may_go_on_after, programs)) if programs else command.may_go_on_after(None)
         return replace(outcome, on_way_out=bool(programs), rest_may_not_have_run=goes_on)

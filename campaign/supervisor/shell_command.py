@@ -136,6 +136,13 @@ class ShellCommand:
             "pipes_to_tee": self._understood and all(_only_logs(pipeline) for pipeline in piped),
         }
 
+    @property
+    def shows_every_failure(self) -> bool:
+        """Whether a trainer's failure is sure to come out as the exit code or as a hidden failure."""
+        plan, working = self.wrapper(), self._programs - _SETS_UP - _DOES_NO_WORK - {"tee"}
+        is_watched = plan is None or (plan["sees_all"] and plan["pipes_to_tee"] and not plan["tolerates"])
+        return is_watched and all(_PYTHON.fullmatch(program) for program in working)
+
     def may_go_on_after(self, program: str | None) -> bool:
         """Whether work may follow the Python script or module of this name; for None, follow any program."""
         if not self._understood or not self._programs.isdisjoint(_LOOPS):

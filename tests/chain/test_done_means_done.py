@@ -61,8 +61,8 @@ def test_a_failure_on_the_way_out_is_done_and_blames_nobody(project, stage):
 
 @pytest.mark.parametrize(
     "stage",
-    [quirk("aborts-in-export"), quirk("aborts-at-first", " && touch converted")],
-    ids=["during the export", "before a later command"],
+    [quirk("exports-early"), quirk("aborts-in-export"), quirk("aborts-at-first", " && touch converted")],
+    ids=["before the last export", "during the export", "before a later command"],
 )
 def test_a_failure_before_the_end_is_a_failure(project, stage):
     project.write({"train": stage})
@@ -85,3 +85,10 @@ def test_an_error_in_the_log_of_a_trainer_that_left_cleanly_excludes_nobody(proj
 def test_checkpoints_in_a_folder_named_for_a_temperature_are_resumed_from(project):
     project.write({"train": quirk("killed", env={"SUBFOLDER": "lr3e-4-temp0.7"})})
     assert project.run()["stages"]["train"]["attempts"][1]["resumed_from"] == 10
+
+
+def test_an_error_that_a_command_behind_tee_has_handled_is_no_failure(project):
+    line = "worker 3 retried after: RuntimeError: CUDA error: uncorrectable ECC error encountered"
+    project.write({"train": {"command": f"python -c 'print(\"{line}\")' | tee log"}})
+    project.run()
+    assert (actions(project), project.json("hosts")["hosts"]) == (["finish"], {})

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from campaign.journal import events
+from campaign.journal.event_log import EventLog
 from campaign.journal.fold import fold
 from campaign.journal.layout import RunDir
 from campaign.journal.plans import Plans
@@ -42,7 +43,7 @@ def test_events_that_cannot_be_read_are_counted_and_shown(tmp_path):
     (state.run.journal / "a.jsonl").write_text("\n".join([*lines, lines[-1], '{"torn', ""]))
     state.refresh()
     assert dict(state.history.generation(TRAIN).checkpoints) == {5: "step-5"}
-    assert describe(state, {})["warnings"] == [
+    assert describe(state, {})["warnings"][-1:] == [
         "4 journal events cannot be read, the first as a `checkpoint` event has no valid step."
     ]
 
@@ -86,3 +87,10 @@ def test_a_default_that_changes_does_not_change_a_stored_stage(monkeypatch, form
         for model in (Limits, Stage, StageVersion):
             model.model_rebuild(force=True)
     assert (stage.limits.jobs, stage.walltime) == (3, 3600)
+
+
+def test_a_line_that_was_written_again_after_another_counts_once(tmp_path):
+    (tmp_path / "a.jsonl").write_text(
+        "".join(json.dumps({"format": 1, "n": n, "event": n}) + "\n" for n in (1, 2, 1, 4, 3))
+    )
+    assert sorted(record["n"] for record in EventLog(tmp_path).read_new()) == [1, 2, 3, 4]

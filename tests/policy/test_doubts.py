@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from campaign.base.diagnosis import Cause, Diagnosis
 from campaign.job.step_tracker import StepTracker
 from campaign.journal.history import AttemptRecord, Generation, LossOfCheckpoint
+from campaign.logs.progress import ProgressReader, Reading
 from campaign.policy import mass_failure
 from campaign.policy.attempt_result import MOST_FREE_RETRIES, AttemptFacts, StepCount, classify_attempt
 from campaign.policy.chain_length import jobs_wanted
@@ -41,6 +42,11 @@ def result(exit_code=0, diagnosis=QUIET, **facts):
         ({"exit_code": 124, "steps": AT_END, "outputs_prove_whole": True}, True),
         ({"exit_code": 139, "steps": AT_END, "was_exiting": True}, True),
         ({"exit_code": 139, "steps": AT_END, "was_exiting": True, "outputs_look_torn": True}, False),
+        ({"exit_code": 134, "steps": StepCount(19, 20), "was_exiting": True}, True),
+        ({"exit_code": 134, "was_exiting": True}, True),
+        ({"exit_code": 124, "steps": StepCount(10, 20), "was_exiting": True}, False),
+        ({"exit_code": 124, "steps": StepCount(10), "was_exiting": True, "has_outputs": False}, False),
+        ({"exit_code": 134, "steps": StepCount(19, 20), "was_exiting": True, "interruption": ASKED}, False),
         ({"exit_code": 134, "steps": AT_END}, False),
         ({"exit_code": 134, "steps": AT_END, "outputs_prove_whole": True, "has_outputs": False}, False),
         ({"exit_code": 134, "steps": StepCount(399, 400), "outputs_prove_whole": True}, False),
@@ -67,8 +73,28 @@ def test_an_early_end_that_nobody_asked_for_is_done_with_a_warning(steps, warns)
 def test_the_end_of_an_epoch_is_not_the_end_of_training(steps, saved):
     tracker = StepTracker()
     for step in steps:
-        tracker.take(step, 0)
-    assert not tracker.count(500, saved, logged_before=False).at_total
+        tracker.take(Reading(step, total=500), 0)
+    assert not tracker.count(tracker.total, saved, logged_before=False).at_total
+
+
+@pytest.mark.parametrize(
+    ("log", "total"),
+    [
+        ("epoch 1/50 step 40/40 loss 2.0", None),
+        ("Epoch 1/50\nstep 40/40 loss 2.0", None),
+        ("epoch 3 step 40/40 loss 2.0", None),
+        ("epoch 1 step 2/2 loss 2.0\nepoch 2 step 1/2 loss 2.0\nepoch 2 step 2/2 loss 2.0", None),
+        ("epoch 1 step 20/40 loss 2.0\nepoch 2 step 40/40 loss 2.0", 40),
+        ("Epoch 50/50\nstep 40/40 loss 2.0", 40),
+        ("step 40/40 loss 2.0 epoch: 0.98", 40),
+        ("num_epochs=3\nstep 40/40 loss 2.0", 40),
+    ],
+)
+def test_a_total_counts_only_if_no_epoch_follows(log, total):
+    tracker = StepTracker()
+    for reading in ProgressReader().feed(f"{log}\n".encode()):
+        tracker.take(reading, 0)
+    assert tracker.total == total
 
 
 @given(
@@ -118,12 +144,14 @@ def first_decision(failed, passed, **keys):
         (1, 3, {}, (3, "exclude")),
         (2, 6, {"silent": True}, (15, "exclude")),
         (3, 1, {}, (120, "exclude")),
-        (3, 1, {"others_are_well": False}, (120, "skip")),
+        (3, 1, {"others_are_well": False}, (300, "skip")),
         (510, 2, {"silent": True}, (120, "skip")),
         (200, 312, {}, (120, "skip")),
         (1, 3, {"storage": True}, (1200, "exclude")),
         (1, 3, {"storage": True, "enough_remain": True}, (3, "skip")),
         (1, 0, {"storage": True}, (1200, "skip")),
+        (1, 0, {}, (120, "suspend")),
+        (1, 1, {"storage": True, "others_are_well": False}, (1200, "suspend")),
     ],
 )
 def test_how_long_failing_nodes_are_checked_again(failed, passed, keys, decision):

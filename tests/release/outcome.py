@@ -47,7 +47,8 @@ def check_trainers(project):
     set_aside = {path.parent.name for path in project.dir.glob("stages/train/set-aside/*/state.json")}
     assert set_aside >= {"checkpoint-25", "checkpoint-30", "checkpoint-40"}
     guard = json.loads((project.dir / "stages/train/guard.json").read_text())
-    assert guard["memory"]["history"]["first_step"] == 1  # it has not begun again at the resume
+    (memory,) = guard["memory"]["losses"].values()
+    assert memory["history"]["first_step"] == 1  # it has not begun again at the resume
     journal = "".join(path.read_text() for path in project.dir.glob("journal/train-[23]-*.jsonl"))
     assert '"it was pruned"' in journal  # by which the release's jobs tell that from damage
     assert project.json("artifacts", "verify")["ok"]

@@ -29,9 +29,10 @@ class SkippingClock(clock.Clock):
 
     def __init__(self):
         self.skipped = 0.0
+        self.ahead = 0.0  # of the time of day alone, to reach a deadline
 
     def now(self):
-        return super().now() + self.skipped
+        return super().now() + self.skipped + self.ahead
 
     def monotonic(self):
         return super().monotonic() + self.skipped

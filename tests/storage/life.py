@@ -104,7 +104,7 @@ class ScriptedTrainer:
             if step % SAVE_EVERY == 0:
                 self.save(step, value)
             if step == HANDOVER and self.life.first_time("handover"):
-                clock.sleep(float(self.env["CAMPAIGN_DEADLINE"]) - clock.now() - 500)
+                self.life.clock.ahead = float(self.env["CAMPAIGN_DEADLINE"]) - clock.now() - 500
             self.hooks.poll(self.progress)
             if interruption := self.hooks.interruption(self.progress):
                 return self.leave(1 if interruption.urgent else 75, interruption)
@@ -215,15 +215,23 @@ class Life(FolderScheduler):
             job.AgentPool.start_agents = lambda *_: []
         self._prepare()
         failing.install()
-        with clock.replaced_by(SkippingClock()):
+        self.clock = SkippingClock()
+        with clock.replaced_by(self.clock):
             code = job.main(*self.jobs()[self.own_job]["arguments"])
         self.note("calls", failing.calls)
         return code
 
     def run(self, in_job=None, exit_codes=(0,), **fault):
-        """Returns each job's calls."""
-        assert self._in_child(self._start) == 0, self.notes("crashes")
-        for number in range(9):
+        """Returns each job's calls. What comes before the job `in_job` is run once, and then copied."""
+        before = self.root.with_name(f"before-{in_job}-{self.real_ranks}")
+        if before.exists():
+            shutil.rmtree(self.root)
+            shutil.copytree(before, self.root, symlinks=True)
+        else:
+            assert self._in_child(self._start) == 0, self.notes("crashes")
+        for number in range(in_job if before.exists() else 0, 9):
+            if number == in_job and not before.exists():
+                shutil.copytree(self.root, before, symlinks=True)
             self.own_job = self.startable()
             if self.own_job is None:
                 break

@@ -42,8 +42,13 @@ while step < 20 and not asked:
         if kind == "exports-when-asked":
             wait_until(lambda: asked)
             save(step)
+        if kind == "exports-early":
+            Path(env["CAMPAIGN_OUTPUT_RESULT"]).write_text(json.dumps({"step": step}))
+            os.utime(env["CAMPAIGN_OUTPUT_RESULT"], (time.time() - 60,) * 2)
         if kind == "stops-early":
             break
+if kind == "exports-early" and first_attempt:
+    os.abort()
 if leads and "CAMPAIGN_OUTPUT_RESULT" in env:
     torn = kind == "aborts-in-export" and first_attempt
     Path(env["CAMPAIGN_OUTPUT_RESULT"]).write_text('{"st' if torn else json.dumps({"step": step}))
