@@ -1,10 +1,11 @@
 """All that the guard remembers, and its stored form."""
 
+import inspect
 import logging
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from campaign.guard.acceptance import RolledBackRise
 from campaign.guard.baseline import FormerLevel
@@ -17,6 +18,8 @@ from campaign.guard.rise import Rise
 from campaign.guard.trend import Stretch, Trend
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _VERSION = 1
 _STORED_AS = {"kind": "character", "former_level": "ledge", "rolled_back_to": "fallen_to"}
@@ -99,31 +102,38 @@ class GuardMemory:
                 fields[name] = fields.pop(key)
             if fields.pop("version") != _VERSION:
                 return cls()
-            _check_numbers(fields)
             history, trend, overflows = fields["history"], fields["trend"], fields["overflows"]
-            streaks = {
-                name: overflows[name] and Streak(**overflows[name]) for name in ("loss", "norm", "spell")
-            }
+            streaks = {name: _optional(Streak, overflows[name]) for name in ("loss", "norm", "spell")}
+            points = [LossPoint(*point) for point in history["points"]]
             stretches = [Stretch(*stretch) for stretch in trend["stretches"]]
             best = trend["best"] and Stretch(*trend["best"])
             fields.update(
-                history=LossHistory(
-                    **history | {"points": [LossPoint(*point) for point in history["points"]]}
-                ),
-                trend=Trend(**trend | {"stretches": stretches, "best": best}),
-                kind=LossKind(**fields["kind"]),
-                rewards=RewardHistory(**fields.get("rewards", {})),
-                last_rolled_back=(old := fields.get("last_rolled_back")) and RolledBackRise(**old),
-                overflows=Overflows(**overflows | streaks),
-                former_level=fields["former_level"] and FormerLevel(**fields["former_level"]),
-                rise=fields["rise"] and Rise(**fields["rise"]),
-                collapse=fields["collapse"] and Collapse(**fields["collapse"]),
-                held=fields["held"] and StepValues(**fields["held"]),
+                history=_build(LossHistory, history | {"points": points}),
+                trend=_build(Trend, trend | {"stretches": stretches, "best": best}),
+                kind=_build(LossKind, fields["kind"]),
+                rewards=_build(RewardHistory, fields.get("rewards", {})),
+                last_rolled_back=_optional(RolledBackRise, fields.get("last_rolled_back")),
+                overflows=_build(Overflows, overflows | streaks),
+                former_level=_optional(FormerLevel, fields["former_level"]),
+                rise=_optional(Rise, fields["rise"]),
+                collapse=_optional(Collapse, fields["collapse"]),
+                held=_optional(StepValues, fields["held"]),
             )
-            return cls(**fields)
+            memory = _build(cls, fields)
+            _check_numbers(asdict(memory))
+            return memory
         except (KeyError, TypeError, ValueError) as error:
             log.debug(f"The guard starts afresh, as its stored memory cannot be read: {error!r}")
             return cls()
+
+
+def _build(kind: type[T], stored: Mapping[str, Any]) -> T:
+    """Passes over the fields that a later release has added."""
+    return kind(**{name: stored[name] for name in inspect.signature(kind).parameters if name in stored})
+
+
+def _optional(kind: type[T], stored: Mapping[str, Any] | None) -> T | None:
+    return _build(kind, stored) if stored else None
 
 
 def _rounded(value: Any) -> Any:
@@ -135,7 +145,7 @@ def _rounded(value: Any) -> Any:
 
 
 def _check_numbers(value: Any) -> None:
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             _check_numbers(item)
     elif value is not None and not math.isfinite(value):

@@ -43,6 +43,14 @@ def test_a_bad_snapshot_starts_afresh(snapshot):
     assert LossGuard.restore(GuardSettings(), snapshot).snapshot() == LossGuard(GuardSettings()).snapshot()
 
 
+def test_fields_of_a_later_release_cost_no_memory():
+    guard, _ = fed(reading for reading in JUMP if reading[0] <= 3850)
+    stored = json.dumps(guard.snapshot())
+    widened = json.loads(stored, object_hook=lambda fields: fields | {"added": "later"})
+    assert widened["rise"]["added"]
+    assert json.dumps(LossGuard.restore(GuardSettings(), widened).snapshot()) == stored
+
+
 @pytest.mark.parametrize("checkpoint", [3690, 2500])
 def test_the_baseline_survives_a_rewind(checkpoint):
     guard, said = fed(JUMP)
