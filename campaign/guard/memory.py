@@ -4,7 +4,7 @@ import inspect
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from typing import Any, TypeVar
 
 from campaign.guard.acceptance import RolledBackRise
@@ -91,8 +91,8 @@ class GuardMemory:
         self.rise = self.former_level = self.last_rolled_back = self.rolled_back_to = None
 
     def to_json(self) -> dict[str, Any]:
-        fields = {_STORED_AS.get(name, name): value for name, value in asdict(self).items()}
-        return {"version": _VERSION, **_rounded(fields)}
+        fields = {_STORED_AS.get(name, name): value for name, value in _rounded(self).items()}
+        return {"version": _VERSION, **fields}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any] | None) -> "GuardMemory":
@@ -137,11 +137,14 @@ def _optional(kind: type[T], stored: Mapping[str, Any] | None) -> T | None:
 
 
 def _rounded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    """As plain data. Every relaunch waits for this, so it avoids the deep copies of `asdict`."""
+    if isinstance(value, float):
+        return float(f"{value:.6g}")
+    if isinstance(value, (list, tuple)):
         return [_rounded(item) for item in value]
-    return float(f"{value:.6g}") if isinstance(value, float) else value
+    if is_dataclass(value):
+        return {name: _rounded(getattr(value, name)) for name in value.__dataclass_fields__}
+    return value
 
 
 def _check_numbers(value: Any) -> None:
