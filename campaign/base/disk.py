@@ -5,20 +5,24 @@ waits out a storage outage (see `storage.py`).
 """
 
 import contextlib
+import dataclasses
 import errno
 import json
 import os
 import secrets
 import shutil
 import stat
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from campaign.base import liveness
 from campaign.base.errors import CampaignError
 from campaign.base.files import entries_in, exists, is_folder, names_in, status_of
 from campaign.base.permissions import mode_of_copy
 from campaign.base.storage import optional, retrying
+
+T = TypeVar("T")
 
 FORMAT = 1
 RECORD = "record.json"
@@ -144,6 +148,13 @@ def check_format(record: Any, path: Path, newest: int = FORMAT) -> Record:
             f"{path} has format {version} and this release reads up to {newest}: upgrade parsl-campaign"
         )
     return record
+
+
+def from_stored(kind: type[T], stored: Mapping[str, Any], **given: Any) -> T:
+    """Build a dataclass, passing over the fields that a later release has added. `given` ones override."""
+    assert dataclasses.is_dataclass(kind)
+    known = {field.name: stored[field.name] for field in dataclasses.fields(kind) if field.name in stored}
+    return kind(**known | given)
 
 
 @retrying

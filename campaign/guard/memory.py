@@ -1,12 +1,12 @@
 """All that the guard remembers, and its stored form."""
 
-import inspect
 import logging
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from typing import Any, TypeVar
 
+from campaign.base.disk import from_stored
 from campaign.guard.acceptance import RolledBackRise
 from campaign.guard.baseline import FormerLevel
 from campaign.guard.collapse import Collapse
@@ -108,18 +108,18 @@ class GuardMemory:
             stretches = [Stretch(*stretch) for stretch in trend["stretches"]]
             best = trend["best"] and Stretch(*trend["best"])
             fields.update(
-                history=_build(LossHistory, history | {"points": points}),
-                trend=_build(Trend, trend | {"stretches": stretches, "best": best}),
-                kind=_build(LossKind, fields["kind"]),
-                rewards=_build(RewardHistory, fields.get("rewards", {})),
+                history=from_stored(LossHistory, history, points=points),
+                trend=from_stored(Trend, trend, stretches=stretches, best=best),
+                kind=from_stored(LossKind, fields["kind"]),
+                rewards=from_stored(RewardHistory, fields.get("rewards", {})),
                 last_rolled_back=_optional(RolledBackRise, fields.get("last_rolled_back")),
-                overflows=_build(Overflows, overflows | streaks),
+                overflows=from_stored(Overflows, overflows, **streaks),
                 former_level=_optional(FormerLevel, fields["former_level"]),
                 rise=_optional(Rise, fields["rise"]),
                 collapse=_optional(Collapse, fields["collapse"]),
                 held=_optional(StepValues, fields["held"]),
             )
-            memory = _build(cls, fields)
+            memory = from_stored(cls, fields)
             _check_numbers(asdict(memory))
             return memory
         except (KeyError, TypeError, ValueError) as error:
@@ -127,13 +127,8 @@ class GuardMemory:
             return cls()
 
 
-def _build(kind: type[T], stored: Mapping[str, Any]) -> T:
-    """Passes over the fields that a later release has added."""
-    return kind(**{name: stored[name] for name in inspect.signature(kind).parameters if name in stored})
-
-
 def _optional(kind: type[T], stored: Mapping[str, Any] | None) -> T | None:
-    return _build(kind, stored) if stored else None
+    return from_stored(kind, stored) if stored else None
 
 
 def _rounded(value: Any) -> Any:

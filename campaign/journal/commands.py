@@ -3,12 +3,12 @@
 import getpass
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal
 
 from campaign.base import clock
-from campaign.base.disk import Numbered, Record
+from campaign.base.disk import Numbered, Record, from_stored
 
 # `lost` is never stored. It marks a command whose record is gone (see `lost_orders.py`).
 Action = Literal["stop", "continue", "exclude", "clear", "pin", "unpin", "rollback", "lost"]
@@ -42,9 +42,6 @@ class OperatorCommand:
     sending: bool = False  # a pin that lasts only while the checkpoint is transferred
 
 
-_STORED_FIELDS = frozenset(each.name for each in fields(OperatorCommand)) - {"number"}
-
-
 @dataclass(frozen=True)
 class OperatorCommands:
     """The latest command of each action for each name."""
@@ -58,7 +55,7 @@ class OperatorCommands:
     def with_numbered(self, records: Iterable[tuple[int, Record]]) -> "OperatorCommands":
         number, latest = self.last, dict(self._latest)
         for number, record in records:
-            command = OperatorCommand(number, **{key: record[key] for key in _STORED_FIELDS & record.keys()})
+            command = from_stored(OperatorCommand, record, number=number)
             for name in [None] if record["names"] is None else record["names"]:
                 latest[record["action"], name] = command
         return OperatorCommands(number, MappingProxyType(latest))

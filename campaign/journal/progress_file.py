@@ -2,10 +2,10 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from campaign.base.disk import FORMAT, discard, read_record, scratch_name
+from campaign.base.disk import FORMAT, discard, from_stored, read_record, scratch_name
 
 LONGEST_INTERVAL_SECONDS = 3  # between two writes
 
@@ -44,5 +44,4 @@ def read_progress(path: Path, attempt: int | None = None) -> ProgressReport | No
     stored = read_record(path)
     if stored is None or attempt not in (None, stored["attempt"]):
         return None
-    known = {field.name: stored[field.name] for field in fields(ProgressReport) if field.name in stored}
-    return ProgressReport(**known, slot=stored.get("link"))
+    return from_stored(ProgressReport, stored, slot=stored.get("link"))
