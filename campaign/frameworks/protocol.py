@@ -55,9 +55,19 @@ class StepLine:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """Code that runs inside the trainer, with only the standard library and its framework."""
+
+    path: Path  # a file or a package with `install(module, job)`, which is loaded by this path
+    modules: tuple[str, ...]  # `install` is called with each of these, once the trainer has imported it
+    preload: tuple[str, ...] = ()  # safe to import before a fork, for a warm restart
+
+
+@dataclass(frozen=True)
 class Framework:
     """What an entry point of `campaign.frameworks` names. The entry point's name is the layout's name."""
 
     layout: CheckpointLayout | None = None
     step_lines: tuple[StepLine, ...] = ()  # tried before the general reader
     summary_hints: tuple[str, ...] = ()  # text that marks a loss as the whole run's, and not one step's
+    adapter: Adapter | None = None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from campaign.base.errors import BadInput
-from campaign.frameworks.protocol import CheckpointLayout, Framework
+from campaign.frameworks.protocol import Adapter, CheckpointLayout, Framework
 from campaign_providers.registry import PluginError, Registry
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,11 @@ def find_layout(name: str) -> CheckpointLayout:
         _load(name)
         raise BadInput(f"the framework {name} has no checkpoint layout")
     raise BadInput(f"the checkpoint layout {name} is not installed: there are {', '.join(layouts())}")
+
+
+def adapters() -> Mapping[str, Adapter]:
+    """The installed adapters by name."""
+    return {name: framework.adapter for name, framework in installed().items() if framework.adapter}
 
 
 def names() -> list[str]:

@@ -85,6 +85,7 @@ def draft_stage(name: str, keys: Keys, site: Site, folder: Path, problems: Probl
         outputs = _recipe_outputs(recipe, validated, written, keys, problems)
     if written.preload:
         fields.setdefault("restart", "warm")
+    fields.setdefault("adapter", "auto")
     fields.update(name=name, site=site, outputs=outputs)
     fields["main_output"] = _main_output(outputs, written, keys, problems)
     stage = Stage.model_validate(fields)

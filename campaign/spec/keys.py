@@ -94,6 +94,17 @@ def _layout(value: Any) -> str:
     return name
 
 
+def _adapter(value: Any) -> str:
+    """`auto`, `off`, or the name of an installed framework that has an adapter."""
+    if isinstance(value, bool):
+        return "auto" if value else "off"
+    synonyms = {**_LAYOUT_SYNONYMS, "transformers": "hf", "on": "auto", "none": "off", "no": "off"}
+    synonyms |= {"true": "auto", "false": "off"}
+    names = ("auto", "off", *frameworks.adapters())
+    name: str = values.one_of(names, {word: name for word, name in synonyms.items() if name in names})(value)
+    return name
+
+
 def _keep(value: Any) -> int | None:
     return None if values.word(value) == "all" else values.positive(value)
 
@@ -241,6 +252,9 @@ class StageKeys(Written):
     env: Environment = key("Environment variables, taken as text", {})
     launch: Annotated[str, choice("ranks", "nodes", "once", synonyms=_LAUNCHES)] = key(
         "Run once per rank, once per node, or once", "ranks"
+    )
+    adapter: Annotated[str, reading(_adapter, {"type": ["string", "boolean"]})] = key(
+        "Which framework's adapter follows the trainer from inside: auto, off or a name", "auto"
     )
     inputs: Annotated[dict[str, InputKeys], DropNulls] = key("What the stage reads, by name", {})
     outputs: Annotated[dict[str, OutputKeys], DropNulls] = key("What the stage commits, by name", {})

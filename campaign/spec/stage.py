@@ -108,6 +108,7 @@ class Stage(Model):
     arguments: dict[str, Any] = {}  # `with`, as JSON values; only those that the user gave
     env: dict[str, str] = {}
     launch: Literal["ranks", "nodes", "once"] = "ranks"
+    adapter: str = "off"  # "auto" or a framework's name; a stage that an earlier release froze has none
 
     inputs: dict[str, Input] = {}
     outputs: dict[str, Output] = {}

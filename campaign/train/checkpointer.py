@@ -19,6 +19,7 @@ from campaign.base.diagnosis import NOT_FINISHED
 from campaign.base.disk import discard
 from campaign.base.errors import BadInput, CampaignError
 from campaign.base.storage import optional
+from campaign.node.trainer.schedule import SaveSchedule
 from campaign.node.trainer_reports import report_save
 from campaign.train import faults
 from campaign.train.errors import CheckpointFailed, CheckpointMismatch, CheckpointUnreadable, one_line
@@ -27,7 +28,6 @@ from campaign.train.outages import RankWaiter
 from campaign.train.probe import CheckpointProbe, CheckpointRejected, UserChecks
 from campaign.train.ranks import Ranks, anywhere
 from campaign.train.reader import Reader
-from campaign.train.schedule import SaveSchedule
 from campaign.train.shards import write_shards
 from campaign.train.snapshot import StateSnapshot
 from campaign.train.state import TrainingState

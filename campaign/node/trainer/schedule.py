@@ -1,4 +1,6 @@
-"""Decides on each rank when to save and when to leave. The checkpointer combines the answers."""
+"""Decides on each rank when to save and when to leave. The caller combines the ranks' answers."""
+
+from __future__ import annotations
 
 import math
 import os
@@ -9,7 +11,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from campaign.node.diagnostics import ignoring
+from .link import debug
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _DEFAULT_SECONDS = 900.0
@@ -43,6 +45,7 @@ class SaveSchedule:
         """Take SIGTERM and SIGUSR1 as requests to save and leave. Earlier handlers are still called."""
         if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+            os.register_at_fork(after_in_child=self.close)  # a pool ends its workers with SIGTERM
 
     def close(self) -> None:
         for number, handler in self._handlers.items():
@@ -69,10 +72,12 @@ class SaveSchedule:
         now = time.monotonic()
         if self._advice_file and now - self._advised_at >= _ADVICE_SECONDS:
             self._advised_at = now
-            with ignoring("read the advised interval", OSError, ValueError):  # the last one holds
+            try:
                 seconds = float(Path(self._advice_file).read_bytes())
                 if 0 < seconds < math.inf:
                     self._every_seconds = seconds
+            except (OSError, ValueError) as error:
+                debug(f"The last advised interval holds: {error!r}")
         return self._every_seconds is not None and now - self._last_save >= self._every_seconds
 
     def should_stop(self) -> bool:

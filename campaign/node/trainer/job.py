@@ -1,0 +1,41 @@
+"""What an adapter is given when it is installed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import traceback
+from collections.abc import Iterator
+
+from .link import debug, report, say
+from .protocol import read_settings
+from .run import TrainingRun
+
+
+class TrainerJob:
+    """One adapter's way to the job, in one process."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.aside = False  # the adapter has met an error, and must change nothing more
+
+    def new_run(self, save_folder: str | os.PathLike[str] | None) -> TrainingRun:
+        """Call on every rank as training is set up. `save_folder` is where the script's own saves go."""
+        return TrainingRun(self, read_settings(), None if save_folder is None else os.fspath(save_folder))
+
+    @contextlib.contextmanager
+    def guard(self, what: str) -> Iterator[None]:
+        """An error inside makes the adapter step aside. Keep the script's own code and `run.step` outside."""
+        try:
+            yield
+        except Exception as error:
+            debug(traceback.format_exc())
+            self.step_aside(f"it could not {what} ({type(error).__name__}: {error})")
+
+    def step_aside(self, why: str) -> None:
+        """Say so once. The other ranks follow at their next exchange in `run.step`."""
+        if not self.aside:
+            self.aside = True
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                say(f"The {self.name} adapter steps aside, and training goes on without it: {why}.")
+                report({"kind": "aside", "why": f"the {self.name} adapter stepped aside, as {why}"})

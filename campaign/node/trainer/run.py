@@ -1,0 +1,316 @@
+"""One training, such as a call of `train()` or `fit()`, as an adapter drives it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .link import debug, report, say
+from .protocol import NOT_FINISHED, AttemptSettings, Capability, TrainerReport, spans
+from .saves import SaveFolders
+from .schedule import SaveSchedule
+
+if TYPE_CHECKING:
+    from .job import TrainerJob
+
+EXCHANGE_SECONDS = 0.2  # between two exchanges of the ranks, each of which waits for the device
+MOST_STEPS_UNEXCHANGED = 20
+UNSAVED_SECONDS = 60  # of training that are worth a save at the last step, in case the export fails
+RETRY_SECONDS = 10  # after a save that failed
+_MOST_METRICS = 200
+_TRAINED = "trained"  # in the attempt's folder: how many trainings have ended, and at which step
+
+AddUp = Callable[["list[float]"], "list[float]"]
+
+
+class TrainingRun:
+    """Every rank makes the same calls. Only `step` and `save` are collective.
+
+    Steps count updates from 1. Only an attempt's first training is resumed and saved, since the stage has
+    one series of checkpoints. Later ones are reported, with their steps counted on from the one before.
+    """
+
+    def __init__(self, job: TrainerJob, settings: AttemptSettings, save_folder: str | None) -> None:
+        self.save_folder = save_folder  # where the script's own checkpoints are to go
+        self.start_from: str | None = None  # a checkpoint or an export whose weights a branch starts with
+        self._job, self._settings = job, settings
+        self._folders: SaveFolders | None = None
+        self._schedule: SaveSchedule | None = None
+        self._number, self._offset = 1, 0
+        self._skips = spans(settings.get("skip", []))
+        self._leader = self._exchanging = self._leaving = False
+        self._saved: int | None = None
+        self._pending: list[tuple[int, Any, Any]] = []
+        self._phase: str | None = None
+        with job.guard("prepare for training"):
+            self._read_earlier_trainings()
+            if self._number == 1:
+                self._folders = SaveFolders(settings, job.name, save_folder)
+                self.save_folder = self._folders.own
+                self.start_from = None if os.environ.get("CAMPAIGN_RESUME") else settings.get("start_from")
+
+    @property
+    def is_first(self) -> bool:
+        return self._number == 1
+
+    def resume_from(self, named: str | os.PathLike[str] | None, means_newest: bool = False) -> str | None:
+        """The checkpoint to load, or None for step 0.
+
+        `named` is the one that the script would load. `means_newest`: it has asked for the last one, or
+        `named` is the newest in its own folder.
+        """
+        chosen = None if named is None else os.fspath(named)
+        if self._folders and not self._job.aside:
+            with self._job.guard("choose a checkpoint"):
+                chosen = self._folders.choose(chosen, means_newest)
+        if chosen:
+            self.start_from = None
+        return chosen
+
+    def begin(
+        self, step: int, total: int | None, *, leader: bool, add_up: AddUp, can: Collection[Capability]
+    ) -> None:
+        """Call once the checkpoint is loaded. `add_up` returns the sums of its numbers over all ranks."""
+        self._leader, self._add_up, self._total, self._saved = leader, add_up, total, step
+        self._exchanging, self._exchange_at = True, step + 1
+        self._last_exchange, self._saved_at, self._retry_at = (step, time.monotonic()), time.monotonic(), 0.0
+        orders_saves = self.is_first and self._settings.get("orders_saves")
+        self._can = [
+            each for each in can if (each != "save" or orders_saves) and (each != "resume" or self.is_first)
+        ]
+        if self._job.aside:
+            return
+        if "save" in self._can:
+            self._schedule = SaveSchedule(None, None, leader=leader)
+            self._schedule.listen()
+        if leader and self._folders:
+            self._folders.discard_unfinished()
+            if self._folders.other_owner:
+                owner = self._folders.other_owner.rpartition("/")[0]
+                say(f"{self._folders.wanted} holds saves of {owner}, so these go to {self.save_folder}.")
+        self._report(
+            {
+                "kind": "hello",
+                "name": self._job.name,
+                "can": sorted(self._can),
+                "run": self._number,
+                "step": self._offset + step,
+                "total": None if total is None else self._offset + total,
+                "saves_in": self.save_folder and os.path.abspath(self.save_folder),
+            }
+        )
+
+    def should_skip(self, step: int) -> bool:
+        """Whether this step is to use up its batches and change nothing. All ranks get the same answer."""
+        return self._exchanging and any(self._offset + step in span for span in self._skips)
+
+    def step(self, step: int, loss: Any = None, grad_norm: Any = None) -> bool:
+        """Say that `step` is done. True, on all ranks at once, if `save` is to be called now.
+
+        `loss` is this rank's, or None if it has none. Tensors are read only when the ranks next exchange.
+        """
+        if not self._exchanging:
+            return False
+        if self.should_skip(step):
+            loss = grad_norm = None
+            self._report({"kind": "skipped", "step": self._offset + step})
+        self._pending.append((step, loss, grad_norm))
+        awaited = step in self._settings.get("save_at", ()) or any(
+            step % period == 0 for period in self._settings.get("save_every", ())
+        )
+        if step < self._exchange_at and not awaited and step != self._total:
+            return False
+        return self._exchange(step, awaited)
+
+    def _exchange(self, step: int, awaited: bool) -> bool:
+        """One sum tells every rank the orders and the step of the next exchange, and gives the mean loss."""
+        rows, self._pending = self._read_pending(), []
+        wishes = [0.0, 0.0]
+        with self._job.guard("look for orders"):
+            wishes = self._wishes(step, awaited)
+        gap = self._steps_until_exchange(step) if self._leader else 0
+        losses = [part for _, loss, _ in rows for part in ((0.0, 0.0) if loss is None else (loss, 1.0))]
+        aside, leave, save, steps, *sums = self._add_up(
+            [float(self._job.aside), *wishes, float(gap), *losses]
+        )
+        if aside:
+            self._job.step_aside("it met an error on another rank")
+            self._close()
+            return False
+        self._exchange_at = step + max(1, round(steps))
+        means = (total / count if count else None for total, count in zip(sums[::2], sums[1::2]))
+        self._report_steps([(each, mean, norm) for (each, _, norm), mean in zip(rows, means)])
+        self._leaving = bool(leave) and step != self._total  # the export is all that is left
+        return bool(leave or save)
+
+    def _wishes(self, step: int, awaited: bool) -> list[float]:
+        """Whether this rank wants all to leave, and to save."""
+        now = time.monotonic()
+        if self._schedule is None or now < self._retry_at:
+            return [0.0, 0.0]
+        at_end = step == self._total and now - self._saved_at > UNSAVED_SECONDS
+        due = awaited or at_end or self._schedule.interval_has_passed()
+        return [float(self._schedule.should_stop()), float(due)]
+
+    def _steps_until_exchange(self, step: int) -> int:
+        (then_step, then), now = self._last_exchange, time.monotonic()
+        self._last_exchange = (step, now)
+        seconds_a_step = max(1e-6, (now - then) / max(1, step - then_step))
+        return min(MOST_STEPS_UNEXCHANGED, math.ceil(EXCHANGE_SECONDS / seconds_a_step))
+
+    def _read_pending(self) -> list[tuple[int, float | None, float | None]]:
+        with self._job.guard("read the loss"):
+            return [(step, _number(loss), _number(norm)) for step, loss, norm in self._pending]
+        return [(step, None, None) for step, _, _ in self._pending]
+
+    def _report_steps(self, rows: list[tuple[int, float | None, float | None]]) -> None:
+        if rows and "steps" in self._can:
+            self._report({"kind": "steps", "rows": [(self._offset + row[0], *row[1:]) for row in rows]})
+
+    def save(self, step: int, name: str, write: Callable[[str], object]) -> None:
+        """Have `write` make a whole checkpoint at the path that it is given, and leave if that was ordered.
+
+        `name` is the checkpoint's, in the framework's layout. A save that fails is tried again later.
+        """
+        if step != self._saved and not self._write(step, name, write):
+            self._retry_at = time.monotonic() + RETRY_SECONDS
+        elif self._leaving:
+            self.leave(step)
+
+    def _write(self, step: int, name: str, write: Callable[[str], object]) -> bool:
+        assert self._folders
+        began, path, failed = time.monotonic(), self._folders.scratch(name), False
+        with self.phase("save"):
+            try:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                write(path)
+            except Exception as error:
+                failed = True
+                say(f"The save of step {step} failed, and training goes on: {type(error).__name__}: {error}")
+            failed = bool(self._add_up([float(failed)])[0])
+            try:
+                if self._leader and not failed:
+                    self._folders.commit(name)
+            except OSError as error:
+                failed = True
+                say(f"The save of step {step} could not be put in place, and training goes on: {error}")
+            if self._leader and failed:
+                self._folders.discard_unfinished()
+            if self._add_up([float(failed)])[0]:
+                return False
+        self._note_save(step, began)
+        return True
+
+    def leave(self, step: int) -> None:
+        """End the process as not finished. It raises, so that the script's export does not run."""
+        self._report({"kind": "leaving", "step": self._offset + step})
+        if self._leader:
+            say(f"Saved step {step}, and leaving as asked.")
+        raise SystemExit(NOT_FINISHED)
+
+    @contextlib.contextmanager
+    def own_save(self, step: int, path: str | os.PathLike[str], name: str) -> Iterator[None]:
+        """Around a save of the script's own that can be resumed from, until it is complete.
+
+        `name` is what the stage calls it: the step, in the framework's layout. It is not collective.
+        """
+        began, folders = time.monotonic(), self._folders if self._leader and not self._job.aside else None
+        linked = folders is None or self._try(folders.before_own_save, os.fspath(path), name)
+        with self.phase("save"):
+            yield
+            linked = folders is None or (self._try(folders.after_own_save, os.fspath(path), name) and linked)
+        if linked:
+            self._note_save(step, began)
+        self._saved = step  # the same on every rank
+
+    @staticmethod
+    def _try(link: Callable[[str, str], None], path: str, name: str) -> bool:
+        try:
+            link(path, name)
+        except OSError as error:
+            say(f"{path} could not be added to the stage's checkpoints: {error}")
+            return False
+        return True
+
+    def _note_save(self, step: int, began: float) -> None:
+        self._saved, self._saved_at = step, time.monotonic()
+        self._report({"kind": "saved", "step": self._offset + step, "stall": self._saved_at - began})
+        if self._schedule:
+            self._schedule.save_seconds = self._saved_at - began
+            self._schedule.restart()
+
+    def metrics(self, step: int, values: Mapping[str, Any]) -> None:
+        """Report whatever the framework logs. What is not a number is left out."""
+        if self._leader:
+            kept = {str(name): float(value) for name, value in values.items() if _is_real(value)}
+            some = dict(list(kept.items())[:_MOST_METRICS])
+            self._report({"kind": "metrics", "step": self._offset + step, "values": some})
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Around a pause in training, such as "evaluation", "save" or "compile"."""
+        outer = self._phase
+        self.set_phase(name)
+        try:
+            yield
+        finally:
+            self.set_phase(outer)
+
+    def set_phase(self, name: str | None) -> None:
+        """For frameworks that tell of a pause's start and end apart. None is training."""
+        if name != self._phase:
+            self._phase = name
+            self._report({"kind": "phase", "name": name})
+
+    def finish(self, step: int) -> None:
+        """Training has come to its own end, at the total or earlier. Not after an exception."""
+        if not self._exchanging:
+            return
+        self._report_steps(self._read_pending())
+        self._report({"kind": "finished", "step": self._offset + step})
+        self._close()
+        ended = _ended[self._settings["folder"]] = f"{self._number} {self._offset + step}"
+        if self._leader:  # for the command's next program
+            with self._job.guard("note the end of training"), open(self._trained_file, "w") as file:
+                file.write(ended)
+
+    def _close(self) -> None:
+        self._exchanging = False
+        if self._schedule:
+            self._schedule.close()
+
+    @property
+    def _trained_file(self) -> str:
+        return os.path.join(self._settings["folder"], _TRAINED)
+
+    def _read_earlier_trainings(self) -> None:
+        ended = _ended.get(self._settings["folder"])
+        try:
+            if ended is None:
+                with open(self._trained_file) as file:
+                    ended = file.read()
+        except FileNotFoundError:
+            debug("This is the attempt's first training.")
+        else:
+            count, self._offset = map(int, ended.split() or (1, 0))
+            self._number = count + 1
+
+    def _report(self, message: TrainerReport) -> None:
+        if self._leader and not self._job.aside:
+            report(message)
+
+
+_ended: dict[str, str] = {}  # what this process has written to each attempt's `_TRAINED`
+
+
+def _number(value: Any) -> float | None:
+    return None if value is None else float(value.item() if hasattr(value, "item") else value)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()

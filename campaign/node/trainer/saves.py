@@ -1,0 +1,123 @@
+"""Where a trainer's saves lie, and which of them it resumes from.
+
+The script's own saves stay where it puts them, and the stage's checkpoint folder gets a link to each. Saves
+that the job orders lie in that folder, out of sight of the script's retention and pushes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+
+from .link import debug, say
+from .protocol import ORDERED, AttemptSettings
+
+_UNFINISHED = ".saving-"
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return (os.path.realpath(path) + os.sep).startswith(os.path.join(os.path.realpath(folder), ""))
+
+
+class SaveFolders:
+    """`own` is the folder for the script's own saves. It is the stage's if another stage has the script's."""
+
+    def __init__(self, settings: AttemptSettings, adapter: str, wanted: str | None) -> None:
+        self._settings, self._adapter = settings, adapter
+        self._stage = os.environ["CAMPAIGN_CHECKPOINTS"]
+        self._ordered = os.path.join(self._stage, ORDERED)
+        self.other_owner = self._claim(wanted) if wanted else None
+        self.wanted, self.own = wanted, self._stage if self.other_owner else wanted
+
+    def _claim(self, folder: str) -> str | None:
+        """The first stage to ask keeps a folder. Returns the owner, if that is another."""
+        claims, owner = self._settings["claims"], self._settings["owner"]
+        if _is_within(folder, self._stage):
+            return None
+        claim = os.path.join(claims, hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32])
+        if not os.path.islink(claim):
+            os.makedirs(claims, exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # another rank or stage was quicker
+                os.symlink(owner, claim)
+        holder = os.readlink(claim)
+        return None if holder == owner else holder
+
+    def verified(self) -> str | None:
+        """The checkpoint that the job has chosen, unless the script made it by other means."""
+        path = os.environ.get("CAMPAIGN_RESUME")
+        if not path:
+            return None
+        by_an_adapter = os.path.islink(path) or _is_within(path, self._ordered)
+        return path if by_an_adapter or self._settings.get("resume_layout") == self._adapter else None
+
+    def choose(self, named: str | None, means_newest: bool) -> str | None:
+        """The script's choice stands, unless it only asks for the newest, or the job has removed it."""
+        ours, discarded_since = self.verified(), self._settings.get("discarded_since")
+        if named is None:
+            return ours
+        if not os.path.exists(named):
+            return ours if ours or discarded_since else named
+        if means_newest and ours:
+            return ours
+        if means_newest and self.other_owner and self.wanted and _is_within(named, self.wanted):
+            return None
+        if means_newest and discarded_since and os.path.getmtime(named) > discarded_since:
+            return None  # this stage wrote it, and the job has left nothing to resume from
+        return named
+
+    def before_own_save(self, path: str, name: str) -> None:
+        """A new one is linked at once, so that the job finds it if it is torn."""
+        if _is_within(path, self._stage) or _is_overwritten(path):
+            return
+        target = os.path.abspath(path)
+        if os.path.lexists(path):
+            for entry in os.scandir(self._stage):
+                if entry.is_symlink() and os.readlink(entry.path) == target:
+                    os.unlink(entry.path)
+        else:
+            self._link(target, name)
+
+    def after_own_save(self, path: str, name: str) -> None:
+        if _is_within(path, self._stage) and not _is_overwritten(path):
+            return
+        if _is_overwritten(path):
+            scratch = self.scratch(name)
+            os.makedirs(os.path.dirname(scratch), exist_ok=True)
+            (shutil.copytree if os.path.isdir(path) else shutil.copyfile)(path, scratch)
+            self.commit(name)
+        else:
+            self._link(os.path.abspath(path), name)
+
+    def _link(self, target: str, name: str) -> None:
+        link = os.path.join(self._stage, name)
+        if os.path.islink(link) and not os.path.exists(link):
+            os.unlink(link)
+        with contextlib.suppress(FileExistsError):  # the step has a checkpoint already
+            os.symlink(target, link)
+
+    def scratch(self, name: str) -> str:
+        """Where all ranks write an ordered save."""
+        return os.path.join(self._ordered, f"{_UNFINISHED}{os.environ.get('CAMPAIGN_ATTEMPT')}", name)
+
+    def commit(self, name: str) -> None:
+        scratch, place = self.scratch(name), os.path.join(self._ordered, name)
+        if not os.path.lexists(place):
+            os.rename(scratch, place)
+        shutil.rmtree(os.path.dirname(scratch), ignore_errors=True)
+
+    def discard_unfinished(self) -> None:
+        try:
+            for name in os.listdir(self._ordered):
+                if name.startswith(_UNFINISHED):
+                    shutil.rmtree(os.path.join(self._ordered, name))
+        except FileNotFoundError as error:
+            debug(f"No unfinished save is left: {error}")
+        except OSError as error:
+            say(f"An unfinished save stays in {self._ordered}: {error}")
+
+
+def _is_overwritten(path: str) -> bool:
+    """A name without a number, such as `last.ckpt`, is used again, so a link to it would not hold."""
+    return not any(letter.isdigit() for letter in os.path.basename(os.path.normpath(path)))
