@@ -27,7 +27,7 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # for a script that has put SI
 
 # Programs that only start the real ranks.
 _LAUNCHERS = {
-    *("torchrun", "torch.distributed.run", "torch.distributed.launch", "conda"),
+    *("torchrun", "torch.distributed.run", "torch.distributed.launch", "conda", "trl"),
     *("accelerate", "accelerate.commands.launch", "deepspeed", "deepspeed.launcher.launch"),
 }
 
@@ -265,7 +265,18 @@ def _note_crash(stop_file: str) -> None:
             _debug("note the crash", error)
 
 
+def _prepare_own_launchers() -> None:
+    try:
+        path = os.path.join(os.path.dirname(__file__), "own_launchers.py")
+        spec: Any = importlib.util.spec_from_file_location("campaign_own_launchers", path)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        module.prepare(_program())
+    except Exception as error:
+        _debug("prepare for a program that starts its own ranks", error)
+
+
 def _start() -> None:
+    _prepare_own_launchers()
     env = dict(os.environ)
     ending = _Ending(env)
     if stop_file := env.get("CAMPAIGN_STOP_FILE"):
