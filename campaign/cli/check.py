@@ -1,5 +1,6 @@
 """`campaign check`: validates a campaign file and prints the jobs that it would submit."""
 
+from campaign.base.errors import BadInput
 from campaign.cli import options
 from campaign.cli.printing import print_json, say
 
@@ -15,8 +16,12 @@ def check(
     from campaign.base.durations import format_duration
     from campaign.report.preview import preview
     from campaign.spec.load import load_plan
+    from campaign.spec.requests import grace_problem
 
     plan = load_plan(file, profile, overrides or ())
+    refusals = [f"{name}: {why}" for name, stage in plan.stages.items() if (why := grace_problem(stage))]
+    if refusals:
+        raise BadInput("\n".join(refusals))
     report = preview(plan, directory or plan.folder / "runs" / plan.name)
     if as_json:
         print_json(report)

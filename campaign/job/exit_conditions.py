@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from campaign.base import clock, liveness
 from campaign.journal.commands import OperatorCommands
-from campaign.policy.grace import grace_seconds
+from campaign.policy.grace import grace_seconds, kill_seconds
 from campaign.spec.stage import Stage
 from campaign.supervisor.attempt import Interruption
 
@@ -36,10 +36,9 @@ class ExitConditions:
             return Interruption("superseded", "A later job has taken over this stage.", urgent=True)
         if stop := commands.stop(stage.name):
             return Interruption("stopped", f"Stopped by {stop.by}.", urgent=stop.now)
-        left, grace = self.deadline - clock.now(), grace_seconds(stage)
-        if left < grace:
+        if (left := self.deadline - clock.now()) < grace_seconds(stage):
             return Interruption(
-                "walltime", "The job is reaching its walltime.", urgent=left < min(30, grace / 5)
+                "walltime", "The job is reaching its walltime.", urgent=left < kill_seconds(stage)
             )
         if self.signalled.is_set():
             signal = "SIGTERM" if self._forwards_signals else None

@@ -178,8 +178,10 @@ def launch_command(command: Sequence[str], options: LaunchOptions) -> int:
         received.append(number)
         signalled.set()
 
-    for warning in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for warning in (signal.SIGINT, signal.SIGTERM):
         signal.signal(warning, on_signal)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup, and then for the ranks too
+        signal.signal(signal.SIGHUP, on_signal)
     last = newest_lease(state.run.leases(NAME))
     number = (last.slot or 0) + 1
     run = StageRun(state, state.plans.stages[NAME], number, job)

@@ -105,6 +105,15 @@ def sleeps_in(pid: int) -> str:
     return _read(pid, "wchan").decode(errors="replace").partition(".")[0]
 
 
+def name(pid: int) -> str:
+    """The kernel's name for it: that of its program, unless it has chosen another."""
+    return _read(pid, "comm").decode(errors="replace").strip()
+
+
+def arguments(pid: int) -> list[str]:
+    return [os.fsdecode(word) for word in _read(pid, "cmdline").split(b"\0") if word]
+
+
 def catches(pid: int, number: int) -> bool:
     for row in _read(pid, "status").splitlines():
         if row.startswith(b"SigCgt:"):

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from campaign.node import processes, traffic
+from campaign.node import processes, signal_targets, traffic
 from campaign.node.diagnostics import ignoring
 from campaign.node.rank_process import RankProcess
 
@@ -138,16 +138,19 @@ class NodeRanks:
             if not process.is_shim and not process.gone:
                 processes.send([process.pid], process.stack_signal)
 
-    def commands(self, attempt_id: str) -> list[int]:
-        """Every process under the shims, parents first."""
-        shims = self._shims(attempt_id)
-        return [pid for pid in processes.family(shims, self._table()) if pid not in shims]
-
     def warn(self, attempt_id: str, number: int) -> None:
-        """Signal the processes that handle it, so that a shell around the trainer does not die of it."""
-        commands = self.commands(attempt_id)
-        commands += [shim.pid for shim in self._of(attempt_id) if shim.forked is None and not shim.gone]
-        processes.send([pid for pid in commands if processes.catches(pid, number)] or commands, number)
+        """Send the stage's signal to the trainers. A shim that still waits for its fork stands for one."""
+        table, shims = self._table(), self._shims(attempt_id)
+        connected = [process for process in self._of(attempt_id) if not process.gone]
+        pythons = {process.pid: process for process in connected if not process.is_shim}
+        candidates = [
+            signal_targets.describe(pid, table, number, pythons.get(pid))
+            for pid in processes.family(shims, table)
+            if pid not in shims
+        ]
+        waiting = [shim.pid for shim in connected if shim.forked is None]
+        candidates += [signal_targets.Candidate(pid, 0, processes.catches(pid, number)) for pid in waiting]
+        processes.send(signal_targets.choose(candidates), number)
 
     def inject_fault(self, attempt_id: str, fault: str) -> None:
         """`abort` and `hang` strike one rank; `freeze` strikes all."""

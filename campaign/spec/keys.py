@@ -268,7 +268,7 @@ class StageKeys(Written):
     queue: Line | None = key("By default the site's, or else the first that fits")
     ahead: Whole = key("Jobs that `run` keeps queued behind the first", 0)
     signal: Signal = key("Sent to the trainer when it should save and leave")
-    grace: Duration | None = key("How long before the deadline the trainer is asked to save")
+    grace: Duration | None = key("How long the trainer gets to save and leave")
     checkpoints: CheckpointKeys | None = key("Where checkpoints are, and which to keep")
     watchdog: WatchdogKeys | None = key("How long to wait before calling it a hang")
     limits: LimitKeys | None = key("Budgets, each counted since the last progress")

@@ -120,7 +120,19 @@ def _queue_warnings(stage: Stage) -> Iterator[str]:
         yield "survive_node_loss is off, so a node that dies ends the job in spite of its spares"
 
 
+def grace_problem(stage: Stage) -> str | None:
+    """Why `check` refuses the stage's `grace`. `run` only warns, as such files have run before."""
+    if stage.grace is None or stage.grace_fits:
+        return None
+    return (
+        f"a grace of {format_duration(stage.grace)} leaves less than a fifth of the walltime of "
+        f"{format_duration(stage.walltime)} for training; shorten it, or lengthen the walltime"
+    )
+
+
 def _stage_warnings(stage: Stage, folder: Path) -> Iterator[str]:
+    if problem := grace_problem(stage):
+        yield f"{problem}. Until then the trainer is asked to save halfway through each job"
     for name, path in missing_paths(stage).items():
         yield f"the input {name} does not exist on this machine: {path}"
     if stage.function and not stage.recipe:

@@ -11,6 +11,13 @@ from typing import Any, Literal
 from campaign.spec.model import Model
 from campaign.spec.site import Site
 
+MOST_GRACE_SHARE = 0.8  # of the walltime, with the job's closing work; the rest is for training
+
+
+def closing_seconds(grace: float) -> float:
+    """What a job keeps between the end of the grace period and its deadline, to commit and hand over."""
+    return min(30, grace / 5)
+
 
 class Input(Model):
     """`output` of a stage; its `checkpoint` at a step; `every` Nth checkpoint; a `path`; a `hub` model."""
@@ -124,7 +131,7 @@ class Stage(Model):
     ahead: int = 0  # jobs that `run` keeps queued behind the first, for sites where a job cannot submit
 
     signal: str | None = None  # such as SIGUSR1
-    grace: float | None = None  # how long before the deadline the trainer is asked to save
+    grace: float | None = None  # how long the trainer gets to save and leave
     checkpoints: Checkpoints = Checkpoints()
     watchdog: WatchdogSettings = WatchdogSettings()
     limits: Limits = Limits()
@@ -143,6 +150,12 @@ class Stage(Model):
     def is_template(self) -> bool:
         """It does not run itself, but stands for one run on each of another stage's checkpoints."""
         return any(source.kind == "every" for source in self.inputs.values())
+
+    @property
+    def grace_fits(self) -> bool:
+        """Whether the `grace` that was asked for can be given in full before each deadline."""
+        grace = self.grace or 0
+        return grace + closing_seconds(grace) <= MOST_GRACE_SHARE * self.walltime
 
     @property
     def parents(self) -> frozenset[str]:

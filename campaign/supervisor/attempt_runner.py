@@ -174,6 +174,8 @@ class AttemptRunner:
         unparsed_at = output.unparsed_at
         if unparsed_at is not None and clock.monotonic() - unparsed_at < UNPARSED_SECONDS:
             return False
+        if self._interruption and self._spec.stage.grace:
+            return False  # a save may be silent, and the grace period has an end of its own
         self._hang = watch.hang(now)
         return self._hang is not None
 

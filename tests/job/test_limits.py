@@ -1,6 +1,7 @@
 """How long a job waits: for its main thread, its storage, its deadline and a trainer that is to leave."""
 
 import errno
+import random
 import threading
 
 import pytest
@@ -11,7 +12,7 @@ from campaign.job import stuck_watcher
 from campaign.job.exit_conditions import ExitConditions
 from campaign.job.outages import OutageLimit
 from campaign.journal.commands import OperatorCommands
-from campaign.policy.grace import CommandActivity, GracePeriod
+from campaign.policy.grace import CommandActivity, GracePeriod, grace_seconds
 from campaign.spec.stage import Stage
 from tests.support.waiting import wait_for
 
@@ -127,3 +128,30 @@ def test_when_a_grace_period_ends(activity, flags, ends_after):
         next((now - 1 for now in range(3000) if grace.expired(now, activity(now), **flags)), None)
         == ends_after
     )
+
+
+def test_a_grace_that_fits_is_given_in_full_before_the_deadline(fake_clock):
+    chance = random.Random(0)
+    for walltime in [100, *(chance.randint(20, 600) for _ in range(20))]:
+        stage = Stage(name="a", walltime=walltime, grace=0.65 * walltime)
+        conditions, seen = ExitConditions(fake_clock.now() + walltime, threading.Event()), []
+        for _ in range(walltime):
+            fake_clock.sleep(1)
+            found = conditions.check(stage, OperatorCommands())
+            seen.append(found and found.urgent)
+        assert abs(seen.count(False) - stage.grace) <= 1
+        assert (seen[0], seen[-1]) == (None, True)
+
+
+def test_a_grace_that_does_not_fit_is_refused_by_check_and_halved_by_run(project):
+    project.write({"train": {"command": "true", "walltime": "100s", "grace": "90s"}})
+    assert "train: a grace of 1m30s leaves less" in project.cli("check", "demo.yaml", code=2).stderr
+    assert "halfway through each job" in project.cli("run", "demo.yaml").stdout
+    assert grace_seconds(Stage(name="a", walltime=100, grace=90)) == 50
+
+
+@pytest.mark.parametrize(("step", "ends_after"), [(lambda now: min(now, 3), 90), (lambda now: now, 20)])
+def test_after_a_signal_the_grace_is_for_a_trainer_that_has_stopped_stepping(step, ends_after):
+    grace = GracePeriod(Stage(name="a", grace=90), now=0, commits=0)
+    ended = (now for now in range(200) if grace.expired(now, CommandActivity(step=step(now)), True, False))
+    assert next(ended) == ends_after + 1

@@ -1,10 +1,16 @@
 """`campaign launch` and `campaign explain LOG`."""
 
+import contextlib
+import signal
+import subprocess
+
+import psutil
 import pytest
 
 from campaign.base.errors import BadInput
 from campaign.job.launch import LaunchOptions, shape
 from campaign.spec.hostfile import read_hosts
+from tests.support.campaigns import CAMPAIGN
 
 
 def test_it_runs_once_and_exits_as_the_command_did(project):
@@ -98,3 +104,16 @@ def test_explain_reads_any_log(project, encoding):
         "explain", "old.log", "--exit-code", "1", "--hostfile", "hosts", "--ranks-per-node", "2"
     )
     assert (found["scope"], found["blame"], found["evidence"][0]) == ("hardware", ["b"], line)
+
+
+@pytest.mark.parametrize(("prefix", "code"), [(["nohup"], 0), (["env", "--default-signal=HUP"], 129)])
+def test_a_hang_up_ends_it_unless_it_runs_under_nohup(project, prefix, code):
+    command = "touch began; until [ -e hung-up ]; do sleep 0.1; done; sleep 2"
+    launch = [*prefix, *CAMPAIGN, "launch", "--", "bash", "-c", command]
+    with subprocess.Popen(launch, stdout=subprocess.DEVNULL, start_new_session=True) as process:
+        project.wait((project.folder / "began").exists, "the command to begin")
+        for each in [process, *project.processes()] if code == 0 else [process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.send_signal(signal.SIGHUP)
+        (project.folder / "hung-up").touch()
+        assert process.wait() == code
