@@ -2,13 +2,18 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, ClassVar
 
 from campaign.base.files import exists, is_file, is_folder
 from campaign.base.storage import retrying
 
 _WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".msgpack", ".h5"}
+
+
+def is_weights(file: PurePath) -> bool:
+    """Going by its name. Trainer pickles its arguments beside every export."""
+    return file.suffix in _WEIGHTS and file.name != "training_args.bin"
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,7 @@ class HFCheckpoint(Directory):
     def _type_flaw(self) -> str | None:
         if not any(is_file(self.path / name) for name in ("config.json", "adapter_config.json")):
             return "has no config.json"
-        if not any(file.suffix in _WEIGHTS for file in self.path.iterdir()):
+        if not any(map(is_weights, self.path.iterdir())):
             return "has no weights file, such as model.safetensors"
         return None
 

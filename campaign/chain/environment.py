@@ -10,6 +10,7 @@ from campaign.base.files import exists
 from campaign.journal.layout import RunDir
 from campaign.journal.stage_version import StageVersion
 from campaign.node import call
+from campaign.spec.places import locate_place
 from campaign.spec.stage import Stage
 
 
@@ -34,6 +35,15 @@ def command_line(stage: Stage) -> tuple[str, ...]:
 
 def workdir(run: RunDir, version: StageVersion) -> Path:
     return run.path / version.workdir
+
+
+def output_places(run: RunDir, version: StageVersion) -> dict[str, Path]:
+    """Where the script writes each output that has a `from`."""
+    return {
+        name: locate_place(output.place, workdir(run, version), run.checkpoint_folder(version))
+        for name, output in version.stage.outputs.items()
+        if output.place
+    }
 
 
 def stage_environment(run: RunDir, version: StageVersion) -> dict[str, str]:

@@ -8,7 +8,7 @@ import logging
 from pathlib import Path
 
 from campaign.artifacts.checksums import COMPLETE, file_names
-from campaign.artifacts.types import Artifact, HFCheckpoint, Metrics
+from campaign.artifacts.types import Artifact, HFCheckpoint, Metrics, is_weights
 from campaign.base.files import exists, files_under, is_file
 from campaign.base.storage import retrying
 from campaign.checkpoints.series import TEMPORARY_NAME
@@ -27,7 +27,10 @@ def looks_torn(output: Artifact) -> bool:
 def proves_itself_whole(output: Artifact, since: float) -> bool:
     """For an output that is in place. One that was last written before `since` is of an earlier step."""
     path = output.path
-    if max((path / name).stat().st_mtime for name in file_names(path) or ["."]) < since:
+    names = file_names(path)
+    if isinstance(output, HFCheckpoint):  # the trainer may write its logs and its state beside the weights
+        names = [name for name in names if is_weights(Path(name))]
+    if max((path / name).stat().st_mtime for name in names or ["."]) < since:
         return False
     if isinstance(output, Metrics):
         return isinstance(output.read(), dict | list)  # a bare number may have been cut short

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from campaign.base import clock
-from campaign.base.files import entries_in
+from campaign.base.files import entries_in, status_of
 from campaign.base.storage import optional
 from campaign.checkpoints.removal import SET_ASIDE_FOLDER
 from campaign.checkpoints.series import TEMPORARY_NAME
@@ -22,11 +22,17 @@ _LOGS = re.compile(r"\.(log|out|err|txt|csv|jsonl)$|tfevents|^(logs?|wandb|tenso
 class WriteActivity:
     """Compares the sizes and times of the files under some folders from one poll to the next.
 
-    `skipped` gives the paths that need no look, such as committed checkpoints.
+    `skipped` gives the paths that need no look, such as committed checkpoints. Each of `places` is a
+    file or a folder.
     """
 
-    def __init__(self, folders: Sequence[Path], skipped: Callable[[], Collection[str]] = tuple) -> None:
-        self._folders, self._skipped = folders, skipped
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        skipped: Callable[[], Collection[str]] = tuple,
+        places: Sequence[Path] = (),
+    ) -> None:
+        self._folders, self._skipped, self._places = [*folders, *places], skipped, places
         self._known: dict[str, tuple[int, int]] | None = self._list()
         self._inherited = set(self._known)
         self._next_poll = 0.0
@@ -53,7 +59,16 @@ class WriteActivity:
     def _list(self) -> dict[str, tuple[int, int]]:
         skipped = set(self._skipped())
         entries = (entry for folder in self._folders for entry in _walk(folder, skipped))
-        return dict(itertools.islice(entries, MOST_ENTRIES))
+        return dict(itertools.islice(itertools.chain(_files_among(self._places), entries), MOST_ENTRIES))
+
+
+def _files_among(paths: Sequence[Path]) -> Iterator[tuple[str, tuple[int, int]]]:
+    for path in paths:
+        status = None
+        with optional(f"look at {path}"):
+            status = status_of(path)
+        if status and stat.S_ISREG(status.st_mode):
+            yield str(path), (status.st_size, status.st_mtime_ns)
 
 
 def _walk(folder: Path, skipped: Collection[str]) -> Iterator[tuple[str, tuple[int, int]]]:

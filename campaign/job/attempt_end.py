@@ -21,6 +21,7 @@ from campaign.checkpoints.whole_outputs import looks_torn, proves_itself_whole
 from campaign.job.attempt_monitor import AttemptMonitor
 from campaign.job.loss_monitor import LossMonitor
 from campaign.job.node_checks import NodeChecks
+from campaign.job.output_places import OutputPlaces
 from campaign.job.outputs import commit_outputs, missing_output, staged_outputs
 from campaign.journal.curves import read_curve
 from campaign.journal.events import AttemptEnded, StageDone
@@ -60,6 +61,7 @@ class PreparedAttempt:
     committer: CheckpointCommitter
     losses: LossMonitor
     monitor: AttemptMonitor
+    places: OutputPlaces
 
 
 def finish_attempt(
@@ -113,6 +115,8 @@ def _result(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> At
         return AttemptResult(*attempt.losses.record_rollback(divergence), counts=True)
     if result.decision:  # what the guard doubted and has now cleared was held back
         attempt.committer.commit_new(ranks_stopped=True)
+    if finished and (flaw := attempt.places.copy()):
+        return classify_attempt(replace(facts, missing=flaw))
     return result
 
 
@@ -131,7 +135,7 @@ def _unmasked(outcome: Outcome) -> Outcome:
 def _facts(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> AttemptFacts:
     run, stage, monitor = attempt.run, attempt.run.stage, attempt.monitor
     attempts, checkpoints = run.attempts, run.generation.checkpoints
-    missing = missing_output(stage, attempt.lease)
+    missing = attempt.places.link() or missing_output(stage, attempt.lease)
     # An attempt that resumes at the last step logs none.
     earlier_total = (
         next((old.total for old in reversed(attempts) if old.total), None)
@@ -220,6 +224,7 @@ def _commit(attempt: PreparedAttempt, outcome: Outcome, warning: str | None) -> 
     if not commit_outputs(run, attempt.lease, step, made_by, attempt.hasher):
         return False
     paths = {name: str(output.path) for name, output in run.dir.committed_outputs(run.version).items()}
+    warning = " ".join(filter(None, (warning, attempt.places.warning()))) or None
     run.record(StageDone(outputs=paths, warning=warning))
     if warning:
         log.warning("%s", warning)

@@ -10,6 +10,7 @@ from campaign.base import clock
 from campaign.base.disk import write_text
 from campaign.base.polling import PollTimer
 from campaign.base.storage import optional, retrying
+from campaign.chain.environment import output_places
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.write_activity import WriteActivity
@@ -64,13 +65,16 @@ class AttemptMonitor:
         self._commits_seen = (committer.commits, run.generation.doubted)
         self._request: tuple[Interruption, GracePeriod] | None = None
         self._commits_when_asked: int | None = None
-        staging = spec.folder / "staging"
-        self._outputs = WriteActivity([staging / "outputs"])
+        staging, places = spec.folder / "staging", list(output_places(run.dir, run.version).values())
+        self._outputs = WriteActivity([staging / "outputs"], self._checkpoint_paths, places)
         self._saves = WriteActivity([run.checkpoint_folder, staging], self._settled_paths)
 
-    def _settled_paths(self) -> list[str]:
+    def _checkpoint_paths(self) -> list[str]:
         folder, names = self._run.checkpoint_folder, self._run.generation.checkpoints.values()
-        return [str(self._spec.folder / "staging" / "outputs"), *(f"{folder}/{name}" for name in names)]
+        return [f"{folder}/{name}" for name in names]
+
+    def _settled_paths(self) -> list[str]:
+        return [str(self._spec.folder / "staging" / "outputs"), *self._checkpoint_paths()]
 
     @property
     def checkpoints_committed(self) -> int:

@@ -29,7 +29,7 @@ def attempt_spec(
     number = max((attempt.number for attempt in run.state.history.stage(run.name).attempts), default=0) + 1
     env = {
         **environment.stage_environment(run.dir, run.version),
-        **environment.path_variables(inputs, prepare_outputs(stage, lease)),
+        **environment.path_variables(inputs, prepare_outputs(run, lease)),
         **variables,
         "CAMPAIGN_JOB": run.job or "",
         "CAMPAIGN_ATTEMPT": str(number),

@@ -6,6 +6,7 @@ from campaign.artifacts.checksums import Hasher
 from campaign.artifacts.manifest import seal_outputs
 from campaign.artifacts.types import TYPES, Artifact
 from campaign.base.disk import Record, make_folder
+from campaign.chain.environment import output_places
 from campaign.chain.stage_run import StageRun
 from campaign.journal.lease import Lease
 from campaign.spec.changes import alters_result
@@ -23,10 +24,11 @@ def staged_outputs(stage: Stage, lease: Lease, step: int | None = None) -> dict[
     }
 
 
-def prepare_outputs(stage: Stage, lease: Lease) -> dict[str, Path]:
+def prepare_outputs(run: StageRun, lease: Lease) -> dict[str, Path]:
     """The paths at which the command is to create them."""
     make_folder(outputs_folder(lease))
-    return {name: artifact.path for name, artifact in staged_outputs(stage, lease).items()}
+    staged = {name: artifact.path for name, artifact in staged_outputs(run.stage, lease).items()}
+    return staged | output_places(run.dir, run.version)
 
 
 def missing_output(stage: Stage, lease: Lease) -> str | None:

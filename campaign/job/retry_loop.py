@@ -29,6 +29,7 @@ from campaign.job.inputs import InputUnusable, check_inputs, input_paths
 from campaign.job.lease_holder import LeaseHolder
 from campaign.job.loss_monitor import LossMonitor
 from campaign.job.node_checks import NodeChecks, ProbeUnusable
+from campaign.job.output_places import OutputPlaces
 from campaign.job.spread_hasher import SpreadHasher
 from campaign.journal.events import AttemptStarted, StageFailure, StepsAdvanced
 from campaign.node.threads import log_failures
@@ -168,6 +169,7 @@ class RetryLoop:
             committer,
             losses,
             monitor,
+            OutputPlaces(run, lease),
         )
 
     def _launch(self, attempt: PreparedAttempt) -> Outcome:

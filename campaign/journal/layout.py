@@ -176,6 +176,10 @@ class RunDir:
     def guard_memory(self, stage: str, generation: int) -> Path:
         return self.stage(stage) / f"{generation_name('guard', generation)}.json"
 
+    def output_listings(self, stage: str, generation: int) -> Path:
+        """What lay at the places of its outputs when its last attempt began."""
+        return self.stage(stage) / f"{generation_name('places', generation)}.json"
+
     def arrival(self, location: str) -> Path:
         """Where an input from a Globus collection lies. Its folder appears, whole, by one rename."""
         folder = self.path / "arrivals" / hashlib.sha256(location.encode()).hexdigest()[:16]

@@ -9,6 +9,7 @@ from campaign.journal.stage_version import Origin, StageVersion
 from campaign.journal.state import State
 from campaign.plan.source_snapshot import CONTENTS, SourceSnapshot
 from campaign.spec.changes import alters_result, describe_changes, relocated
+from campaign.spec.places import project_places
 from campaign.spec.stage import Stage
 
 
@@ -51,11 +52,12 @@ class PlanDiff:
 def read_source(
     state_dir: Path, folder: Path, listed: Collection[str] | None, stages: Collection[Stage]
 ) -> SourceSnapshot:
-    """Inputs and checkpoint folders are data, however small."""
+    """Inputs, checkpoint folders and what is written there or by absolute path are data, however small."""
     places = [
         source.location for stage in stages for source in stage.inputs.values() if source.kind == "path"
     ]
     places += [stage.checkpoints.path for stage in stages]
+    places += [str(path) for stage in stages for _, path, fixed in project_places(stage, folder) if fixed]
     return SourceSnapshot.read(folder, listed, {state_dir, *(Path(place) for place in places if place)})
 
 

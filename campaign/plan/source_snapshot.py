@@ -19,8 +19,7 @@ from campaign.base.permissions import mode_of_copy
 from campaign.base.storage import may_pass
 from campaign.journal.layout import RunDir
 from campaign.plan.source_files import LARGEST_FILE, git, is_code, source_files
-
-LEVELS_ABOVE = 2  # how far `../` may reach
+from campaign.spec.places import LEVELS_ABOVE
 
 CONTENTS = "source.json"
 _WORD = re.compile(rb"[\w.+-]+")

@@ -6,6 +6,7 @@ from pathlib import Path
 from campaign.base.errors import BadInput
 from campaign.base.files import names_in
 from campaign.checkpoints.folder_lock import refuse_shared_folder
+from campaign.journal.layout import RunDir
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.plan.diff import NewPlan, PlanDiff, frozen_stage
@@ -13,6 +14,7 @@ from campaign.plan.hub_inputs import download_inputs
 from campaign.plan.inputs import borrow_inputs, require_inputs, secure_inputs
 from campaign.plan.lost_plans import generation_reached, surviving_stages
 from campaign.plan.source_snapshot import SourceSnapshot
+from campaign.spec.places import CHECKPOINTS, overlap, project_places
 from campaign.spec.stage import Stage
 
 
@@ -20,6 +22,7 @@ def apply_plan(state: State, new_plan: NewPlan, diff: PlanDiff) -> bool:
     """Write the next plan. False if another was written since the comparison."""
     revision, run, mends = state.plans.revision, state.run, bool(state.plans.lost)
     for stage in new_plan.stages.values():
+        refuse_places_in_run(run, stage, new_plan.source.folder)
         if stage.name in diff.rerun or not _is_done(state, stage):
             require_inputs(stage, state.plans.stages.get(stage.name))
             refuse_shared_folder(state, stage)
@@ -68,6 +71,18 @@ def apply_plan(state: State, new_plan: NewPlan, diff: PlanDiff) -> bool:
     for name in (*diff.added, *diff.changed):
         secure_inputs(state, new_plan.stages[name])
     return True
+
+
+def refuse_places_in_run(run: RunDir, stage: Stage, folder: Path) -> None:
+    """The run directory holds our own records, and every stage's files."""
+    saves = Path(stage.checkpoints.path).resolve() if stage.checkpoints.path else None
+    for name, path, _ in project_places(stage, folder):
+        in_own_folder = saves and saves.is_relative_to(run.path) and path.is_relative_to(saves)
+        if overlap(path, run.path) and not in_own_folder:
+            raise BadInput(
+                f"{stage.name}: the output {name} is taken from {path}, which overlaps the run directory "
+                f"{run.path}: have the script write elsewhere or under {CHECKPOINTS}, or choose another --dir"
+            )
 
 
 def _is_done(state: State, stage: Stage) -> bool:

@@ -6,7 +6,7 @@ from campaign.base.disk import Record
 from campaign.base.errors import BadInput
 from campaign.chain.submit import slot_request
 from campaign.journal.layout import RunDir, job_name
-from campaign.plan.write import carried_variables
+from campaign.plan.write import carried_variables, refuse_places_in_run
 from campaign.spec.changes import describe_input
 from campaign.spec.queues import choose_queue
 from campaign.spec.requests import warnings
@@ -20,6 +20,7 @@ def preview(plan: Plan, directory: Path) -> Record:
     campaign_id = run.tag if run.find_identity() else "xxxxxxxx"  # drawn when it first runs
     stages = {}
     for name, stage in plan.stages.items():
+        refuse_places_in_run(run, stage, plan.folder)
         request = slot_request(run, stage, base_env, 1, job_name(plan.name, campaign_id, name, 1))
         try:
             script = scheduler_client(stage.site.scheduler, run.local_jobs).script(request)

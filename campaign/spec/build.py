@@ -16,6 +16,7 @@ from campaign.spec import functions, recipes, values
 from campaign.spec.inputs import Sources, conform
 from campaign.spec.keys import BODIES, StageKeys
 from campaign.spec.layers import bodies
+from campaign.spec.places import read_place
 from campaign.spec.problems import Problems, advice, listing, spelled
 from campaign.spec.queues import choose_queue
 from campaign.spec.recipe import Recipe
@@ -53,7 +54,7 @@ def draft_stage(name: str, keys: Keys, site: Site, folder: Path, problems: Probl
     fields = _settings(written, site, folder)
     _check_names("input", written.inputs, keys.section("inputs"), problems)
     _check_names("output", written.outputs, keys.section("outputs"), problems)
-    outputs = {key: Output(type=out.type, name=out.name or key) for key, out in written.outputs.items()}
+    outputs = _outputs(written, keys, folder, problems)
     arguments, recipe, validated = keys.section("with"), None, None
     try:
         if written.recipe:
@@ -141,6 +142,20 @@ def _check_names(kind: str, names: Iterable[str], keys: Keys, problems: Problems
                 raise ValueError(f"{variables[variable]} and {name} would both be {variable}; rename one")
         except ValueError as error:
             problems.add(keys.places[name], str(error))
+
+
+def _outputs(written: StageKeys, keys: Keys, folder: Path, problems: Problems) -> dict[str, Output]:
+    outputs = {}
+    for name, output in written.outputs.items():
+        place = None
+        try:
+            if output.place and written.recipe:
+                raise ValueError("a recipe writes its outputs where they are committed; remove `from`")
+            place = output.place and read_place(output.place, folder)
+        except ValueError as error:
+            problems.add(locate(keys, ["outputs", name, "from"]), str(error))
+        outputs[name] = Output(type=output.type, name=output.name or name, place=place)
+    return outputs
 
 
 def _recipe_outputs(

@@ -67,6 +67,8 @@ def _as_written(stage: Stage) -> dict[str, Any]:
     keys["inputs"] = {
         name: f"{describe_input(i)} ({i.type or 'any type'})" for name, i in stage.inputs.items()
     }
+    for output in keys["outputs"].values():
+        output["from"] = output.pop("place")
     return {"with" if key == "arguments" else key: value for key, value in keys.items()}
 
 

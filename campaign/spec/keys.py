@@ -77,9 +77,13 @@ class InputKeys(Written):
 
 class OutputKeys(Written):
     shorthand = "type"
+    hints: ClassVar = dict.fromkeys(("path", "dir", "folder", "to", "source"), "did you mean from?")
 
     type: ArtifactType = key("What the output is", ...)
     name: Line | None = key("The name under which it is stored; by default the output's own")
+    place: Line | None = key(
+        "Where the script writes it: relative to its working folder, or absolute", None, "from"
+    )
 
 
 _LAYOUT_SYNONYMS = {"huggingface": "hf", "hf-trainer": "hf", "trl": "hf", "ezpz": "marker"}

@@ -21,6 +21,7 @@ from campaign.spec.layers import (
     overlay_stage,
     same_name,
 )
+from campaign.spec.places import fixed_clashes
 from campaign.spec.problems import Problems, listing, nearest, spelled
 from campaign.spec.requests import lacks_account
 from campaign.spec.site import Site
@@ -117,6 +118,11 @@ def _stages(campaign: Keys, site: Site, folder: Path, problems: Problems) -> dic
     folders: dict[str, str] = {}
     for stage in stages.values():
         _claim_folder(stage, folders, keys_of[stage.name], problems)
+    earlier: list[Stage] = []
+    for stage in stages.values():
+        if any(output.place for output in stage.outputs.values()):
+            _claim_places(stage, earlier, folder, keys_of[stage.name], problems)
+            earlier.append(stage)
     return {name: stages[name] for name in parents_first(stages, keys_of, problems)}
 
 
@@ -163,6 +169,13 @@ def _claim_folder(stage: Stage, folders: dict[str, str], keys: Keys, problems: P
         problems.add(locate(keys, ["checkpoints", "path"]), message)
 
 
+def _claim_places(
+    stage: Stage, others: Iterable[Stage], folder: Path, keys: Keys, problems: Problems
+) -> None:
+    for output, message in fixed_clashes(stage, others, folder):
+        problems.add(locate(keys, ["outputs", output, "from"]), message)
+
+
 def resolve_stage(
     name: str, keys: Mapping[str, Any], site: Site, known: Mapping[str, Stage], folder: Path
 ) -> Stage:
@@ -190,6 +203,9 @@ def derive_stage(
     keys = like.model_dump(exclude={"inputs", "drill"}, exclude_defaults=True)
     keys["with"] = like.arguments
     keys.get("checkpoints", {}).pop("path", None)
+    keys["outputs"] = {
+        key: {"type": out.type, "name": out.name, "from": out.place} for key, out in like.outputs.items()
+    }
     keys["ranks_per_node"] = like.ranks_per_node
     keys["inputs"] = {key: {"from": source} for key, source in {**like.inputs, **inputs}.items()}
     if like.recipe:
@@ -220,5 +236,6 @@ def _one_stage(
     stage = link_stage(draft, Sources(others, folder), problems)
     folders = {other.checkpoints.path: other.name for other in others.values() if other.checkpoints.path}
     _claim_folder(stage, folders, keys, problems)
+    _claim_places(stage, others.values(), folder, keys, problems)
     problems.check()
     return stage

@@ -35,6 +35,7 @@ class Output(Model):
 
     type: str
     name: str  # of the committed file or folder
+    place: str | None = None  # `from`: where the script writes it, as `places.py` describes
 
 
 class Checkpoints(Model):
