@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from campaign.artifacts.checksums import COMPLETE
-from campaign.base.disk import remove, write_text
-from campaign.base.files import entries_in, exists, is_folder_entry, names_in, read_if_there
+from campaign.base.files import entries_in, exists, is_folder_entry, names_in
 from campaign.base.storage import retrying
 from campaign.checkpoints.series import TEMPORARY_NAME, main_series, series_of, series_that_count
 from campaign.frameworks import registry
@@ -112,11 +111,14 @@ class _Search(NamedTuple):
 
 
 def judge_committed(path: Path, step: int, layout: str = AUTO) -> FoundCheckpoint | None:
-    """Look into a checkpoint that `scan_around` passed over. None if it has gone."""
+    """Look into a checkpoint that `scan_around` passed over. None if it has gone.
+
+    It was whole once, so it stands for its own predecessor.
+    """
     candidate = _by_name(path) or next(_look_inside(path, 1, _Search({}, bool)), None)
     if not exists(path):
         return None
-    return judge(CheckpointCandidate(step, path, candidate.layouts if candidate else (MARKER,)), layout)
+    return judge(CheckpointCandidate(step, path, candidate.layouts if candidate else (MARKER,)), layout, path)
 
 
 def _walk(folder: Path, depth: int, search: _Search) -> Iterator[CheckpointCandidate]:
@@ -139,11 +141,13 @@ def _walk(folder: Path, depth: int, search: _Search) -> Iterator[CheckpointCandi
             yield from _look_inside(path, depth, search)
 
 
-def _by_name(path: Path) -> CheckpointCandidate | None:
+def _by_name(path: Path, names: frozenset[str] | None = None) -> CheckpointCandidate | None:
+    """A layout whose name other folders have too fits only once the folder's `names` are given."""
     steps = {
         name: int(match[1])
         for name, layout in registry.layouts().items()
         if (match := re.fullmatch(layout.name_pattern, path.name)) and (match[1] or "").isdecimal()
+        if not layout.shared_name or (names is not None and layout.recognises(names))
     }
     return CheckpointCandidate(next(iter(steps.values())), path, tuple(steps)) if steps else None
 
@@ -166,6 +170,8 @@ def _look_inside(folder: Path, depth: int, search: _Search) -> Iterator[Checkpoi
         step = last_number(folder.name)
         if step is not None and not folder.name.startswith("_") and not TEMPORARY_NAME.search(folder.name):
             yield CheckpointCandidate(step, folder, fitting)
+    elif not TEMPORARY_NAME.search(folder.name) and (candidate := _by_name(folder, names)):
+        yield candidate
     elif depth > 1 and not (IDENTITY in names and is_run_directory(folder)):
         yield from _walk(folder, depth - 1, search)
 
@@ -197,28 +203,21 @@ def _guess_layout(candidate: CheckpointCandidate, series_has_markers: bool) -> s
     # A trainer that writes markers has not finished a checkpoint without one, whatever else is in it.
     if (series_has_markers and MARKER in candidate.layouts) or exists(candidate.path / COMPLETE):
         return MARKER
-    if len(candidate.layouts) > 1:
-        names = names_in(candidate.path)
-        for name in candidate.layouts:
-            if registry.layouts()[name].recognises(names):
-                return name
-    return candidate.layouts[0]
+    # Where a framework lets its user choose the name, what the folder holds tells more than that.
+    names, known = names_in(candidate.path), registry.layouts()
+    free = (name for name, layout in known.items() if layout.free_names)
+    fitting = (name for name in (*candidate.layouts, *free) if known[name].recognises(names))
+    return next(fitting, candidate.layouts[0])
 
 
 def point_at(checkpoint: FoundCheckpoint) -> None:
     """Make a trainer that follows its own pointer resume from this checkpoint."""
-    layout = registry.find_layout(checkpoint.layout)
-    if layout.pointer_name:
-        pointer = checkpoint.path.with_name(layout.pointer_name)
-        text = layout.pointer_text(checkpoint.path, checkpoint.step)
-        if (read_if_there(pointer) or "").strip() != text:
-            write_text(pointer, text)
+    registry.find_layout(checkpoint.layout).point_at(checkpoint.path, checkpoint.step)
 
 
 def point_at_nothing(removed: FoundCheckpoint) -> None:
     """Delete the pointer beside a checkpoint that was the last one there."""
-    if name := registry.find_layout(removed.layout).pointer_name:
-        remove(removed.path.with_name(name))
+    registry.find_layout(removed.layout).point_at_nothing(removed.path)
 
 
 @retrying

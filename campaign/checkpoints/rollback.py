@@ -44,10 +44,10 @@ def carry_out_rollback(run: StageRun, lease: Lease, say: Callable[[str], None] =
     replace_aliases(
         run, [*found, *later], kept[-1] if kept else None, "it may be from after the rollback", say
     )
-    if kept:
-        layouts.point_at(kept[-1])
-    elif later:
-        layouts.point_at_nothing(later[0])
+    for newest in (each for each in kept if each.step == kept[-1].step):  # a trainer may keep two series
+        layouts.point_at(newest)
+    for removed in later if not kept else ():
+        layouts.point_at_nothing(removed)
     for step in generation.rollbacks[-1].steps:
         withdraw_copy(run, step)
     run.record(RollbackCompleted(count=len(generation.rollbacks)))

@@ -15,14 +15,18 @@ TEMPORARY_NAME = re.compile(
 )
 _NUMBER = re.compile(r"\d+(\.\d+)?")
 _COPY_WORD = re.compile(
-    r"(?<![a-z])(best|export|sample|ema|eval|final|backup|archive|merged|converted|milestone)(s|ed)?(?![a-z])",
+    r"(?<![a-z])(?<!consumed_)"  # NeMo names each checkpoint by its `consumed_samples`
+    r"(best|export|sample|ema|eval|final|backup|archive|merged|converted|milestone)(s|ed)?(?![a-z])",
     re.IGNORECASE,
 )
 
 
 def series_of(relative: str) -> str:
-    """What the paths of one series share. Lightning numbers a folder anew for each launch."""
-    return _NUMBER.sub("#", relative)
+    """What the paths of one series share. Lightning numbers a folder anew for each launch.
+
+    NeMo adds `-last` to the newest.
+    """
+    return _NUMBER.sub("#", relative.removesuffix("-last"))
 
 
 def main_series(checkpoints: Sequence[tuple[str, bool]], own: Collection[str] = ()) -> list[str]:

@@ -5,6 +5,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
+from campaign.base.disk import remove, write_text
+from campaign.base.files import read_if_there
+
 
 @dataclass(frozen=True)
 class Completeness:
@@ -24,6 +27,7 @@ class CheckpointLayout(ABC):
     name_pattern: str  # a regular expression for the whole name; its first group is the step
     single_file = False  # a checkpoint may be a file, and not only a folder
     free_names = False  # a folder that `recognises` accepts may have any name with the step as last number
+    shared_name = False  # other folders are named so too, so it counts only if `recognises` accepts it
     artifact_type = "dcp-checkpoint"
     pointer_name: str | None = None  # the file, beside the checkpoints, that tells the trainer which to load
 
@@ -38,6 +42,18 @@ class CheckpointLayout(ABC):
     def pointer_text(self, path: Path, step: int) -> str:
         """What the pointer file must hold for the trainer to load this checkpoint."""
         return path.name
+
+    def point_at(self, path: Path, step: int) -> None:
+        """Make a trainer that looks for its newest checkpoint by itself find this one."""
+        if self.pointer_name:
+            pointer, text = path.with_name(self.pointer_name), self.pointer_text(path, step)
+            if (read_if_there(pointer) or "").strip() != text:
+                write_text(pointer, text)
+
+    def point_at_nothing(self, path: Path) -> None:
+        """Called when the checkpoint at `path` has been set aside, and none is left."""
+        if self.pointer_name:
+            remove(path.with_name(self.pointer_name))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,18 @@ log = logging.getLogger(__name__)
 
 GROUP = "campaign.frameworks"
 # Where several layouts fit a checkpoint equally well, the first wins.
-BUILT_IN = ("marker", "hf", "torchtitan", "megatron", "deepspeed", "lightning")
+BUILT_IN = (
+    "marker",
+    "hf",
+    "torchtitan",
+    "megatron",
+    "deepspeed",
+    "lightning",
+    "verl",
+    "nemo",
+    "olmo",
+    "orbax",
+)
 
 _PLUGINS = Registry("framework", GROUP, Framework, {name: f"{GROUP}.{name}:FRAMEWORK" for name in BUILT_IN})
 

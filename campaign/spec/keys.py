@@ -86,7 +86,13 @@ class OutputKeys(Written):
     )
 
 
-_LAYOUT_SYNONYMS = {"huggingface": "hf", "hf-trainer": "hf", "trl": "hf", "ezpz": "marker"}
+_LAYOUT_SYNONYMS = {
+    "huggingface": "hf",
+    "hf-trainer": "hf",
+    "trl": "hf",
+    "ezpz": "marker",
+    "olmo-core": "olmo",
+}
 _LAYOUT_SCHEMA = {"type": "string", "examples": ["auto", *frameworks.BUILT_IN]}
 
 

@@ -40,7 +40,48 @@ def deepspeed(tag, *ranks):
 
 POINTER = "latest_checkpointed_iteration.txt"
 MEGATRON = named("iter_0000009/mp_rank_00/model_optim_rng.pt", "iter_0000010/mp_rank_00/model_optim_rng.pt")
+NEMO = "gpt--val_loss=0.00-step={0}-consumed_samples={0}0.0"
+OLMO = ("train/rank0.pt", "model_and_optim/.metadata", ".metadata.json")
+
+
+def under(folder, *names):
+    return named(*(f"{folder}/{name}" for name in names))
+
+
+def rng(step, *ranks):
+    return hf(step, without="rng_state.pth") | named(*(f"checkpoint-{step}/rng_state_{r}.pth" for r in ranks))
+
+
+def orbax(folder, committed):
+    metadata = json.dumps({"init_timestamp_nsecs": 1, "commit_timestamp_nsecs": committed})
+    return {f"{folder}/_CHECKPOINT_METADATA": metadata, f"{folder}/default/_METADATA": "{}"}
+
+
 SECOND_IS_TORN = {
+    "hf marked as incomplete": hf(9) | hf(10) | named("checkpoint-10/checkpoint-is-incomplete.txt"),
+    "hf with a gap in its ranks": rng(9, 0, 1) | rng(10, 0, 2),
+    "hf without its last rank": rng(9, 0, 1, 2) | rng(10, 0, 1),
+    "megatron's torch_dcp": under("iter_0000009", "a.distcp", ".metadata")
+    | under("iter_0000010", "a.distcp", ".metadata")
+    | {POINTER: "9"},
+    "megatron's torch_dist": under("iter_0000009", "a.distcp", ".metadata", "common.pt", "metadata.json")
+    | under("iter_0000010", "a.distcp", ".metadata", "common.pt"),
+    "lightning with deepspeed": deepspeed("step=9.ckpt/checkpoint", 0, 1)
+    | deepspeed("step=10.ckpt/checkpoint", 0, 1)
+    | {"step=9.ckpt/latest": "checkpoint"},
+    "verl": named("global_step_9/actor/model.pt", "global_step_10/actor/model.pt") | {POINTER: "9"},
+    "deepspeed under verl's name": deepspeed("global_step_9", 0)
+    | deepspeed("global_step_10", 0)
+    | {"latest": "global_step_9"},
+    "deepspeed under our name": deepspeed("step9", 0) | deepspeed("step10", 0) | {"latest": "step9"},
+    "nemo": under(NEMO.format(9), "weights/metadata.json", "context/io.json")
+    | under(NEMO.format(10) + "-last", "weights/metadata.json", "context/io.json")
+    | named(NEMO.format(10) + "-last-unfinished"),
+    "olmo": under("step9", *OLMO) | under("step10", *OLMO[:2]) | named("step11-tmp/train/rank0.pt"),
+    "orbax": orbax("9", 2) | orbax("10", None) | orbax("11.orbax-checkpoint-tmp", 2),
+    "orbax with a prefix": orbax("step_09", None)
+    | named("step_09/commit_success.txt")
+    | orbax("step_10", None),
     "marker": named("step-9/.complete", "step-10/.metadata"),
     "ezpz": named("step-9/.complete", "step-10/.metadata", "step-10/meta.json"),
     "torchtitan": named("checkpoint/step-9/.metadata", "checkpoint/step-10/__0_0.distcp"),
@@ -91,6 +132,69 @@ def test_a_pointer_follows_the_fallback(tmp_path):
     build(tmp_path, MEGATRON | {POINTER: "10"})
     layouts.point_at(layouts.scan(tmp_path)[0])
     assert (tmp_path / POINTER).read_text() == "9"
+
+
+@pytest.mark.parametrize("pointer", [{}, {POINTER: "release"}])
+@pytest.mark.parametrize(
+    "files",
+    [
+        deepspeed("global_step9", 0),
+        named("iter_0000009/mp_rank_00/model_optim_rng.pt"),
+        under("iter_0000009", "a.distcp", ".metadata"),
+        named("global_step_9/actor/model.pt"),
+    ],
+)
+def test_a_first_save_is_whole_only_once_a_pointer_names_it(tmp_path, files, pointer):
+    build(tmp_path, files | pointer)
+    (found,) = layouts.scan(tmp_path)
+    assert "does not name it yet" in found.flaw
+    assert layouts.judge_committed(found.path, 9).flaw is None  # a pointer that is lost later is no damage
+    layouts.point_at(found)
+    assert layouts.scan(tmp_path)[0].flaw is None
+
+
+def test_a_trainer_may_go_on_with_fewer_ranks(tmp_path):
+    arguments = {"checkpoint-9/training_args.bin": "4 ranks", "checkpoint-10/training_args.bin": "2 ranks"}
+    build(tmp_path, rng(9, 0, 1, 2, 3) | rng(10, 0, 1) | arguments)
+    assert [found.flaw for found in layouts.scan(tmp_path)] == [None, None]
+
+
+def test_verl_leaves_no_checkpoint_where_it_has_deleted_the_actor(tmp_path):
+    build(tmp_path, named("global_step_9/data.pt", "global_step_10/actor/model.pt") | {POINTER: "10"})
+    assert [found.flaw for found in layouts.scan(tmp_path)] == ["it has no model", None]
+
+
+@pytest.mark.parametrize("parent", ["12345", "max_step=100", "global_step_3"])
+def test_a_folder_that_is_only_named_like_a_checkpoint_is_looked_into(tmp_path, parent):
+    build(tmp_path, named(f"{parent}/step-9/.complete"))
+    assert [found.step for found in layouts.scan(tmp_path)] == [9]
+
+
+@pytest.mark.parametrize(
+    ("files", "second", "nine"),
+    [
+        (MEGATRON | {"iter_0000009/train_state.pt": "state 9"}, "latest_train_state.pt", "state 9"),
+        (MEGATRON, "latest_train_state.pt", None),
+        (deepspeed("global_step9", 0) | {"latest": "global_step10"}, POINTER, "9"),
+    ],
+    ids=["Megatron-Bridge", "Megatron-Bridge after Megatron-LM", "Megatron-DeepSpeed"],
+)
+def test_a_second_pointer_follows_too(tmp_path, files, second, nine):
+    build(tmp_path, files | {POINTER: "10", second: "10"})
+    found = layouts.scan(tmp_path)[0]
+    layouts.point_at(found)
+    assert ((tmp_path / second).read_text() if (tmp_path / second).exists() else None) == nine
+    layouts.point_at_nothing(found)
+    assert [path.name for path in tmp_path.iterdir() if path.is_file()] == []
+
+
+def test_nemo_is_given_a_last_checkpoint_when_its_own_has_been_set_aside(tmp_path):
+    build(
+        tmp_path, under(NEMO.format(9), "weights/metadata.json") | named(NEMO.format(9) + "-last-unfinished")
+    )
+    for _ in range(2):
+        layouts.point_at(layouts.scan(tmp_path)[0])
+    assert [path.resolve() for path in tmp_path.glob("*last*")] == [tmp_path / NEMO.format(9)]
 
 
 def safetensors(kind, data):

@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
-from campaign.frameworks.common import PointerLayout
+from campaign.base.disk import remove, write_text
+from campaign.base.files import read_if_there
+from campaign.frameworks.common import ITERATION_POINTER, PointerLayout
 from campaign.frameworks.protocol import Framework
 
 _OPTIMIZER_SHARD = re.compile(r"zero_pp_rank_(\d+)_.*optim")
@@ -26,6 +28,17 @@ class DeepSpeedLayout(PointerLayout):
         if len(ranks) != max(ranks, default=-1) + 1:
             return "a rank's optimizer states are missing"
         return None
+
+    def point_at(self, path: Path, step: int) -> None:
+        """Megatron-DeepSpeed keeps Megatron's pointer too, and finds its optimizer's state by that."""
+        super().point_at(path, step)
+        second = path.with_name(ITERATION_POINTER)
+        if (text := read_if_there(second)) is not None and text.strip() != str(step):
+            write_text(second, str(step))
+
+    def point_at_nothing(self, path: Path) -> None:
+        super().point_at_nothing(path)
+        remove(path.with_name(ITERATION_POINTER))
 
 
 FRAMEWORK = Framework(DeepSpeedLayout())
