@@ -22,8 +22,20 @@ from campaign.node.threads import start_thread
 HOOK_SECONDS = 15  # and so the longest that a job outstays its work
 
 # Whoever wants to hear of the second also hears of the first.
-_ALSO_SENT_WITH = {"stalled": "failed", "accepted": "rollback"}
-_DETAILS = ("reason", "job", "attempt", "host", "step", "to_step", "outputs", "evidence", "warning")
+_ALSO_SENT_WITH = {"stalled": "failed", "warning": "failed", "accepted": "rollback"}
+_DETAILS = (
+    "reason",
+    "job",
+    "attempt",
+    "host",
+    "step",
+    "to_step",
+    "skip",
+    "outputs",
+    "evidence",
+    "warning",
+    "topic",
+)
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +60,8 @@ def _notification_for(event: events.Event) -> str | None:
             return "failed"
         case events.RollbackOrdered():
             return "rollback"
+        case events.StageWarning(reason=reason) if reason:
+            return "warning"
         case events.HostIncident(verdict="exclude"):
             return "excluded"
     return None

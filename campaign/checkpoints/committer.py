@@ -131,6 +131,11 @@ class CheckpointCommitter:
             prune(run, guard_doubts=self._trusted_until() is not None if self._started else None)
         return scan
 
+    @property
+    def sees_saves(self) -> bool:
+        """Whether anything in the folder is taken for a checkpoint, whole or not."""
+        return bool(self._seen or self._run.generation.checkpoints)
+
     def rejection_reason(self, checkpoint: FoundCheckpoint) -> str | None:
         """Why it was not committed."""
         rejected = self._rejected.get(checkpoint.path)

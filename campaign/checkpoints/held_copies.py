@@ -14,8 +14,8 @@ from campaign.base.storage import is_full, may_pass, retrying
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.removal import delete_checkpoint, finish_deletions, move_aside
 from campaign.checkpoints.retention import is_pinned, needed_steps
+from campaign.checkpoints.series import is_ordered
 from campaign.journal.state import State
-from campaign.spec.recipe import uses_campaign_train
 
 ABANDONED_SECONDS = 3600  # since a half-made copy last grew
 
@@ -29,7 +29,7 @@ class CannotHold(CampaignError):
 
 
 def hold_checkpoint(owner: StageRun, step: int, hasher: Hasher = LOCAL_HASHER) -> Path:
-    """A path at which the checkpoint will stay. A recipe's are deleted only by us, so they need no copy."""
+    """A path at which the checkpoint will stay. One that only we delete needs no copy."""
     which = (owner.name, owner.version.generation, step)
     if held := owner.dir.held_copy(*which):
         return held
@@ -37,7 +37,7 @@ def hold_checkpoint(owner: StageRun, step: int, hasher: Hasher = LOCAL_HASHER) -
     if relative is None:
         raise CannotHold(f"{owner.name} has no checkpoint of step {step} any more.")
     original = owner.checkpoint_folder / relative
-    if uses_campaign_train(owner.stage.recipe):
+    if is_ordered(relative) or any("keep" in attempt.can for attempt in owner.attempts[-2:]):
         return original
     folder = owner.dir.held_checkpoint(*which)
     _copy_into(folder, original, owner.manifest_file(step), hasher)

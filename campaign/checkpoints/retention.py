@@ -1,6 +1,8 @@
 """Pruning a stage's checkpoints and setting bad ones aside. `policy/retention.py` decides what may go."""
 
+import errno
 import logging
+import stat
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +10,10 @@ from pathlib import Path
 from campaign.artifacts.checksums import find_damage
 from campaign.artifacts.manifest import read_manifest
 from campaign.base.disk import remove, rename
-from campaign.base.files import exists, names_in
+from campaign.base.files import exists, names_in, status_of
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.removal import SET_ASIDE_FOLDER, delete_checkpoint, finish_deletions, move_aside
-from campaign.checkpoints.series import series_of
+from campaign.checkpoints.series import is_ordered, series_of
 from campaign.journal.events import CheckpointLost, CheckpointTorn
 from campaign.journal.folder_owners import owner_above
 from campaign.journal.losses import may_have_been_pinned
@@ -19,6 +21,7 @@ from campaign.journal.progress_file import read_progress
 from campaign.journal.state import State
 from campaign.policy.retention import RetentionFacts, deletable
 
+KEEP_ORDERED = 2  # of the saves that the job has ordered, unless the stage says how many to keep
 _UNDECIDED = ".pruning."  # before the name of a checkpoint that is out of sight while it is decided on
 
 log = logging.getLogger(__name__)
@@ -65,12 +68,22 @@ def needed_steps(run: StageRun, steps: Iterable[int]) -> set[int]:
 def prunable(run: StageRun, keep: int | None = None, guard_doubts: bool | None = None) -> list[int]:
     """The steps that may go. `keep` takes the place of the stage's own setting."""
     run.state.refresh()
-    generation, settings = run.generation, run.stage.checkpoints
-    paths, keep = generation.checkpoints, keep or settings.keep
-    if keep is None or not paths:
+    paths, keep = run.generation.checkpoints, keep or run.stage.checkpoints.keep
+    ordered = [step for step, path in paths.items() if is_ordered(path)]
+    own = sorted(paths.keys() - set(ordered))
+    own = [step for step in own if series_of(paths[step]) == series_of(paths[own[-1]])]
+    return sorted(
+        _prunable_among(run, own, keep, guard_doubts)
+        + _prunable_among(run, ordered, keep or KEEP_ORDERED, guard_doubts)
+    )
+
+
+def _prunable_among(
+    run: StageRun, steps: list[int], keep: int | None, guard_doubts: bool | None
+) -> list[int]:
+    if keep is None or len(steps) <= keep:
         return []
-    newest = max(paths)
-    steps = [step for step, path in paths.items() if series_of(path) == series_of(paths[newest])]
+    generation, settings, newest = run.generation, run.stage.checkpoints, max(steps)
     loading = [last for last in run.attempts[-1:] if last.ended is None and not last.progressed]
     facts = RetentionFacts(
         steps=steps,
@@ -179,10 +192,33 @@ def set_aside(run: StageRun, step: int, path: Path, why: str, proven: bool = Tru
     """Move a checkpoint where no trainer looks, and record that. It is never deleted."""
     folder = run.checkpoint_folder
     shelf = folder / SET_ASIDE_FOLDER if run.stage.checkpoints.path else run.dir.set_aside(run.name)
-    place = move_aside(path, shelf)
+    place = _move_linked_save(path) if _is_link_to_a_save(run, path) else move_aside(path, shelf)
     name, where = path.relative_to(folder).as_posix(), run.dir.shorten(place)
     if run.generation.checkpoints.get(step) == name:
         run.record(CheckpointLost(step=step, reason=why, place=where, unproven=None if proven else name))
     else:
         run.record(CheckpointTorn(step=step, reason=why, place=where))
+    return place
+
+
+def _is_link_to_a_save(run: StageRun, path: Path) -> bool:
+    """Whether an adapter made it, for a save in the script's own folder. A user's own link is only moved."""
+    status = status_of(path, follow_symlinks=False)
+    if not (status and stat.S_ISLNK(status.st_mode) and run.attempts and run.stage.adapter != "off"):
+        return False
+    saved = status_of(path)
+    is_outside = not path.resolve().is_relative_to(run.checkpoint_folder.resolve())
+    return bool(saved and is_outside and min(saved.st_mtime, status.st_mtime) >= run.attempts[0].started - 1)
+
+
+def _move_linked_save(link: Path) -> Path:
+    """The script would find the save by itself. It goes beside its folder, which may be pushed to a hub."""
+    save = link.resolve()
+    try:
+        place = move_aside(save, save.parent.with_name(f"{SET_ASIDE_FOLDER}-{save.parent.name}"))
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EXDEV, errno.EROFS):
+            raise
+        place = move_aside(save, save.parent / SET_ASIDE_FOLDER)
+    remove(link)
     return place

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import PurePath
 
+from campaign.node.trainer.protocol import ORDERED
+
 # A name under which a trainer writes what it will rename. `temp0.7` is a sampling temperature.
 TEMPORARY_NAME = re.compile(
     r"(?<![a-z])(?:tmp|temp(?![-_=]?\d[.p]\d)|temporary|partial|incomplete|staging)(?![a-z])|^tmp",
@@ -19,6 +21,11 @@ _COPY_WORD = re.compile(
     r"(best|export|sample|ema|eval|final|backup|archive|merged|converted|milestone)(s|ed)?(?![a-z])",
     re.IGNORECASE,
 )
+
+
+def is_ordered(relative: str) -> bool:
+    """Whether the job had an adapter make this save. Such saves count beside the trainer's own."""
+    return relative.startswith(f"{ORDERED}/")
 
 
 def series_of(relative: str) -> str:
@@ -44,10 +51,14 @@ def series_that_count(series: Collection[str], proven: Collection[str], own: Col
 
     One that the stage has saved to, its `own`, gives way if it is named like a copy, but not for its depth.
     """
-    if not proven:
-        return set(series)
-    best = min(map(_rank, proven))
-    return {name for name in series if _rank(name) <= best or (name in own and _rank(name)[:2] <= best[:2])}
+    best = min((_rank(name) for name in proven if not is_ordered(name)), default=None)
+    if best is None:  # beside ordered saves, an export is no more to be resumed from than beside others
+        return {name for name in series if not proven or is_ordered(name) or not any(_rank(name)[:2])}
+    return {
+        name
+        for name in series
+        if is_ordered(name) or _rank(name) <= best or (name in own and _rank(name)[:2] <= best[:2])
+    }
 
 
 def _rank(series: str) -> tuple[int, int, int]:

@@ -72,6 +72,9 @@ def _parser() -> argparse.ArgumentParser:
         help="the ranks use no MPI, and may be forked",
     )
     add("--pack", action="store_true", help="unpack the Python environment on each node's own disk")
+    add(
+        "--adapter", choices=("auto", "off"), default="auto", help="whether to follow the trainer from inside"
+    )
     add("--site", help="a built-in site or a site file; by default the scheduler that is found")
     add("--dir", dest="directory", type=Path, help="for logs and state; by default logs/campaign-JOB-TIME")
     return parser
@@ -110,6 +113,7 @@ def main(arguments: list[str]) -> int:
         preload=tuple(given.preload),
         mpi=given.mpi,
         pack=given.pack,
+        adapter=given.adapter,
         site=given.site,
         directory=given.directory,
     )

@@ -110,9 +110,10 @@ def _result(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> At
         return _ended_by("rollback", run.generation.rollbacks[-1].event.reason, outcome.diagnosis)
     facts = _facts(attempt, _unmasked(outcome), nodes)
     result = classify_attempt(facts)
+    trainer = outcome.progress.trainer
     finished = result.decision is not None and result.decision.action == "finish"
-    if divergence := attempt.losses.conclude(finished, supported_diagnosis(facts)):
-        return AttemptResult(*attempt.losses.record_rollback(divergence), counts=True)
+    if divergence := attempt.losses.conclude(finished, supported_diagnosis(facts), trainer):
+        return AttemptResult(*attempt.losses.record_rollback(divergence, trainer), counts=True)
     if result.decision:  # what the guard doubted and has now cleared was held back
         attempt.committer.commit_new(ranks_stopped=True)
     if finished and (flaw := attempt.places.copy()):
@@ -123,6 +124,8 @@ def _result(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> At
 def _unmasked(outcome: Outcome) -> Outcome:
     """The outcome as it would be had no wrapper hidden the trainer's exit status."""
     hidden = outcome.hidden_failure
+    if outcome.exit_code == 0 and outcome.progress.trainer.leaving:
+        return replace(outcome, exit_code=NOT_FINISHED)
     if hidden is None or outcome.exit_code != 0:
         return outcome
     status = -signal.SIGKILL if hidden.status is None else hidden.status
@@ -166,6 +169,7 @@ def _facts(attempt: PreparedAttempt, outcome: Outcome, nodes: NodeChecks) -> Att
         and all(proves_itself_whole(output, monitor.steps.final_since) for output in at_end),
         outputs_look_torn=any(map(looks_torn, at_end or ())),
         steps=steps,
+        cut_short=outcome.progress.trainer.was_cut_short,
         trains=bool(checkpoints) or outcome.progress.step is not None,
         saved_on_request=monitor.saved_on_request,
         progressed=attempts[-1].progressed,

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,6 +19,7 @@ from campaign.job.attempt_spec import INTERVAL_FILE, checkpoint_interval
 from campaign.job.exit_conditions import ExitConditions
 from campaign.job.loss_monitor import LossMonitor
 from campaign.job.node_checks import NodeChecks
+from campaign.job.start_monitor import StartMonitor
 from campaign.job.step_tracker import StepTracker
 from campaign.journal.curves import CurveWriter
 from campaign.journal.events import Event, FaultInjected, HostIncident
@@ -50,12 +52,13 @@ class AttemptMonitor:
         losses: LossMonitor,
         request_reconcile: Callable[[], None],
     ) -> None:
-        self.save_stalls: list[float] = []  # as our own checkpointer reports them
+        self.save_stalls: list[float] = []  # as the trainer reports them
         self.steps = StepTracker()
         self.began_at, self.ended_at = clock.monotonic(), float("inf")
         self._run, self._spec, self._conditions, self._nodes = run, spec, conditions, nodes
         self._committer, self._losses, self._request_reconcile = committer, losses, request_reconcile
         self._curve = CurveWriter(run.dir.curve(run.name, spec.number))
+        self._start = StartMonitor(run, spec.number, committer)
         self._unrecorded: collections.deque[Event] = collections.deque()
         self._commands_timer = PollTimer(0.25, 2)
         self._progress_timer = PollTimer(0.5, LONGEST_INTERVAL_SECONDS)
@@ -97,8 +100,15 @@ class AttemptMonitor:
 
     def take_reading(self, reading: Reading) -> None:
         self.steps.take(reading, clock.monotonic())
-        self._curve.add(reading.step, reading.loss, reading.grad_norm)
+        if reading.reward is None or reading.loss is not None:
+            self._curve.add(reading.step, reading.loss, reading.grad_norm)
         self._losses.take(reading)
+        self._start.take(reading)
+
+    def start_over(self) -> None:
+        self.steps = StepTracker()
+        self._losses.start_over()
+        self._start.start_over()
 
     def take_stall(self, seconds: float) -> None:
         self.save_stalls.append(seconds)
@@ -122,6 +132,7 @@ class AttemptMonitor:
         if not self._conditions.is_superseded():
             with optional("write to the journal"):
                 self._record_events()
+                self._start.check(progress, clock.monotonic() - self.began_at)
                 self._follow_changes()
             with optional("write the attempt's progress"):
                 self._report(progress)
@@ -134,6 +145,7 @@ class AttemptMonitor:
     def flush(self, progress: TrainingProgress) -> None:
         """Once the ranks are gone: write all that is left, and wait for the storage if need be."""
         self._record_events()
+        self._start.check(progress, self.ended_at - self.began_at, has_ended=True)
         retrying(self._report)(progress, force=True)
 
     def interruption(self, progress: TrainingProgress) -> Interruption | None:
@@ -222,6 +234,8 @@ class AttemptMonitor:
             rate=self.steps.rate(clock.monotonic()),
             nodes_heard=len(agents.connected()) - len(agents.silent(agents.machine.hosts, 3 * agents.beat)),
             trusted_until=self._losses.trusted_until,
+            phase=progress.trainer.phase,
+            metrics={name: value for name, value in progress.trainer.metrics.items() if math.isfinite(value)},
         )
         self._curve.flush()
         write_progress(self._run.dir.progress_file(self._run.name), self._reported)

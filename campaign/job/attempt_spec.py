@@ -8,13 +8,13 @@ from campaign.chain import environment
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.layouts import FoundCheckpoint
 from campaign.job.outputs import prepare_outputs
+from campaign.job.trainer_settings import trainer_variables
 from campaign.journal.lease import Lease
 from campaign.policy.interval import advised_interval
 from campaign.policy.watchdog import Watchdog
-from campaign.spec.recipe import uses_campaign_train
 from campaign.supervisor.attempt import AttemptSpec
 
-INTERVAL_FILE = "interval"  # in the lease's folder; our own checkpointer reads it after each save
+INTERVAL_FILE = "interval"  # in the lease's folder; adapters and our own checkpointer read it
 
 
 def attempt_spec(
@@ -31,6 +31,7 @@ def attempt_spec(
         **environment.stage_environment(run.dir, run.version),
         **environment.path_variables(inputs, prepare_outputs(run, lease)),
         **variables,
+        **trainer_variables(run, lease.folder, inputs, resume),
         "CAMPAIGN_JOB": run.job or "",
         "CAMPAIGN_ATTEMPT": str(number),
         "CAMPAIGN_CHECKPOINTS": str(run.checkpoint_folder),
@@ -49,7 +50,7 @@ def attempt_spec(
         cwd=environment.workdir(run.dir, run.version),
         folder=lease.folder,
         next_lease=lease.next_path,
-        watchdog=Watchdog.after(run.attempts, stage.watchdog, is_recipe=uses_campaign_train(stage.recipe)),
+        watchdog=Watchdog.after(run.attempts, stage.watchdog),
         faults=[(index, fault) for index, fault in enumerate(stage.drill) if index not in drilled],
         drilled=list(drilled.values()),
     )

@@ -31,7 +31,7 @@ from campaign.journal.state import State
 from campaign.policy.job_exit import OWN_FAILURE_CODE
 from campaign.policy.recovery import Decision
 from campaign.spec.site import Site
-from campaign.spec.stage import Limits, Stage, WatchdogSettings
+from campaign.spec.stage import Checkpoints, Limits, Stage, WatchdogSettings
 from campaign.supervisor.agent_pool import AgentPool
 from campaign.supervisor.launching import Machine
 from campaign_providers.clients import scheduler_client, scheduler_of_this_job
@@ -61,6 +61,7 @@ class LaunchOptions:
     preload: tuple[str, ...] = ()
     mpi: bool | None = None
     pack: bool = False
+    adapter: str = "auto"
     site: str | None = None
     directory: Path | None = None
 
@@ -138,6 +139,8 @@ def _stage(
         preload=options.preload,
         mpi=options.mpi,
         pack=options.pack,
+        adapter=options.adapter,
+        checkpoints=Checkpoints(ordered=options.directory is not None),  # or no later job would find them
         watchdog=WatchdogSettings(step=timeout, idle=timeout),
         limits=Limits() if options.auto_retry else Limits(repeats=budget, attempts=budget),
     )

@@ -3,22 +3,26 @@
 import logging
 import threading
 from dataclasses import replace
-from pathlib import Path
 
 from campaign.base import clock
 from campaign.base.diagnosis import Cause, Diagnosis
-from campaign.base.disk import Record, make_folder, read_record, write_record
-from campaign.base.errors import CampaignError
-from campaign.base.files import exists, names_in
+from campaign.base.disk import Record, read_record, write_record
 from campaign.chain.notify import notify
 from campaign.chain.stage_run import StageRun
 from campaign.guard.follower import LossFollower
 from campaign.journal.events import GuardNotice, HostIncident, ReplayPassed, RollbackOrdered
 from campaign.logs.progress import Reading
 from campaign.policy.recovery import Decision
-from campaign.policy.rollback import Divergence, DivergenceSigns, locate_divergence, plan_rollback
+from campaign.policy.rollback import (
+    Divergence,
+    DivergenceSigns,
+    RollbackPlan,
+    locate_divergence,
+    plan_rollback,
+)
+from campaign.policy.start_checks import saves_are_unseen
 from campaign.spec.changes import alters_result
-from campaign.spec.recipe import uses_campaign_train
+from campaign.supervisor.trainer_state import TrainerState
 
 log = logging.getLogger(__name__)
 
@@ -26,16 +30,13 @@ COMMIT_SECONDS = 10  # for a checkpoint from before a rise to be committed, befo
 
 
 class LossMonitor:
-    """`take` is called on the thread that reads the output, and touches no disk.
+    """`take` and `start_over` are called on other threads than the main one, and touch no disk."""
 
-    Ranks that use `campaign.train` leave their own findings in the attempt's `faults` folder.
-    """
-
-    def __init__(self, run: StageRun, attempt_folder: Path, resumed_from: int) -> None:
-        self._run = run
-        self._faults = attempt_folder / "faults"
+    def __init__(self, run: StageRun, resumed_from: int) -> None:
+        self._run, self._resumed_from = run, resumed_from
         self._memory_file = run.dir.guard_memory(run.name, run.version.generation)
-        self._follower = LossFollower(run.stage.guard, self._read_memory(), resumed_from)
+        self._memory = self._read_memory()
+        self._follower = LossFollower(run.stage.guard, self._memory, resumed_from)
         self._accept_at: float | None = None
         self._lock = threading.Lock()
 
@@ -51,17 +52,11 @@ class LossMonitor:
             memory = self._follower.guard.snapshot()
         write_record(self._memory_file, {"revision": self._run.version.revision, "memory": memory})
 
-    def environment(self) -> dict[str, str]:
-        """What `campaign.train` needs for its side of the guard."""
-        generation = self._run.generation
-        replay = generation.open_replay
-        skips = [old.event.skip for old in generation.rollbacks if old.event.skip]
-        make_folder(self._faults)
-        return {
-            "CAMPAIGN_FAULTS": str(self._faults) if self._run.stage.guard.enabled else "",
-            "CAMPAIGN_REPLAY": f"{replay.event.trusted + 1}-{replay.event.step}" if replay else "",
-            "CAMPAIGN_SKIP": ",".join(f"{first}-{last}" for first, last in skips),
-        }
+    def start_over(self) -> None:
+        """Forget this attempt's readings."""
+        with self._lock:
+            if len(self._follower.numbering):
+                self._follower = LossFollower(self._run.stage.guard, self._memory, self._resumed_from)
 
     @property
     def diverged(self) -> bool:
@@ -132,14 +127,14 @@ class LossMonitor:
                 )
             log.info("%s", reason)
 
-    def conclude(self, complete: bool, diagnosis: Diagnosis) -> Divergence | None:
+    def conclude(self, complete: bool, diagnosis: Diagnosis, trainer: TrainerState) -> Divergence | None:
         """Once the ranks are gone: where the run diverged, if it did. `complete`: it has finished."""
         with self._lock:
             self._follower.finish(complete, self._checkpoints)
         self._record_warnings()
-        signs = self._signs(complete, diagnosis)
+        signs = self._signs(complete, diagnosis, trainer)
         found = locate_divergence(signs)
-        if found is None and complete and (ignored := self._ignored_rollback()):
+        if found is None and complete and not trainer.reports_steps and (ignored := self._ignored_rollback()):
             reason = (
                 "After the rollback it finished without training, so it did not go back to CAMPAIGN_RESUME."
             )
@@ -151,19 +146,16 @@ class LossMonitor:
         self.save_memory()
         newest, numbering = max(self._checkpoints, default=0), self._follower.numbering
         if found and not (
-            uses_campaign_train(self._run.stage.recipe)
-            or found.origin_step
-            or signs.probe
-            or numbering.agrees(newest)
+            trainer.reports_steps or found.origin_step or signs.probe or numbering.agrees(newest)
         ):
             # The log numbers its steps in another way than the checkpoints do.
             return replace(found, step=newest + 1, to_step=numbering.checkpoint_before(found.to_step))
         return found
 
-    def _signs(self, complete: bool, diagnosis: Diagnosis) -> DivergenceSigns:
-        faults = self._rank_faults()
-        origin = min((fault["step"] for fault in faults), default=None)
-        refused = None if complete else read_record(self._faults / "refused")
+    def _signs(self, complete: bool, diagnosis: Diagnosis, trainer: TrainerState) -> DivergenceSigns:
+        faults = trainer.origins if self._run.stage.guard.enabled else ()
+        origin = min((step for step, _ in faults), default=None)
+        refused = None if complete or not self._run.stage.guard.enabled else trainer.rejected
         seen = self._follower.divergence
         stopped_itself = (
             self._run.stage.guard.enabled and not complete and (diagnosis.cause == Cause.DIVERGED or faults)
@@ -177,29 +169,16 @@ class LossMonitor:
             last_step=self._follower.step,
             trusted_until=self.trusted_until,
             origin_step=origin,
-            origin_hosts={fault["host"] for fault in faults if fault["step"] == origin},
+            origin_hosts={host for step, host in faults if step == origin},
             nodes=len(self._run.attempts[-1].hosts),
+            not_finite_since=trainer.not_finite_since,
+            has_norms=trainer.has_norms,
         )
-
-    def _rank_faults(self) -> list[Record]:
-        """The step and host of each rank that saw a value that is not finite."""
-        faults = []
-        for name in names_in(self._faults):
-            try:
-                if name.endswith(".json") and (fault := read_record(self._faults / name)):
-                    faults.append(fault)
-            except CampaignError as error:
-                log.debug("Passing over a rank's fault: %s", error)
-        return faults
 
     def _ignored_rollback(self) -> RollbackOrdered | None:
         """The guard's last rollback, if this attempt came right after it and has logged no loss."""
         run = self._run
-        if (
-            len(self._follower.numbering)
-            or uses_campaign_train(run.stage.recipe)
-            or not run.stage.guard.enabled
-        ):
+        if len(self._follower.numbering) or not run.stage.guard.enabled:
             return None
         *earlier, current = run.attempts
         for last in run.generation.rollbacks[-1:]:
@@ -208,14 +187,22 @@ class LossMonitor:
                 return last.event
         return None
 
-    def record_rollback(self, found: Divergence) -> tuple[Diagnosis, Decision]:
+    def record_rollback(self, found: Divergence, trainer: TrainerState) -> tuple[Diagnosis, Decision]:
         """Decide, and record the intent. The checkpoints are moved after that, by this job or the next."""
         run, generation = self._run, self._run.generation
         earlier = [old.event for old in generation.rollbacks if old.event.last_command >= run.last_continue]
-        can_replay = uses_campaign_train(run.stage.recipe) or exists(
-            self._faults / "replays"
-        )  # left by `train.Guard`
-        plan = plan_rollback(found, earlier, self._checkpoints, run.stage.guard.rollbacks, can_replay)
+        can_replay, can_skip = (each in trainer.can and not trainer.aside for each in ("replay", "skip"))
+        spans = [old.event.skip for old in generation.rollbacks if old.event.skip]
+        skips_left = run.stage.guard.max_skipped - len({s for a, b in spans for s in range(a, b + 1)})
+        most = run.stage.guard.rollbacks
+        plan = plan_rollback(found, earlier, self._checkpoints, most, can_replay, can_skip, skips_left)
+        if saves_are_unseen(generation, run.attempts):
+            reason = "it cannot be rolled back, as its saves are not recognised; name them in `checkpoints`"
+            plan = RollbackPlan(None, reason, give_up=True)
+        if plan.skip and can_skip:
+            skipping = f"It came back, so the batches of steps {plan.skip[0]} to {plan.skip[1]} are skipped."
+        else:
+            skipping = ""
         if plan.to_step is None:  # whoever continues the stage has chosen to go on with the rise
             with self._lock:
                 self._follower.guard.accept()
@@ -226,11 +213,12 @@ class LossMonitor:
                     step=found.step,
                     trusted=found.to_step,
                     to_step=plan.to_step,
-                    reason=found.reason,
+                    reason=f"{found.reason} {skipping}".strip(),
                     origin_step=found.origin_step,
                     host=found.host,
                     replay=plan.replay,
                     skip=plan.skip,
+                    unconfirmed=bool(plan.skip) and not can_skip,
                 )
             )
         blame = (plan.exclude,) if plan.exclude else ()

@@ -146,8 +146,8 @@ class RetryLoop:
             self._inputs, self._input_lineage = inputs, check_inputs(run, inputs, self._hasher)
         committer = CheckpointCommitter(run, lease, self._verifier, self._input_lineage)
         resume = prepare_resume(run, lease, committer, self._verifier)
-        losses = LossMonitor(run, lease.folder, resume.step if resume else 0)
-        given = {**losses.environment(), "CAMPAIGN_DEADLINE": str(int(self._conditions.deadline))}
+        losses = LossMonitor(run, resume.step if resume else 0)
+        given = {"CAMPAIGN_DEADLINE": str(int(self._conditions.deadline))}
         spec = attempt_spec(run, lease, nodes.pool.active, inputs, resume, given)
         pack = self._packer.pack(run, spec)
         spec = replace(
@@ -204,10 +204,13 @@ class RetryLoop:
 
     def _record_start(self, attempt: PreparedAttempt) -> None:
         run, hosts, resume = attempt.run, attempt.spec.hosts, attempt.resume
-        start = "step 0, as there is no checkpoint to resume from" if run.attempts else "the start"
+        start = "with no checkpoint to resume from" if run.attempts else "from the start"
         shown = ", ".join(hosts) if len(hosts) <= 8 else f"{len(hosts)} nodes"
         log.info(
-            "Attempt %d on %s, from %s.", attempt.spec.number, shown, resume.path.name if resume else start
+            "Attempt %d on %s, %s.",
+            attempt.spec.number,
+            shown,
+            f"from {resume.path.name}" if resume else start,
         )
         run.record(
             AttemptStarted(

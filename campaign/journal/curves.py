@@ -1,6 +1,7 @@
 """Each attempt's steps and losses with the time at which they were logged, as CSV."""
 
 import contextlib
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from campaign.base.disk import FORMAT, check_format, make_folder
 from campaign.base.storage import retrying
 
 _COLUMNS = "time,step,loss,grad_norm"
+UNTHINNED_ROWS = 20_000  # of an attempt; after those, a finite row is kept only once a second
 
 
 class Point(NamedTuple):
@@ -25,9 +27,14 @@ class CurveWriter:
         self._path = path
         self._rows = [f"# format {FORMAT}\n{_COLUMNS}\n"]
         self._has_folder = False
+        self._count, self._added_at = 0, 0.0
 
     def add(self, step: int | None, loss: float | None, grad_norm: float | None) -> None:
-        cells = (round(clock.now(), 3), step, loss, grad_norm)
+        now, is_finite = clock.now(), math.isfinite((loss or 0) + (grad_norm or 0))
+        if self._count >= UNTHINNED_ROWS and is_finite and 0 <= now - self._added_at < 1:
+            return
+        self._count, self._added_at = self._count + 1, now
+        cells = (round(now, 3), step, loss, grad_norm)
         self._rows.append(",".join("" if cell is None else str(cell) for cell in cells) + "\n")
 
     def flush(self) -> None:

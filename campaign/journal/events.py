@@ -68,8 +68,30 @@ class AttemptEnded(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrainingBegan(Event):
+    """What is known of an attempt's trainer. It is recorded again when more is."""
+
+    KIND = "training-began"
+
+    attempt: int
+    trainer: str | None  # the adapter or library that reports from inside it
+    can: tuple[str, ...]  # the capabilities of the trainer protocol
+    first_step: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageWarning(Event):
+    """Something that a user should look into, while the stage runs on. A later one of a topic replaces it."""
+
+    KIND = "warning"
+
+    topic: str
+    reason: str  # empty when it holds no more
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepsAdvanced(Event):
-    """The attempt logged a new highest step. Only `campaign launch` counts that as progress."""
+    """A new highest step that counts as progress: the trainer resumes by itself, or runs under `launch`."""
 
     KIND = "progress"
 
@@ -140,6 +162,7 @@ class RollbackOrdered(Event):
     host: str | None  # of that rank, if it was on one host alone
     replay: bool  # whether the steps are run again deterministically, to tell a bad host from bad data
     skip: tuple[int, int] | None  # the first and last step whose batches are left out
+    unconfirmed: bool = False  # `skip` is only offered, to a trainer that has not said that it skips
     by: str | None = None  # the user who ordered it, if it was not the guard
 
 

@@ -91,6 +91,10 @@ class _StageDraft:
                 self.attempts.append(_started(event))
             case events.AttemptEnded():
                 self._end_attempt(event)
+            case events.TrainingBegan() if self.attempts and self.attempts[-1].number == event.attempt:
+                self.attempts[-1] = replace(
+                    self.attempts[-1], trainer=event.trainer, can=event.can, first_step=event.first_step
+                )
             case events.StepsAdvanced() if self.attempts:
                 self._note_progress(generation)
             case events.JobLeft():
@@ -198,6 +202,9 @@ class _GenerationDraft:
                 self.rest = replace(self.rest, pending_rollback=None)
             case events.GuardNotice(action="warn"):
                 self.rest = replace(self.rest, warning=event)
+            case events.StageWarning():
+                warnings = MappingProxyType({**self.rest.warnings, event.topic: event.reason})
+                self.rest = replace(self.rest, warnings=warnings)
             case events.StageFailure():
                 self.rest = replace(self.rest, failure=event)
             case events.StageDone():

@@ -31,6 +31,9 @@ class AttemptRecord:
     spares: tuple[str, ...] = ()
     without_heartbeat: int = 0  # nodes whose heartbeats did not get through
     resumed_from: int | None = None
+    trainer: str | None = None  # the adapter or library that reported from inside it
+    can: tuple[str, ...] = ()  # what that said that it can do
+    first_step: int | None = None  # that it reported or logged
     progressed: bool = False  # it committed a checkpoint past all earlier ones
     ended: float | None = None
     cut_off: bool = False  # its job died under it, so `ended` is only when it was last seen
@@ -45,7 +48,7 @@ class AttemptRecord:
     total: int | None = None  # the last step of the whole run, if the log named it
     longest_gap: float = 0  # between two signs of progress
     timed_out_after: float = 0  # the pause at which the learned limit ended it, with no rank plainly stuck
-    save_stall: float = 0  # in all, as our own checkpointer reports it
+    save_stall: float = 0  # in all, as the trainer reports it
     save_cost: float | None = None  # of one save, reported or inferred
     drilled: bool = False  # a drill injected a fault into it
     counts: bool = False  # against the retry budgets
@@ -79,6 +82,7 @@ class Generation:
     pending_rollback: int | None = None  # checkpoints after this step still have to be moved
     open_replay: Rollback | None = None  # the rollback whose steps are being replayed
     warning: GuardNotice | None = None  # the guard's latest
+    warnings: Mapping[str, str] = field(default_factory=dict)  # the latest of each topic; empty if it passed
     failure: StageFailure | None = None
     done: StageDone | None = None
     drilled: Mapping[int, str] = field(default_factory=dict)  # index of the fault to the host that took it

@@ -180,6 +180,11 @@ class RunDir:
         """What lay at the places of its outputs when its last attempt began."""
         return self.stage(stage) / f"{generation_name('places', generation)}.json"
 
+    @property
+    def save_folder_claims(self) -> Path:
+        """Adapters note here which stage saves into each folder that a script has named."""
+        return self.path / "save-folders"
+
     def arrival(self, location: str) -> Path:
         """Where an input from a Globus collection lies. Its folder appears, whole, by one rename."""
         folder = self.path / "arrivals" / hashlib.sha256(location.encode()).hexdigest()[:16]

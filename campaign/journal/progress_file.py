@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from campaign.base.disk import FORMAT, discard, from_stored, read_record, scratch_name
@@ -21,6 +21,8 @@ class ProgressReport:
     rate: float | None = None  # steps a second
     nodes_heard: int = 0
     trusted_until: int | None = None  # set while the loss guard doubts the steps after this one
+    phase: str | None = None  # such as "evaluation", if the trainer reports a pause in training
+    metrics: dict[str, float] = field(default_factory=dict)  # the latest that it has reported
 
 
 def write_progress(path: Path, report: ProgressReport) -> None:

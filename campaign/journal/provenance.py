@@ -5,6 +5,7 @@ import importlib.metadata
 import platform
 
 from campaign.base.disk import Record
+from campaign.journal.events import RollbackOrdered
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 
@@ -23,6 +24,11 @@ def _versions() -> dict[str, str]:
         except importlib.metadata.PackageNotFoundError:
             continue
     return versions
+
+
+def _rollback(event: RollbackOrdered) -> Record:
+    record = {key: getattr(event, key) for key in _ROLLBACK_KEYS}
+    return record | {"skip": None, "skip_offered": event.skip} if event.unconfirmed else record
 
 
 def provenance(state: State, declared: StageVersion, input_lineage: Record) -> Record:
@@ -46,9 +52,7 @@ def provenance(state: State, declared: StageVersion, input_lineage: Record) -> R
         "jobs": list(dict.fromkeys(attempt.job for attempt in attempts)),
         "hosts": sorted(hosts) if len(hosts) <= 64 else [str(NodeSet.fromlist(hosts))],
         "versions": _versions(),
-        "rollbacks": [
-            {key: getattr(old.event, key) for key in _ROLLBACK_KEYS} for old in generation.rollbacks
-        ],
+        "rollbacks": [_rollback(old.event) for old in generation.rollbacks],
         "set_aside": [{key: getattr(old, key) for key in _SET_ASIDE_KEYS} for old in generation.set_aside],
         **input_lineage,
     }

@@ -29,6 +29,7 @@ from campaign.node.wire import Channel, Message, agent_address
 if TYPE_CHECKING:
     from campaign.node import messages
     from campaign.node.launch_files import AgentsFile
+    from campaign.node.trainer.protocol import TrainerReport
 
 ANSWER_TRIES = 3
 
@@ -56,6 +57,7 @@ class Agent:
         self._attempt_id = ""  # of the attempt that the supervisor runs now
         self._supervisor: Channel | None = None
         self._locals: dict[Channel, RankProcess | None] = {}  # None until it has shown the key
+        self._trainers: dict[Channel, str] = {}  # those of them that carry reports, each with its attempt
         self._outbox: queue.SimpleQueue[messages.AgentMessage | Channel | None] = queue.SimpleQueue()
         self._wake, self._waker = socket.socketpair()
         self._frozen = False  # by a drill
@@ -153,7 +155,10 @@ class Agent:
     def _hear_process(self, channel: Channel) -> None:
         for message in _receive(channel, "a rank"):
             with threads.surviving("agent's main"):
-                if process := self._locals[channel]:
+                if channel in self._trainers:
+                    report = cast("TrainerReport", message)
+                    self._tell({"is": "trainer", "mark": self._trainers[channel], "report": report})
+                elif process := self._locals[channel]:
                     self._hear_known(channel, process, message)
                 else:
                     self._admit(channel, cast("messages.LocalHello", message))
@@ -161,6 +166,7 @@ class Agent:
                 break
         if channel.broken:
             channel.sock.close()
+            self._trainers.pop(channel, None)
             process = self._locals.pop(channel)
             if process and process.is_shim and not process.gone and process in self._ranks.connected:
                 self._report_exit(process, {"status": -signal.SIGKILL, "stderr": ""})
@@ -172,10 +178,8 @@ class Agent:
         if not hmac.compare_digest(str(hello.get("key")).encode(), self._job["rank_key"].encode()):
             log.info("Refused a process that does not have this job's key.")
             channel.broken = True
-        elif hello["is"] == "saved":
-            self._tell({"is": "saved", "mark": hello["mark"], "stall": hello["stall"]})
-        elif hello["is"] == "storage-wait":
-            self._tell({"is": "storage-wait", "mark": hello["mark"]})
+        elif hello["is"] == "trainer":
+            self._trainers[channel] = hello["mark"]
         elif hello["is"] == "exiting":
             self._scripts.take(hello["mark"], hello["pid"], hello["main"], stays_connected=False)
         else:
@@ -211,15 +215,15 @@ class Agent:
         }
         if "hidden" in ending:
             message["hidden"] = ending["hidden"]
-        if ending["status"] or "hidden" in ending:
-            self._hear_newcomers()
-            if program := self._scripts.exiting(shim.attempt_id, WRAPPER_SECONDS).get(shim.rank):
-                message["exiting"] = program
+        self._hear_last_words()
+        program = self._scripts.exiting(shim.attempt_id, WRAPPER_SECONDS).get(shim.rank)
+        if program and (ending["status"] or "hidden" in ending):
+            message["exiting"] = program
         self._ranks.leave(shim)
         self._tell(message)
 
-    def _hear_newcomers(self) -> None:
-        """A rank says that it is on its way out before its shim reports, but on a connection of its own."""
+    def _hear_last_words(self) -> None:
+        """A rank's reports, and that it is on its way out, precede its exit but come on other connections."""
         self._accept()
         for channel in [channel for channel, process in self._locals.items() if process is None]:
             if channel in self._locals:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Literal, Optional, TypedDict, Union
 
 from campaign.node.launch_files import CachePlan
+from campaign.node.trainer.protocol import TrainerReport
 
 # From the supervisor to an agent. The agent replies to those that arrive with an `id`.
 
@@ -128,7 +129,7 @@ class PythonHello(_PythonHello, total=False):
     main: MainScriptState  # not from a launcher, or from a process that a trainer started
 
 
-# These three are alone on their connection. An agent of the first release takes them for a `PythonHello`.
+# This is alone on its connection. An agent of the first release takes it for a `PythonHello`.
 ExitingHello = TypedDict(
     "ExitingHello",
     {
@@ -140,15 +141,9 @@ ExitingHello = TypedDict(
         "main": MainScriptState,
     },
 )
-SaveHello = TypedDict(
-    "SaveHello",
-    {"is": Literal["saved"], "key": str, "mark": str, "pid": int, "stack_signal": int, "stall": float},
-)
-StorageWaitHello = TypedDict(
-    "StorageWaitHello",
-    {"is": Literal["storage-wait"], "key": str, "mark": str, "pid": int, "stack_signal": int},
-)
-LocalHello = Union[ShimHello, PythonHello, ExitingHello, SaveHello, StorageWaitHello]
+# After this, the connection carries the reports of `trainer/protocol.py`.
+TrainerHello = TypedDict("TrainerHello", {"is": Literal["trainer"], "key": str, "mark": str})
+LocalHello = Union[ShimHello, PythonHello, ExitingHello, TrainerHello]
 
 
 class PythonReport(TypedDict, total=False):
@@ -221,8 +216,7 @@ class NoticeMessage(_NoticeMessage, ShimNotice):
 
 
 StartedMessage = TypedDict("StartedMessage", {"is": Literal["started"], "mark": str})
-SavedMessage = TypedDict("SavedMessage", {"is": Literal["saved"], "mark": str, "stall": float})
-StorageWaitMessage = TypedDict("StorageWaitMessage", {"is": Literal["storage-wait"], "mark": str})
+TrainerMessage = TypedDict("TrainerMessage", {"is": Literal["trainer"], "mark": str, "report": TrainerReport})
 ReplyMessage = TypedDict("ReplyMessage", {"is": Literal["reply"], "id": int, "value": object})
 NoReplyMessage = TypedDict("NoReplyMessage", {"is": Literal["failed"], "mark": str, "id": int, "why": str})
 
@@ -231,8 +225,7 @@ AgentMessage = Union[
     ExitMessage,
     NoticeMessage,
     StartedMessage,
-    SavedMessage,
-    StorageWaitMessage,
+    TrainerMessage,
     ReplyMessage,
     NoReplyMessage,
 ]

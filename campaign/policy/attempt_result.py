@@ -54,6 +54,7 @@ class AttemptFacts:
     outputs_prove_whole: bool = False  # each one's own format shows that nothing of it is missing
     outputs_look_torn: bool = False  # a file of theirs is cut short, or has a temporary name
     steps: StepCount = field(default_factory=StepCount)
+    cut_short: bool = False  # the trainer itself has shown that its training did not reach its end
     trains: bool = False  # the stage has logged a step or saved a checkpoint
     saved_on_request: bool = False  # it committed a checkpoint after it was asked to leave
     progressed: bool = False
@@ -96,6 +97,9 @@ def classify_attempt(facts: AttemptFacts) -> AttemptResult:
             return AttemptResult(unfinished, Decision("handover", "it sees no use in the rest of this job"))
         return AttemptResult(unfinished, counts=True)
     if code == 0 and diagnosis.cause == Cause.NONE:
+        if facts.cut_short:
+            reason = "The command exited with 0, but its training had not come to its end."
+            return AttemptResult(Diagnosis("software", Cause.SOFTWARE, reason), counts=True)
         if facts.progressed:
             return AttemptResult(_no_fault(f"The command exited with 0 after progress, and {facts.missing}."))
         reason = f"The command exited with 0, but saved no new checkpoint and {facts.missing}."
@@ -117,7 +121,8 @@ def supported_diagnosis(facts: AttemptFacts) -> Diagnosis:
     diagnosis = facts.diagnosis
     if facts.was_exiting and diagnosis.cause == Cause.LONE_RANK:  # libraries do crash as they shut down
         return replace(diagnosis, scope="software", cause=Cause.SOFTWARE, blame=())
-    if not _exited_cleanly(facts) or diagnosis.cause in _FROM_THE_SCHEDULER:
+    hid_an_error = facts.cut_short and facts.exit_code == 0 and not facts.interruption
+    if not _exited_cleanly(facts) or hid_an_error or diagnosis.cause in _FROM_THE_SCHEDULER:
         return diagnosis
     if facts.interruption or facts.exit_code == NOT_FINISHED or facts.steps.at_total:
         return _no_fault("It handled the errors in its log.")
@@ -130,7 +135,7 @@ def supported_diagnosis(facts: AttemptFacts) -> Diagnosis:
 
 def _as_done(facts: AttemptFacts) -> AttemptResult | None:
     """The stage is done if its command reached its end, with every output in place."""
-    if facts.missing is not None:
+    if facts.missing is not None or facts.cut_short:
         return None
     finish, steps = Decision("finish", "every output is in place"), facts.steps
     if facts.exit_code == 0 and _ran_to_its_end(facts):

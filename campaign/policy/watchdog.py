@@ -54,15 +54,13 @@ class Watchdog:
 
     limits: WatchdogSettings
     longest_pause: float = 0  # carried over from earlier attempts
-    expects_steps: bool = False  # earlier attempts logged steps, so collectives alone are still start-up
+    expects_steps: bool = False  # steps were seen or are promised, so collectives alone are still start-up
     doubted_steps: Collection[int] = ()  # where the learned limit may have ended a healthy attempt
     # Seconds granted to a pause at any step, after attempts were ended in pauses that may have been healthy.
     extra_timeout: float = 0
 
     @classmethod
-    def after(
-        cls, earlier: Sequence[AttemptRecord], limits: WatchdogSettings, is_recipe: bool = False
-    ) -> "Watchdog":
+    def after(cls, earlier: Sequence[AttemptRecord], limits: WatchdogSettings) -> "Watchdog":
         """The watchdog for the attempt after `earlier`.
 
         A rank that waits without using the CPU cannot be told from one that hangs, so a pause that comes
@@ -73,7 +71,7 @@ class Watchdog:
         return cls(
             limits,
             longest_pause=max((attempt.longest_gap for attempt in earlier), default=0),
-            expects_steps=is_recipe or any(attempt.step is not None for attempt in earlier),
+            expects_steps=any(attempt.step is not None for attempt in earlier),
             doubted_steps={attempt.step or 0 for attempt in ended if attempt.step not in waited_out},
             extra_timeout=_extra_timeout(earlier),
         )
@@ -88,6 +86,10 @@ class Watchdog:
         self._steps = self._bursts = self._collectives = self._per_rank = 0
         self._phases_done: set[str] = set()
         self._phases_now: set[str] = set()
+
+    def expect_first_step(self, now: float) -> None:
+        """The trainer will report its steps, so whatever looked like one until now was start-up."""
+        self.expects_steps, self._step, self._steps, self._progress_at = True, None, 0, now
 
     def saw_output(self, now: float) -> None:
         self._output_at = now

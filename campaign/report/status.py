@@ -100,6 +100,9 @@ def _stage(state: State, version: StageVersion, jobs: JobStates) -> Record:
         "step": step,
         "total_steps": total,
         "loss": loss if math.isfinite(loss) else None,
+        "source": _source(attempts),
+        "phase": progress.phase if shown == "running" else None,
+        "metrics": progress.metrics,
         "steps_per_s": rate,
         "eta_s": max(0, total - step) / rate if total and step is not None and rate else None,
         "checkpoint": None if newest is None else _checkpoint(state, version, newest),
@@ -115,6 +118,16 @@ def _stage(state: State, version: StageVersion, jobs: JobStates) -> Record:
         ],
         "attempts": [describe_attempt(attempt, attempt.slot in ended_slots) for attempt in attempts],
     }
+
+
+def _source(attempts: list[AttemptRecord]) -> str | None:
+    """What tells the steps: the name of an adapter or library, or "log". None while nothing has."""
+    for attempt in reversed(attempts):
+        if "steps" in attempt.can:
+            return attempt.trainer
+        if attempt.first_step is not None or attempt.step is not None:
+            return "log"
+    return None
 
 
 def _checkpoint(state: State, version: StageVersion, step: int) -> Record:

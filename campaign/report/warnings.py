@@ -6,6 +6,7 @@ from campaign.journal.losses import loss_warnings
 from campaign.journal.snapshot import Snapshot
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
+from campaign.policy.start_checks import LASTING_TOPICS
 
 
 def suspect_stages(snapshot: Snapshot) -> dict[str, str]:
@@ -51,13 +52,15 @@ def _checkpoint_warnings(state: State, version: StageVersion) -> Iterator[str]:
             f"{name} adopted the checkpoints that lay in {state.run.checkpoint_folder(version)}, and went on "
             f"from step {first}. They are never pruned."
         )
-    if not attempts or state.status(name).state == "done":
-        return
-    reached = max((attempt.step or 0 for attempt in attempts[:-1]), default=0)
-    if reached and attempts[-1].resumed_from is None:
-        yield (
-            f"{name} started again from step 0 in attempt {attempts[-1].number}, after it had reached "
-            f"step {reached}: it had no checkpoint to resume from."
-        )
-    if generation.unrecognised and generation.highest is None:
+    is_done = state.status(name).state == "done"
+    for topic, reason in generation.warnings.items():
+        if reason and (topic in LASTING_TOPICS or not is_done):
+            yield f"{name}: {reason}"
+    if (
+        attempts
+        and not is_done
+        and generation.unrecognised
+        and generation.highest is None
+        and "saves" not in generation.warnings
+    ):
         yield f"{name} has no whole checkpoint: {generation.unrecognised}."

@@ -163,6 +163,7 @@ class GuardKeys(Written):
     sigmas: Factor | None = key("The least rise that is rolled back, in units of the run's noise")
     drift: Share | None = key("The least slow rise that is warned of, as a share of the loss")
     skips: Whole | None = key("Steps in a row that may have no finite loss")
+    max_skipped: Whole | None = key("Steps of a stage whose batches may be left out after rollbacks")
     collapse: Flag = key("Whether a sudden fall to zero is rolled back", True)
     rollbacks: Whole | None = key("Rollbacks at one place, after which the stage stops")
     check: Command = key("Your own check of a checkpoint; exit 0 means good")
@@ -185,7 +186,9 @@ class NotifyKeys(Written):
         "Gets each event as a JSON POST"
     )
     on: list[
-        Annotated[str, choice("finished", "failed", "rollback", "excluded", "stalled", synonyms=_EVENTS)]
+        Annotated[
+            str, choice("finished", "failed", "rollback", "excluded", "stalled", "warning", synonyms=_EVENTS)
+        ]
     ] = key("The events to tell of; by default all", [])
 
     @classmethod

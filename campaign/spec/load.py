@@ -207,6 +207,7 @@ def derive_stage(
         key: {"type": out.type, "name": out.name, "from": out.place} for key, out in like.outputs.items()
     }
     keys["ranks_per_node"] = like.ranks_per_node
+    keys["adapter"] = like.adapter
     keys["inputs"] = {key: {"from": source} for key, source in {**like.inputs, **inputs}.items()}
     if like.recipe:
         keys.setdefault("checkpoints", {})["keep"] = like.checkpoints.keep or "all"

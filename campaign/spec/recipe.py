@@ -1,16 +1,12 @@
 """A recipe: a function stage with a schema, found through the `campaign.recipes` entry points."""
 
-import functools
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from campaign_providers.registry import PluginError, Registry
-
-log = logging.getLogger(__name__)
+from campaign_providers.registry import Registry
 
 # From the validated arguments and the names of the stage's inputs, what is wrong with the pair, if anything.
 InputCheck = Callable[[Any, frozenset[str]], str | None]
@@ -39,19 +35,7 @@ class Recipe:
     preload: tuple[str, ...] = ()  # modules that are safe to import before a fork; with any, it restarts warm
     check_inputs: InputCheck = lambda arguments, inputs: None
     guard_kind: Literal["auto", "loss", "policy"] = "auto"  # `guard.kind`, unless the stage says
-    # It logs its steps, saves with `campaign.train.Checkpointer` and updates under `campaign.train.Guard`.
-    # Then its checkpoints are read in place, since it deletes none, and a bad step can be replayed.
-    uses_campaign_train: bool = False
+    uses_campaign_train: bool = False  # has no effect, since a trainer says what it can do
 
 
 RECIPES = Registry("recipe", "campaign.recipes", Recipe)
-
-
-@functools.cache
-def uses_campaign_train(name: str | None) -> bool:
-    """Whether the recipe of this name says so. One that cannot be found gets a plain function's treatment."""
-    try:
-        return name is not None and RECIPES.load(name).uses_campaign_train
-    except PluginError as error:
-        log.warning("Treating the stage as a plain function: %s", error)
-        return False

@@ -44,6 +44,7 @@ class Checkpoints(Model):
     path: str | None = None  # absolute; by default inside the run directory
     layout: str = "auto"  # or a name in the entry point group campaign.frameworks
     every: float | Literal["auto"] = "auto"
+    ordered: bool = True  # whether an adapter saves when the job asks; not for a `launch` without `--dir`
     keep: int | None = None
     keep_every: int | None = None
 
@@ -78,6 +79,7 @@ class GuardSettings(Model):
     skips: int = 10  # steps in a row without a finite loss
     collapse: bool = True  # whether a sudden fall to zero is rolled back
     rollbacks: int = 3  # at one place, after which the stage stops
+    max_skipped: int = 1000  # steps in all, whose batches are left out since a divergence came back
     check: str | tuple[str, ...] | None = None  # the user's own check of a checkpoint
 
 

@@ -46,6 +46,9 @@ class JobHooks(Protocol):
 
     def take_reading(self, reading: Reading) -> None: ...
 
+    def start_over(self) -> None:
+        """The readings so far came from the log, and were not of training."""
+
     def take_stall(self, seconds: float) -> None: ...
 
     def record_drill(self, index: int, host: str) -> None: ...

@@ -2,11 +2,13 @@
 
 import collections
 import signal
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from campaign.base import clock
 from campaign.node.messages import BeatMessage, ExitMessage, HiddenStatus, NoticeMessage
+from campaign.node.trainer.protocol import TrainerReport
 from campaign.policy.diagnose import RankExit
 
 _MOST_STDERR = 8 << 20  # characters that are kept of one attempt; a hundred thousand ranks can fail at once
@@ -69,8 +71,7 @@ class AttemptReports:
         self.beats: dict[str, Beat] = {}  # each host's latest
         self.traceback_at: dict[int, float] = {}  # when each rank last printed one
         self.cold_starts: collections.deque[ColdStart] = collections.deque()
-        self.save_stalls: collections.deque[float] = collections.deque()  # seconds, one for each save
-        self.storage_wait_at = float("-inf")  # when a rank last said that it waits out a storage outage
+        self.take_trainer_report: Callable[[TrainerReport], None] = lambda report: None
         self.joined_late: set[str] = set()  # hosts whose agent connected in the middle of the attempt
         self._stderr_kept = 0
 

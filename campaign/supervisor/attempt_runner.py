@@ -41,6 +41,7 @@ from campaign.supervisor.exits import RankExits
 from campaign.supervisor.launch_plan import LaunchPlan
 from campaign.supervisor.launching import LauncherProcesses
 from campaign.supervisor.output import OutputReader
+from campaign.supervisor.step_source import StepSource
 from campaign.supervisor.watch import ProgressWatch
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ class AttemptRunner:
         self._stop_file_due = False
         self._hang: str | None = None
         self._end_by = float("inf")  # on the supervising loop's clock
-        self._saves_reported = self._saves_logged = 0
+        self._saves_told = 0
         self._storage_errors: set[str] = set()  # that have been logged
 
     def run(self) -> Outcome:
@@ -91,7 +92,10 @@ class AttemptRunner:
         reader = LogReader(spec.hosts, spec.stage.ranks_per_node, spec.stage.signatures, agents.addresses())
         drill = FaultInjector(spec, plan, agents, self._job.record_drill)
         listeners = (self._watch.take_reading, self._job.take_reading, drill.take_reading)
-        self._output = OutputReader(self._job_log, reader, listeners)
+        start_over = (self._watch.start_over, self._job.start_over)
+        steps = StepSource(self._watch.progress.trainer, listeners, start_over)
+        self._reports.take_trainer_report = steps.take_report
+        self._output = OutputReader(self._job_log, reader, steps.take_logged)
         try:
             self._processes = LauncherProcesses(launches, self._output.sink, agents.news)
         except BaseException:
@@ -137,18 +141,12 @@ class AttemptRunner:
         log.log(level, "%s: %s", what, error)
 
     def _pass_on_reports(self) -> None:
-        reported, logged = self._reports.save_stalls, self._output.logged_stalls
         while self._reports.cold_starts:
             self._on_cold_start(self._reports.cold_starts.popleft())
-        # A save may be told through the agent, in the log or both, and counts when it is first told.
-        while reported:
-            stall, self._saves_reported = reported.popleft(), self._saves_reported + 1
-            if self._saves_reported > self._saves_logged:
-                self._job.take_stall(stall)
-        while logged:
-            stall, self._saves_logged = logged.popleft(), self._saves_logged + 1
-            if self._saves_logged > self._saves_reported:
-                self._job.take_stall(stall)
+        trainer = self._watch.progress.trainer
+        for stall in (trainer.stalls if trainer.name else self._output.logged_stalls)[self._saves_told :]:
+            self._saves_told += 1
+            self._job.take_stall(stall)
 
     def _all_have_spoken(self, exits: Sequence[RankExit]) -> bool:
         """Whether each rank has ended, or has just printed a traceback."""
@@ -160,6 +158,7 @@ class AttemptRunner:
         job, watch, output = self._job, self._watch, self._output
         now = watch.watchdog_time(now)
         phases = [output.announced] if output.announced else []
+        watch.progress.announced_save |= output.announced == "save"
         if job.saving:
             phases.append("save")
         watch.observe(now, output.bytes_read, job.checkpoints_committed, phases)

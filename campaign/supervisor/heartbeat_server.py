@@ -254,10 +254,9 @@ class HeartbeatServer:
             reports.add_beat(host, message)
         elif message["is"] == "started":
             reports.ranks_started += 1
-        elif message["is"] == "saved":
-            reports.save_stalls.append(float(message["stall"]))
-        elif message["is"] == "storage-wait":
-            reports.storage_wait_at = clock.monotonic()
+        elif message["is"] == "trainer":
+            with threads.surviving(_THREAD):  # what a trainer sends must not cost its node's connection
+                reports.take_trainer_report(message["report"])
         elif message["is"] == "remark":
             reports.add_notice(host, message)
             self.news.set()

@@ -1,6 +1,5 @@
 """Reads an attempt's output as it comes: into the job's log, and for steps, losses and errors."""
 
-import collections
 import fcntl
 import logging
 import os
@@ -9,7 +8,7 @@ import select
 import socket
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from campaign.base import clock
@@ -24,7 +23,7 @@ from campaign.supervisor.log_writer import LogWriter
 _THREAD = "output"
 _CHUNK = 1 << 20
 _FLUSH_SECONDS = 30
-# The checkpointer of the first release tells what a save cost only by this sentence.
+# Our checkpointer tells what a save cost only by this sentence if it is old, or cannot reach an agent.
 _RELEASED_SAVE = re.compile(rb"; training stalled (\d{1,6}\.\d+) s")
 
 log = logging.getLogger(__name__)
@@ -36,13 +35,11 @@ class OutputReader:
     The trainer dies if the pipe closes, so an exception in a parser or a listener costs only that one call.
     """
 
-    def __init__(
-        self, job_log: JobLog, reader: LogReader, listeners: Sequence[Callable[[Reading], None]]
-    ) -> None:
+    def __init__(self, job_log: JobLog, reader: LogReader, listener: Callable[[Reading], None]) -> None:
         self.bytes_read = 0
-        self.logged_stalls: collections.deque[float] = collections.deque()  # seconds, one for each save
+        self.logged_stalls: list[float] = []  # seconds, one for each save
         self.unparsed_at: float | None = None  # when a step may have been missed, if none was read since
-        self._reader, self._listeners = reader, listeners
+        self._reader, self._listener = reader, listener
         self._progress = ProgressReader()
         self._writer = LogWriter(job_log.write)
         self._lock = threading.Lock()  # over `_reader`
@@ -95,9 +92,8 @@ class OutputReader:
             self._progress, self.unparsed_at = ProgressReader(), now  # its state may be what it failed on
             return
         for reading in readings:
-            for listener in self._listeners:
-                with threads.surviving(_THREAD):
-                    listener(reading)
+            with threads.surviving(_THREAD):
+                self._listener(reading)
             self.unparsed_at = None
 
     def drain(self, seconds: float) -> None:

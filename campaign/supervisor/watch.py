@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from campaign.base import clock, storage
 from campaign.logs.progress import Reading
@@ -10,6 +10,7 @@ from campaign.policy.hang_attribution import RankState, Stragglers
 from campaign.policy.watchdog import Watchdog
 from campaign.supervisor.agent_pool import AgentPool
 from campaign.supervisor.attempt_reports import AttemptReports
+from campaign.supervisor.trainer_state import TrainerState
 
 MEASURE_SECONDS = 5  # between two looks at the ranks, over which their CPU and disk use is judged
 FIRST_MEASURE_SECONDS = 30  # longer, so that work that comes in bursts is seen
@@ -18,12 +19,15 @@ STORAGE_WAIT_SECONDS = 3 * storage.LONGEST_PAUSE_SECONDS  # for which a rank's r
 
 @dataclass
 class TrainingProgress:
-    """The latest that the log has told of this attempt."""
+    """The latest that the trainer or its log has told of this attempt."""
 
     step: int | None = None
     total: int | None = None
     loss: float | None = None
     first_step: int | None = None
+    names_epochs: bool = False  # so the steps may count within each
+    announced_save: bool = False  # the log has spoken of one
+    trainer: TrainerState = field(default_factory=TrainerState)
 
 
 class ProgressWatch:
@@ -41,20 +45,30 @@ class ProgressWatch:
         self._grew_at: float | None = None
         self._looked: float | None = None
         self._beats_read = 0.0
+        self._must_start_over = False
         self._age = self._storage_waits = 0.0
         self.collectives_moved_at: float | None = None
         self.hung_ranks: list[RankState] | None = None  # as the verdict saw them, if every host answered
 
     def watchdog_time(self, age: float) -> float:
         """The attempt's age without the time for which a rank waited for storage, which is no hang."""
-        if clock.monotonic() - self._reports.storage_wait_at < STORAGE_WAIT_SECONDS:
+        if clock.monotonic() - self.progress.trainer.storage_wait_at < STORAGE_WAIT_SECONDS:
             self._storage_waits += age - self._age
         self._age = age
         return age - self._storage_waits
 
-    def take_reading(self, reading: Reading) -> None:
-        """Called on the thread that reads the output."""
+    def start_over(self) -> None:
+        """Forget what the log seemed to say before the trainer began to report."""
         progress = self.progress
+        progress.step = progress.first_step = progress.total = progress.loss = None
+        progress.names_epochs = False
+        self._readings.clear()
+        self._must_start_over = True
+
+    def take_reading(self, reading: Reading) -> None:
+        """Called on the thread that reads the output, or on the one that hears the trainer."""
+        progress = self.progress
+        progress.names_epochs |= reading.more_epochs
         if reading.step is not None:
             progress.step = reading.step
             progress.first_step = reading.step if progress.first_step is None else progress.first_step
@@ -65,8 +79,14 @@ class ProgressWatch:
 
     def observe(self, now: float, output: int, checkpoints: int, phases: Sequence[str]) -> None:
         """`output` and `checkpoints` are counts so far."""
+        trainer = self.progress.trainer
+        if self._must_start_over:
+            self._must_start_over = False
+            self.watchdog.expect_first_step(now)
         if output != self._output:
             self.watchdog.saw_output(now)
+            if trainer.finished_at is not None:  # the script goes on with work of its own
+                self.watchdog.saw_bar(now)
         while self._readings:
             self.watchdog.saw_step(now, self._readings.popleft().step, self.progress.loss is not None)
         if checkpoints != self._checkpoints:
@@ -74,7 +94,9 @@ class ProgressWatch:
         self._output, self._checkpoints = output, checkpoints
         for phase in phases:
             self.watchdog.saw_phase(phase)
-        if self.progress.total and self.progress.step == self.progress.total:
+        if trainer.phase:
+            self.watchdog.saw_phase(trainer.phase)
+        if trainer.finished_at or (self.progress.total and self.progress.step == self.progress.total):
             self.watchdog.saw_phase("export")
 
     def observe_bars(self, now: float, advances: int) -> None:

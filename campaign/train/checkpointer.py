@@ -19,9 +19,9 @@ from campaign.base.diagnosis import NOT_FINISHED
 from campaign.base.disk import discard
 from campaign.base.errors import BadInput, CampaignError
 from campaign.base.storage import optional
+from campaign.node.trainer.link import report
 from campaign.node.trainer.schedule import SaveSchedule
-from campaign.node.trainer_reports import report_save
-from campaign.train import faults
+from campaign.train import reporting
 from campaign.train.errors import CheckpointFailed, CheckpointMismatch, CheckpointUnreadable, one_line
 from campaign.train.local import LocalCopies
 from campaign.train.outages import RankWaiter
@@ -85,9 +85,9 @@ class Checkpointer:
         self._keep = None if managed else keep
         self._files = dict(files or {})
         self._model, self._ranks = model, Ranks()
-        unguarded = faults.guard_is_off()
+        unguarded = reporting.guard_is_off()
         self._probe = CheckpointProbe(self._ranks, compare and not unguarded, check, fixed_loss)
-        self._replay_ends = {span[-1] for span in faults.steps_to_replay() if span}
+        self._replay_ends = {span[-1] for span in reporting.steps_to_replay() if span}
         node_local = _path("CAMPAIGN_NODE_LOCAL")
         self._copies = LocalCopies(node_local, self._store.folder) if node_local else None
         self._schedule = SaveSchedule(every_steps, every_seconds, leader=self._ranks.rank == 0)
@@ -107,6 +107,8 @@ class Checkpointer:
         start = self.load()
         if start > total:
             raise CheckpointMismatch(f"the checkpoint is at step {start}, beyond this run's {total} steps")
+        if self._ranks.rank == 0:
+            report({"kind": "total", "step": total})
         for step in range(start + 1, total + 1):
             yield step
             if step < total:
@@ -125,6 +127,8 @@ class Checkpointer:
             self._copies.keep_only(self._saved)
             self._copies.remove_expired()
         self._schedule.restart()
+        if self._ranks.rank == 0:
+            reporting.announce("save", "keep", step=self._saved or 0)
         return self._saved or 0
 
     def step(self, step: int) -> None:
@@ -140,6 +144,8 @@ class Checkpointer:
             self.wait()  # a replay has passed only once its result has passed the probe
         if stop:
             self.close()
+            if self._ranks.rank == 0:
+                report({"kind": "leaving", "step": step})
             self._ranks.say(f"leaving as asked; the next attempt resumes from {self._store.path(step).name}")
             sys.exit(NOT_FINISHED)
 
@@ -254,7 +260,7 @@ class Checkpointer:
                 seconds = self._schedule.save_seconds = time.monotonic() - started
                 self.saves.append(Save(step, path, stall, seconds))
                 if self._ranks.rank == 0:
-                    report_save(stall)
+                    report({"kind": "saved", "step": step, "stall": stall})
                 self._ranks.say(f"saved {path.name} in {seconds:.2f} s; training stalled {stall:.3f} s")
         except BaseException as error:
             why = (

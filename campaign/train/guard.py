@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from campaign.base.errors import BadInput
-from campaign.train import determinism, faults
+from campaign.node.trainer.link import report, this_host
+from campaign.train import determinism, reporting
 from campaign.train.gradients import LocalGradientCheck
 from campaign.train.ranks import everywhere
 
@@ -51,15 +52,15 @@ class Guard:
         self._size = dist.get_world_size() if dist.is_initialized() else 1
         if ranks_per_share < 1 or self._size % ranks_per_share:
             raise BadInput(f"ranks_per_share is {ranks_per_share}, which does not divide {self._size} ranks")
-        self._replays, self._skips = faults.steps_to_replay(), faults.steps_to_skip()
+        self._replays, self._skips = reporting.steps_to_replay(), reporting.steps_to_skip()
         self._share = self._rank // ranks_per_share
         # A replay moves each share of the batch one host on, which tells a bad batch from a bad host.
         on_a_host = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
         self._rotated = (self._share + math.ceil(on_a_host / ranks_per_share)) % (
             self._size // ranks_per_share
         )
-        self._stops = not loss_scaling and not faults.guard_is_off()
-        traced = self._stops and self._size > 1 and os.environ.get("CAMPAIGN_FAULTS")
+        self._stops = not loss_scaling and not reporting.guard_is_off()
+        traced = self._stops and self._size > 1 and reporting.runs_in_a_job()
         self._gradients = LocalGradientCheck(model) if traced and model is not None else None
         self._replay: range | None = None
         self._skip: range | None = None
@@ -69,7 +70,7 @@ class Guard:
         if deterministic:
             self._always.enter_context(determinism.deterministic(strict=True))
         if self._rank == 0:
-            faults.offer_replay()
+            reporting.announce("steps", "skip", "replay")
 
     def begin(self, step: int) -> Turn:
         """Call before each step. In a replay, it also switches to deterministic kernels."""
@@ -85,6 +86,8 @@ class Guard:
                 self._say(f"replaying steps {step} to {replay[-1]} deterministically{moved}")
         if skip and skip != self._skip:
             self._say(f"skipping the batches of steps {step} to {skip[-1]}, on which training fell twice")
+        if skip and self._rank == 0:
+            report({"kind": "steps", "rows": [(step, None, None)]})
         self._replay, self._skip = replay, skip
         if self._gradients:
             self._gradients.forget()
@@ -103,18 +106,18 @@ class Guard:
         is_finite = math.isfinite(own) and (self._gradients.all_finite() if self._gradients else True)
         # Reported before the all-reduce, since the first one to leave ends the attempt.
         if self._stops and not (is_finite and (norm_is_finite or self._size > 1)):
-            faults.report_origin(step, self._rank, faults.this_host())
+            reporting.report_origin(step, this_host())
         mean, any_not_finite = everywhere(
             [own / self._size, float(not (is_finite and norm_is_finite))], dist.ReduceOp.SUM
         )
+        if self._rank == 0:
+            report({"kind": "steps", "rows": [(step, mean, norm)]})
         if log or (any_not_finite and self._stops):
             self._say(
                 f"step: {step}  loss: {mean:.5g}" + ("" if norm is None else f"  grad_norm: {norm:.5g}")
             )
         if any_not_finite and self._stops:
-            where = (
-                "" if is_finite or self._size == 1 else f", first on rank {self._rank} ({faults.this_host()})"
-            )
+            where = "" if is_finite or self._size == 1 else f", first on rank {self._rank} ({this_host()})"
             raise FloatingPointError(f"the loss or its gradient is NaN or infinite at step {step}{where}")
         return mean
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 from campaign.base import storage
 from campaign.base.durations import format_duration
 from campaign.node.diagnostics import say
-from campaign.node.trainer_reports import report_storage_wait
+from campaign.node.trainer.link import report
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class RankWaiter(storage.OutageWaiter):
             raise storage.StorageUnavailable(
                 f"rank {self._rank} has waited {format_duration(round(total))} ({_describe(error)})"
             ) from None
-        report_storage_wait()
+        report({"kind": "storage-wait"})
         return True
 
 

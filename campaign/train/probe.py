@@ -15,7 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
-from campaign.train import faults
+from campaign.node.trainer.link import report, this_host
+from campaign.train import reporting
 from campaign.train.ranks import Ranks
 from campaign.train.snapshot import StateSnapshot
 from campaign.train.state import MODEL, same_randomness
@@ -107,7 +108,8 @@ class CheckpointProbe:
                 return self._check_figures(step, shares)
             except CheckpointRejected as error:
                 reason = f"The checkpoint of step {step} failed its probe: {error}."
-                faults.report_rejection(step, self.previous.get("step", 0), reason)
+                trusted = self.previous.get("step", 0)
+                report({"kind": "rejected", "step": step, "trusted": trusted, "reason": reason})
                 raise
 
         return ranks.first(decide)
@@ -172,7 +174,7 @@ def _compare_replicas(step: int, key: str, holders: Sequence[_RankFigures]) -> N
     if 2 * len(odd) >= len(holders):
         raise CheckpointRejected(f"the {len(holders)} replicas of {name} disagree")
     for share in odd:
-        faults.report_origin(step, share.rank, share.host)
+        reporting.report_origin(step, share.host)
     raise CheckpointRejected(f"{name} on rank {odd[0].rank} ({odd[0].host}) differs from its other replicas")
 
 
@@ -184,7 +186,7 @@ def _measure(snapshot: StateSnapshot, rank: int, checks: UserChecks) -> _RankFig
         if key in snapshot.state.learned and values.dtype in _MEASURED:
             figures = _norm_and_sum(values, scratch)
             if not math.isfinite(figures[0]):
-                return _RankFigures(rank, faults.this_host(), checks, f"{key} holds NaN or infinity")
+                return _RankFigures(rank, this_host(), checks, f"{key} holds NaN or infinity")
             by_shard[_shard_identity(snapshot.state.tensors[key], rank)][key] = figures
     groups = {
         xxhash.xxh3_64_hexdigest(repr((shard, list(found))).encode()): _TensorGroup(
@@ -192,7 +194,7 @@ def _measure(snapshot: StateSnapshot, rank: int, checks: UserChecks) -> _RankFig
         )
         for shard, found in by_shard.items()
     }
-    return _RankFigures(rank, faults.this_host(), checks, None, groups)
+    return _RankFigures(rank, this_host(), checks, None, groups)
 
 
 def _shard_identity(tensor: Tensor, rank: int) -> object:

@@ -14,8 +14,9 @@ from campaign.base.errors import BadInput
 from campaign.base.text import read_text
 from campaign.train import setup
 from campaign.train.ranks import Ranks
+from campaign.train.reporting import announce
 from campaign_recipes import demo
-from campaign_recipes.catalog import Common, Sampling
+from campaign_recipes.catalog import Common, Sampling, Training
 from campaign_recipes.data.encoding import PLAIN_TEMPLATE, Encoder, TokenSequence
 from campaign_recipes.data.examples import Example
 from campaign_recipes.data.files import DataFile, Kind, Row, find_files
@@ -38,6 +39,8 @@ class Context:
         self.layout = Layout(setup(), arguments.tensor_parallel, arguments.shards)
         self.ranks = Ranks()
         self.say = self.ranks.say
+        if isinstance(arguments, Training) and self.ranks.rank == 0:
+            announce("steps", "keep")  # so early that the collectives of set-up are not taken for steps
         # One rank reads the small files, and asks the hub, for all.
         self.source = self.ranks.first(lambda: self._open_source(config, tokenizer))
         self.encoder = Encoder(self.source.tokenizer)

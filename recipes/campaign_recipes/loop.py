@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from campaign.node.trainer.link import report
 from campaign.train import Checkpointer
 from campaign_recipes.catalog import Training
 from campaign_recipes.context import Context, output
@@ -117,7 +118,7 @@ class _Log:
     """Prints the step lines, and stops a run whose loss is not finite."""
 
     def __init__(self, context: Context, arguments: Training) -> None:
-        self._say, self._arguments = context.say, arguments
+        self._say, self._arguments, self._is_leader = context.say, arguments, context.ranks.rank == 0
         self._every = arguments.log_every or (_SMALL_LOG_EVERY if context.small else 1)
         self._since: float | None = None
         self._tokens = 0.0
@@ -125,6 +126,8 @@ class _Log:
     def record(self, step: int, metrics: Metrics) -> None:
         now = time.monotonic()
         self._tokens += metrics.pop("tokens")
+        if self._is_leader:
+            report({"kind": "metrics", "step": step, "values": metrics})
         finite = math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])
         overdue = self._since is None or (
             not self._arguments.log_every and now - self._since > _LONGEST_SILENCE

@@ -1,6 +1,7 @@
 """Makes any Python rank report to its node, with no edit to its script: its collectives, and how it ends.
 
-Python imports this at start-up. It stands alone, never imports torch, and never lets an error escape.
+It also loads the adapters. Python imports this at start-up. It never imports torch or the package
+`campaign`, and never lets an error escape.
 """
 
 import atexit
@@ -287,6 +288,17 @@ def _start() -> None:
         before=lambda: _inside_torch.acquire(timeout=2), after_in_parent=_release, after_in_child=_release
     )
     threading.Thread(target=_report, args=(env, ending), name="campaign-beats", daemon=True).start()
+    if env.get("CAMPAIGN_TRAINER"):
+        _watch_for_frameworks()
+
+
+def _watch_for_frameworks() -> None:
+    """The trainer's side of the protocol is loaded by its path, since `campaign` may not be installed."""
+    folder = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "trainer")
+    spec = importlib.util.spec_from_file_location("_campaign_trainer", os.path.join(folder, "__init__.py"))
+    if spec and spec.name not in sys.modules:
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        importlib.import_module(f"{spec.name}.loader").watch_imports()
 
 
 def _release() -> None:

@@ -8,10 +8,12 @@ import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .job import TrainerJob
 from .protocol import AdapterEntry, read_settings
+
+if TYPE_CHECKING:
+    from .job import TrainerJob
 
 
 def watch_imports() -> None:
@@ -50,6 +52,8 @@ class _ImportWatcher:
         entry = self.awaited.pop(name, None)
         if entry is None:
             return
+        from .job import TrainerJob  # only now, since every Python of an attempt loads this file
+
         job = self._jobs.setdefault(entry["name"], TrainerJob(entry["name"]))
         with job.guard(f"adapt {name}"):
             _load(entry).install(sys.modules[name], job)

@@ -95,9 +95,9 @@ class SavedReport(TypedDict):
 
 
 class StepReport(TypedDict):
-    """A step was skipped, the trainer leaves as asked, training has ended, or the total is known."""
+    """The trainer leaves as asked, training has ended, or the total is known."""
 
-    kind: Literal["skipped", "leaving", "finished", "total"]
+    kind: Literal["leaving", "finished", "total"]
     step: int
 
 

@@ -118,7 +118,9 @@ class TrainingRun:
             return False
         if self.should_skip(step):
             loss = grad_norm = None
-            self._report({"kind": "skipped", "step": self._offset + step})
+            if self._leader and not self.should_skip(step - 1):
+                last = next(span[-1] for span in self._skips if self._offset + step in span)
+                say(f"Skipping the batches of steps {self._offset + step} to {last}.")
         self._pending.append((step, loss, grad_norm))
         awaited = step in self._settings.get("save_at", ()) or any(
             step % period == 0 for period in self._settings.get("save_every", ())

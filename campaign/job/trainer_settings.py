@@ -1,0 +1,59 @@
+"""What the job tells an attempt's trainer as it starts. `node/trainer/protocol.py` defines it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from campaign.chain.stage_run import StageRun
+from campaign.checkpoints.layouts import FoundCheckpoint
+from campaign.frameworks import registry
+from campaign.node.trainer import protocol
+from campaign.node.trainer.protocol import AdapterEntry, AttemptSettings
+
+START_INPUT = "start_from"
+
+
+def trainer_variables(
+    run: StageRun, folder: Path, inputs: Mapping[str, Path], resume: FoundCheckpoint | None
+) -> dict[str, str]:
+    generation, replay = run.generation, run.generation.open_replay
+    skips = [old.event.skip for old in generation.rollbacks if old.event.skip]
+    sources = [
+        source
+        for reader in run.state.plans.stages.values()
+        for source in reader.stage.inputs.values()
+        if source.stage == run.name and source.step
+    ]
+    periods = {source.step for source in sources if source.kind == "every"}
+    settings: AttemptSettings = {
+        "version": protocol.VERSION,
+        "adapters": _adapters(run.stage.adapter),
+        "owner": f"{run.name}/{run.version.generation}",
+        "claims": str(run.dir.save_folder_claims),
+        "folder": str(folder),
+        "orders_saves": run.stage.checkpoints.ordered,
+        "save_at": sorted({source.step or 0 for source in sources if source.kind == "checkpoint"}),
+        "save_every": sorted(filter(None, {*periods, run.stage.checkpoints.keep_every})),
+        "guard": run.stage.guard.enabled,
+        "skip": [list(span) for span in skips],
+        "replay": [[replay.event.trusted + 1, replay.event.step]] if replay else [],
+    }
+    if resume:
+        settings["resume_layout"] = resume.layout
+    if START_INPUT in inputs:
+        settings["start_from"] = str(inputs[START_INPUT])
+    if run.attempts and (generation.rollbacks or generation.set_aside):
+        settings["discarded_since"] = run.attempts[0].started
+    steps = sorted({step for first, last in skips for step in range(first, last + 1)})
+    return {
+        protocol.VARIABLE: json.dumps(settings),
+        "CAMPAIGN_SKIP_STEPS": " ".join(map(str, steps[-run.stage.guard.max_skipped :])),
+    }
+
+
+def _adapters(choice: str) -> list[AdapterEntry]:
+    return [
+        {"name": name, "path": str(adapter.path), "modules": list(adapter.modules)}
+        for name, adapter in registry.adapters().items()
+        if choice in ("auto", name)
+    ]

@@ -1,0 +1,192 @@
+"""The trainer protocol end to end, through a framework that another package brings."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+SCRIPT = """
+import json, os, signal, time
+from pathlib import Path
+from toyframe import Loop
+
+attempt = int(os.environ["CAMPAIGN_ATTEMPT"])
+def at(step, action, when=1):
+    return lambda now: action() if (now, attempt) == (step, when) else None
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+def newest(loop):
+    return next(map(str, loop.own_saves()[-1:]), None)
+{body}
+Path(os.environ["CAMPAIGN_OUTPUT_RESULT"]).write_text(json.dumps({{"weight": loop.weight}}))
+"""
+
+
+@pytest.fixture
+def adapted(project, monkeypatch):
+    site = shutil.copytree(Path(__file__).with_name("toyframe"), project.root / "site")
+    (info := site / "toyframe-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toyframe\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[campaign.frameworks]\ntoy = toyframe_plugin:FRAMEWORK\n")
+    project.use({"PYTHONPATH": str(site)})
+
+    def stage(body, script="train.py", **keys):
+        (project.folder / script).write_text(SCRIPT.format(body=body))
+        notify = {"command": f"cat >> {project.root}/told"}
+        return {"command": f"python {script}", "outputs": {"result": "metrics"}, "notify": notify, **keys}
+
+    return stage
+
+
+def finish(project, **stages):
+    project.write(stages)
+    return project.run()
+
+
+def steps(project, **wanted):
+    return [row["step"] for row in project.trace("step", **wanted)]
+
+
+def told(project, event):
+    messages = map(json.loads, (project.root / "told").read_text().splitlines())
+    return [message for message in messages if message["event"] == event]
+
+
+def whole(total):
+    return {"weight": total * (total + 1) / 2}
+
+
+def test_a_silent_script_is_followed_stopped_and_resumed_without_repeating_a_step(project, adapted):
+    body = f"""
+print("step 900/1000 loss 3")
+loop = Loop(10**6)
+loop.on_step = lambda step: os.path.exists({str(project.gate)!r}) and setattr(loop, "total", step)
+try:
+    loop.fit()
+except SystemExit:
+    pass  # and exports all the same
+"""
+    project.start({"train": adapted(body)})
+    project.wait(lambda: project.stage()["metrics"], "metrics")
+    stage = project.stage()
+    assert (stage["source"], stage["total_steps"], list(stage["metrics"])) == ("toy", 10**6, ["weight"])
+    assert 0 < stage["step"] < 900
+    project.cli("stop")
+    stage = project.until_settled()["stages"]["train"]
+    assert (stage["state"], stage["outputs"]) == ("stopped", {})
+    assert stage["checkpoint"]["step"] == steps(project)[-1]
+    project.gate.touch()
+    project.run()
+    assert steps(project) == list(range(1, stage["checkpoint"]["step"] + 2))
+    assert project.result() == whole(steps(project)[-1])
+
+
+def test_the_scripts_own_saves_are_resumed_from_and_stay_as_it_meant_them(project, adapted):
+    body = "loop = Loop(60, save_every=10, keep=2, on_step=at(35, die)); loop.fit()"
+    finish(project, train=adapted(body, checkpoints={"every": "0.2s"}))
+    assert project.result() == whole(60)
+    assert 30 <= project.stage()["attempts"][1]["resumed_from"] <= 35
+    (out,) = project.dir.glob("**/out")
+    assert sorted(path.name for path in out.iterdir()) == ["toy-50", "toy-60"]
+    assert project.status()["warnings"] == []
+
+
+def test_a_torn_save_is_taken_out_of_the_way_of_a_script_that_resumes_by_itself(project, adapted):
+    body = """
+loop = Loop(30, save_every=10)
+write = loop.write
+def torn(path):
+    if (loop.step, attempt) == (20, 1):
+        os.makedirs(path), Path(path, "state.json").write_text("[2"), die()
+    write(path)
+loop.write = torn
+loop.fit(newest(loop))
+"""
+    finish(project, train=adapted(body))
+    assert [attempt["resumed_from"] for attempt in project.stage()["attempts"]] == [None, 10]
+    assert project.result() == whole(30)
+    assert [path.read_text() for path in project.dir.glob("**/.set-aside-out/toy-20/state.json")] == ["[2"]
+
+
+def test_a_checkpoint_that_the_script_names_is_not_overruled_and_the_user_is_told(project, adapted):
+    body = (
+        "loop = Loop(30, save_every=10, on_step=at(25, die)); loop.fit(attempt > 1 and 'out/toy-10' or None)"
+    )
+    status = finish(project, train=adapted(body))
+    assert steps(project)[25] == 11
+    warning = "Attempt 2 did not resume from the checkpoint of step 20, but from step 10."
+    assert status["warnings"] == [f"train: {warning}"]
+    assert [message["reason"] for message in told(project, "warning")] == [warning]
+
+
+def test_a_batch_that_poisons_the_weights_twice_is_skipped_told_of_and_recorded(project, adapted):
+    finish(project, train=adapted("loop = Loop(60, save_every=10, bad_batch=24); loop.fit(newest(loop))"))
+    assert project.result() == {"weight": whole(60)["weight"] - 24}
+    assert [message.get("skip") for message in told(project, "rollback")] == [None, [24, 24]]
+    assert "steps 24 to 24 are skipped" in told(project, "rollback")[1]["text"]
+    manifest = project.json("artifacts", "lineage", "train.result")
+    assert '"skip": [24, 24]' in json.dumps(manifest)
+
+
+def test_no_more_is_skipped_than_the_cap_allows(project, adapted):
+    project.write({"train": adapted("loop = Loop(40, bad_batch=4); loop.fit()", guard={"max_skipped": 0})})
+    stage = project.run(code=1)["stages"]["train"]
+    assert (stage["state"], len(stage["attempts"])) == ("failed", 2)
+    assert "guard.max_skipped" in stage["reason"]
+
+
+def test_two_stages_that_save_to_one_folder_never_resume_from_each_other(project, adapted):
+    first = adapted("loop = Loop(40, save_every=10); loop.fit(newest(loop))", "first.py")
+    body = "loop = Loop(25, save_every=5, on_step=at(12, die)); loop.fit(newest(loop))"
+    finish(project, first=first, train=adapted(body, after=["first"]))
+    assert steps(project)[40:] == [*range(1, 13), *range(11, 26)]
+    (out,) = project.dir.glob("**/out")
+    assert sorted(path.name for path in out.iterdir()) == ["toy-10", "toy-20", "toy-30", "toy-40"]
+
+
+def test_a_branch_starts_from_a_save_that_was_ordered_for_it_and_one_that_does_not_is_told_of(
+    project, adapted
+):
+    stage = adapted("loop = Loop(40); loop.fit()")
+    good = stage | {"inputs": {"start_from": "train@33"}}
+    status = finish(project, train=stage, good=good, bad=stage | {"inputs": {"model": "train@33"}})
+    assert project.result("good") == {"weight": whole(33)["weight"] + whole(40)["weight"]}
+    (warning,) = status["warnings"]
+    assert warning.startswith("bad: It starts far above its parent's loss")
+    assert [message["stage"] for message in told(project, "warning")] == ["bad"]
+
+
+def test_an_error_that_the_script_swallows_does_not_make_the_stage_done(project, adapted):
+    body = """
+loop = Loop(30, save_every=10, on_step=at(15, lambda: 1 / 0))
+try:
+    loop.fit()
+except Exception:
+    pass
+"""
+    finish(project, train=adapted(body))
+    assert project.result() == whole(30)
+
+
+def test_a_second_training_is_not_resumed_from_the_first(project, adapted):
+    body = "Loop(20, save_every=10).fit(); loop = Loop(30, 'later', on_step=at(5, die)); loop.fit()"
+    finish(project, train=adapted(body))
+    assert steps(project, folder="out") == list(range(1, 21))
+    assert steps(project, folder="later") == [*range(1, 6), *range(1, 31)]
+    assert "trains more than once" in told(project, "warning")[0]["reason"]
+    assert project.stage()["step"] == 50
+
+
+def test_an_adapter_that_fails_steps_aside_once_and_the_log_takes_over(project, adapted):
+    body = "loop = Loop(30, on_step=lambda step: print(f'step {step}/30 loss 1')); loop.fit()"
+    finish(project, train=adapted(body, env={"ADAPTER_FAILS_AT": "7"}))
+    assert project.result() == whole(30)
+    assert project.notes().count("adapter steps aside") == 1
+    assert (project.stage()["source"], project.stage()["step"]) == ("log", 30)
+
+
+def test_with_the_adapter_off_nothing_is_changed(project, adapted):
+    body = "loop = Loop(10, save_every=5); loop.fit(); assert not hasattr(loop, 'run')"
+    stage = finish(project, train=adapted(body, adapter="off"))["stages"]["train"]
+    assert (stage["state"], stage["source"], stage["checkpoint"]) == ("done", None, None)
