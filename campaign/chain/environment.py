@@ -33,8 +33,17 @@ def command_line(stage: Stage) -> tuple[str, ...]:
     return (stage.site.python or sys.executable, call.__file__, stage.function, json.dumps(stage.arguments))
 
 
-def workdir(run: RunDir, version: StageVersion) -> Path:
+def shared_workdir(run: RunDir, version: StageVersion) -> Path:
     return run.path / version.workdir
+
+
+def workdir(run: RunDir, version: StageVersion) -> Path:
+    """Where the command runs. A folder of the stage's own is there once an attempt has been prepared."""
+    shared = shared_workdir(run, version)
+    if not version.own_folder:
+        return shared
+    inside = shared.relative_to(run.sources / (version.source or ""))
+    return run.own_folder(version.stage.name, version.generation) / inside
 
 
 def output_places(run: RunDir, version: StageVersion) -> dict[str, Path]:

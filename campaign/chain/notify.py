@@ -12,7 +12,7 @@ from collections.abc import Callable
 from campaign.base import clock
 from campaign.base.disk import Record
 from campaign.base.storage import optional
-from campaign.chain.environment import as_argv, stage_environment, workdir
+from campaign.chain.environment import as_argv, shared_workdir, stage_environment
 from campaign.journal import events
 from campaign.journal.layout import RunDir
 from campaign.journal.stage_version import StageVersion
@@ -101,8 +101,8 @@ def _run_command(run: RunDir, version: StageVersion, message: Record) -> None:
     env, cwd = {**os.environ, **version.stage.env}, os.sep  # for when the storage is what has failed
     with optional("run the hook in the stage's folder"):
         env |= stage_environment(run, version)
-        os.listdir(workdir(run, version))
-        cwd = str(workdir(run, version))
+        os.listdir(shared_workdir(run, version))
+        cwd = str(shared_workdir(run, version))
     env["CAMPAIGN_EVENT"] = message["event"]
     argv = as_argv(version.stage.notify.command or ())
     with subprocess.Popen(argv, cwd=cwd, env=env, stdin=subprocess.PIPE, stdout=2, process_group=0) as hook:

@@ -37,7 +37,8 @@ def check(
         say(f"{name:<{width}}  {shape}: {stage['node_hours']:,.5g} node-hours a job")
         needs = [f"{key} <- {source}" for key, source in stage["inputs"].items()]
         gives = [f"{key} -> {kind}" for key, kind in stage["outputs"].items()]
-        for line in (*(f"after {parent}" for parent in stage["after"]), *needs, *gives):
+        apart = [f"in its own working folder, as {stage['own_folder']}"] if stage["own_folder"] else []
+        for line in (*(f"after {parent}" for parent in stage["after"]), *needs, *gives, *apart):
             say(f"{'':<{width}}    {line}")
     say(f"\nOne job of each stage takes up to {report['node_hours']:,.6g} node-hours.")
     for name, stage in stages.items():

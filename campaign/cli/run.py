@@ -95,11 +95,10 @@ def _apply_file(
     from campaign.plan.apply import declare, propose_plan, require_startable
     from campaign.report.preview import preview
     from campaign.spec.load import load_plan
-    from campaign.spec.requests import warnings
 
     plan = load_plan(file, profile, overrides)
     directory = directory or plan.folder / "runs" / plan.name
-    preview(plan, directory)  # refuses what no job script can say
+    warnings = preview(plan, directory)["warnings"]  # it refuses what no job script can say
     if not is_run_directory(directory):
         require_startable(plan.stages.values())
     new_plan = propose_plan(plan, file, directory, rerun)
@@ -112,7 +111,7 @@ def _apply_file(
         files = "file" if count == 1 else "files"
         listed = f" ({', '.join(new_plan.source.hashes)})" if 0 < count <= 6 else ""
         lines.append(f"Froze {file.name} and {count} source {files}{listed} in {copy}.")
-        lines += [f"warning: {warning}" for warning in warnings(plan)]
+        lines += [f"warning: {warning}" for warning in warnings]
     if start.continued:
         lines.append(f"Continuing {', '.join(start.continued)}.")
     for line in lines:

@@ -12,6 +12,7 @@ from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.held_copies import hold_checkpoint
 from campaign.journal.catalog import find_manifest
 from campaign.spec.changes import describe_input
+from campaign.spec.recipe import lora_refusal
 
 LARGEST_READ = 64 << 30  # past this many bytes, only the sizes of an input's files are checked
 
@@ -45,6 +46,8 @@ def check_inputs(run: StageRun, paths: dict[str, Path], hasher: Hasher) -> Recor
     for name, path in paths.items():
         if not exists(path):
             raise InputUnusable(f"The input {name} is missing: {path}.")
+        if refusal := lora_refusal(run.stage.recipe, name, path):
+            raise InputUnusable(f"The input {name} will not do: {refusal}.")
         if manifest := retrying(find_manifest)(path, run.state):
             small = total_size(manifest["files"]) <= LARGEST_READ
             if damage := find_damage(path, manifest["files"], read=small, hasher=hasher):

@@ -33,6 +33,7 @@ from campaign.job.output_places import OutputPlaces
 from campaign.job.spread_hasher import SpreadHasher
 from campaign.journal.events import AttemptStarted, StageFailure, StepsAdvanced
 from campaign.node.threads import log_failures
+from campaign.plan.folder_mirror import prepare_own_folder
 from campaign.plan.source_repair import prepare_source
 from campaign.policy.job_exit import ExitKind, JobExit
 from campaign.policy.recovery import Decision
@@ -138,6 +139,7 @@ class RetryLoop:
         make_checkpoint_folder(run)
         claim_folder(run.state, run.stage, self._must_leave)
         prepare_source(run.dir, run.version)
+        prepare_own_folder(run)
         shortage = nodes.choose(run, self._probe_next, self._must_leave)
         if leaving := self._pause(0) or (JobExit("short", shortage) if shortage else None):
             return leaving

@@ -9,8 +9,7 @@ from campaign.checkpoints.layouts import FoundCheckpoint
 from campaign.frameworks import registry
 from campaign.node.trainer import protocol
 from campaign.node.trainer.protocol import AdapterEntry, AttemptSettings
-
-START_INPUT = "start_from"
+from campaign.spec.stage import START_FROM
 
 
 def trainer_variables(
@@ -40,8 +39,8 @@ def trainer_variables(
     }
     if resume:
         settings["resume_layout"] = resume.layout
-    if START_INPUT in inputs:
-        settings["start_from"] = str(inputs[START_INPUT])
+    if START_FROM in inputs:
+        settings["start_from"] = str(inputs[START_FROM])
     if run.attempts and (generation.rollbacks or generation.set_aside):
         settings["discarded_since"] = run.attempts[0].started
     steps = sorted({step for first, last in skips for step in range(first, last + 1)})

@@ -176,6 +176,10 @@ class RunDir:
     def guard_memory(self, stage: str, generation: int) -> Path:
         return self.stage(stage) / f"{generation_name('guard', generation)}.json"
 
+    def own_folder(self, stage: str, generation: int) -> Path:
+        """For a stage with a working folder of its own. It is laid out like a frozen copy."""
+        return self.stage(stage) / generation_name("work", generation)
+
     def output_listings(self, stage: str, generation: int) -> Path:
         """What lay at the places of its outputs when its last attempt began."""
         return self.stage(stage) / f"{generation_name('places', generation)}.json"

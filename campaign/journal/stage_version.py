@@ -35,6 +35,9 @@ class StageVersion(Model):
     workdir: str  # relative to the run directory, or absolute if nothing is frozen
     base_env: dict[str, str] = {}  # the PATH of whoever ran `run`, which PBS would not pass on
     downloads: dict[str, str] = {}  # where each input from the hub or another campaign is kept
+    own_folder: bool = False  # it runs in a mirror of `workdir`, which other stages share
+    like: tuple[str, ...] = ()  # the stages whose command it is a copy of
+    predates: tuple[str, ...] = ()  # keys that the release which froze it did not have
 
 
 def stored_form(version: StageVersion) -> Record:
@@ -43,7 +46,10 @@ def stored_form(version: StageVersion) -> Record:
 
 def read_version(stored: Record, revision: int) -> StageVersion:
     """Fields that this release does not know are passed over."""
-    return StageVersion.model_validate({**_completed(stored, StageVersion, ""), "revision": revision})
+    fields = {**_completed(stored, StageVersion, ""), "revision": revision}
+    if "adapter" not in stored["stage"]:
+        fields["predates"] = ("adapter",)
+    return StageVersion.model_validate(fields)
 
 
 def _completed(stored: Record, model: type[Model], path: str) -> Record:

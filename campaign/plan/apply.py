@@ -10,6 +10,7 @@ from campaign.chain.control import resume
 from campaign.journal.state import State
 from campaign.plan.diff import NewPlan, PlanDiff, compare, describe_effects, read_source
 from campaign.plan.inputs import require_inputs
+from campaign.plan.later_defaults import as_frozen
 from campaign.plan.lost_plans import keep_inputs_of_lost_stages
 from campaign.plan.privacy import restrict_run_directory
 from campaign.plan.source_repair import SourceRepair, repair_sources
@@ -66,6 +67,11 @@ def declare(
     mended = bool(state.plans.lost)
     if mended:
         notes += _mend_plans(state, new_plan, update)
+    if not update:
+        stages = {
+            name: as_frozen(new, state.plans.last_version(name)) for name, new in new_plan.stages.items()
+        }
+        new_plan = replace(new_plan, stages=stages)
     repairs = repair_sources(state, new_plan.source)
     while True:
         state.refresh()

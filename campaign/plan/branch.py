@@ -6,15 +6,29 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from campaign.base.errors import BadInput
+from campaign.base.files import names_in
 from campaign.chain.control import resume
+from campaign.chain.environment import shared_workdir
 from campaign.checkpoints.folder_lock import refuse_shared_folder
 from campaign.journal.catalog import Ambiguous, entries, find_manifest, resolve
+from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.plan.hub_inputs import download_inputs
-from campaign.plan.inputs import borrow_inputs, require_inputs, secure_inputs
-from campaign.spec.changes import describe_changes
+from campaign.plan.inputs import borrow_inputs, refuse_committed_lora, require_inputs, secure_inputs
+from campaign.plan.later_defaults import as_frozen, still_predates
+from campaign.plan.start_from import check_start_from
+from campaign.plan.write import refuse_places_in_run
+from campaign.spec.changes import describe_changes, describe_input
 from campaign.spec.load import derive_stage
-from campaign.spec.stage import Input, Stage
+from campaign.spec.stage import START_FROM, Input, Stage
+
+_MODEL_INPUT = re.compile(
+    r"model|weights|checkpoint|ckpt|policy|(?<![a-z])(base|init|start|parent|resume|pretrained)(?![a-z])",
+    re.IGNORECASE,
+)
+_MODEL_FILE = re.compile(
+    r".*\.(safetensors|ckpt|distcp|pth)|.*(model|ckpt|checkpoint).*\.(pt|bin)|\.metadata|\.complete"
+)
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +47,26 @@ def branch(
             for other, old in state.plans.stages.items()
             if other != name or old.origin != "branch"
         }
-        inputs = {slot or _slot(model.stage, source): source}
-        stage = derive_stage(model.stage, name, overrides, others, Path(model.folder), inputs)
+        inputs = _earlier_input(earlier, source, slot) or {slot or _slot(model.stage, source): source}
+        settings = model.stage
+        if "adapter" in model.predates and START_FROM in inputs:  # only an adapter would load it
+            settings = settings.model_copy(update={"adapter": "auto"})
+        stage = derive_stage(settings, name, overrides, others, Path(model.folder), inputs)
         if earlier:
-            if changes := describe_changes(earlier.stage, stage):
+            if changes := describe_changes(earlier.stage, as_frozen(stage, earlier)):
                 raise BadInput(f"there is a branch {name} already, and it differs: {'; '.join(changes)}")
             return False
         require_inputs(stage, model)
+        refuse_committed_lora(state, stage)
         refuse_shared_folder(state, stage)
+        refuse_places_in_run(state.run, stage, Path(model.folder))
+        check_start_from(stage, shared_workdir(state.run, model))
         fields = {
             "stage": stage,
             "origin": "branch",
+            "own_folder": model.source is not None,
+            "like": (*model.like, model.stage.name),
+            "predates": still_predates(stage, model),
             "generation": state.plans.last_generations.get(name, 0) + 1,
             "downloads": download_inputs(stage, model) | borrow_inputs(state, stage, model),
         }
@@ -102,13 +125,46 @@ def _still_to_come(state: State, reference: str) -> Input | None:
 
 
 def _slot(like: Stage, source: Input) -> str:
-    """The input that the artifact takes the place of."""
+    """The input that the artifact takes the place of. A model that replaces none is one to start from."""
     if like.recipe:
         return "data" if source.type == "dataset" else "model"
+    same_type = [name for name, old in like.inputs.items() if source.type and old.type == source.type]
     models = [name for name, old in like.inputs.items() if (old.type or "").endswith("checkpoint")]
-    same_type = [name for name, old in like.inputs.items() if old.type == source.type]
-    fitting = same_type or models or list(like.inputs)
+    if _is_model(source):
+        likely = [name for name, old in like.inputs.items() if _may_be_model(name, old)]
+        fitting = same_type or models or likely or [START_FROM]
+    else:
+        untyped = [name for name, old in like.inputs.items() if old.type is None and source.type is None]
+        fitting = same_type or untyped or models or list(like.inputs)
     if len(fitting) != 1:
         choices = f"one of {', '.join(fitting)}" if fitting else "a name for its command to read"
         raise BadInput(f"say with --input which input of {like.name} the artifact is: {choices}")
     return fitting[0]
+
+
+def _is_model(source: Input) -> bool:
+    if source.type or source.kind != "path":
+        return source.kind == "checkpoint" or (source.type or "").endswith("checkpoint")
+    path = Path(source.location or "")
+    try:
+        files = [path, *map(Path, names_in(path))]
+    except PermissionError as error:
+        log.debug("Cannot tell what %s holds: %s", path, error)
+        return False
+    return any(_MODEL_FILE.fullmatch(file.name) for file in files)
+
+
+def _may_be_model(name: str, source: Input) -> bool:
+    """For an input whose type does not say so."""
+    if source.type in ("dataset", "metrics"):
+        return False
+    return bool(_MODEL_INPUT.search(name)) or _is_model(source.model_copy(update={"type": None}))
+
+
+def _earlier_input(earlier: StageVersion | None, source: Input, slot: str | None) -> dict[str, Input]:
+    """How a branch of this name took the artifact: perhaps by an older rule, or before its type was known."""
+    return {
+        name: old
+        for name, old in (earlier.stage.inputs.items() if earlier else ())
+        if slot in (None, name) and describe_input(old) == describe_input(source)
+    }

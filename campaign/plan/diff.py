@@ -10,7 +10,7 @@ from campaign.journal.state import State
 from campaign.plan.source_snapshot import CONTENTS, SourceSnapshot
 from campaign.spec.changes import alters_result, describe_changes, relocated
 from campaign.spec.places import project_places
-from campaign.spec.stage import Stage
+from campaign.spec.stage import START_FROM, Stage
 
 
 @dataclass(frozen=True)
@@ -136,8 +136,10 @@ def _origins(stage: Stage) -> set[tuple[object, ...]]:
     """The models and checkpoints that a stage starts from. Other data may change under a run that goes on."""
     return {
         (source.stage, source.output, source.step, source.location)
-        for source in stage.inputs.values()
-        if source.kind in ("hub", "checkpoint") or (source.type or "").endswith("checkpoint")
+        for name, source in stage.inputs.items()
+        if name == START_FROM
+        or source.kind in ("hub", "checkpoint")
+        or (source.type or "").endswith("checkpoint")
     }
 
 

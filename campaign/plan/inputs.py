@@ -13,6 +13,7 @@ from campaign.journal.catalog import entry_at
 from campaign.journal.commands import append_command
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
+from campaign.spec.recipe import lora_refusal
 from campaign.spec.requests import missing_paths
 from campaign.spec.stage import Stage
 
@@ -35,6 +36,15 @@ def require_inputs(stage: Stage, old: StageVersion | None = None) -> None:
                 raise BadInput(
                     f"{stage.name}: the input {name} has to be a {source.type}, and {place} {flaw}"
                 )
+
+
+def refuse_committed_lora(state: State, stage: Stage) -> None:
+    """Refuse an output of a finished stage that is a LoRA export, where the recipe needs a whole model."""
+    for name, source in stage.inputs.items():
+        parent = state.plans.stages.get(source.stage or "")
+        output = state.run.committed_outputs(parent).get(source.output or "") if parent else None
+        if output and (refusal := lora_refusal(stage.recipe, name, output.path)):
+            raise BadInput(f"{stage.name}: {refusal}")
 
 
 def secure_inputs(state: State, stage: Stage) -> None:

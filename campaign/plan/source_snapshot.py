@@ -22,6 +22,7 @@ from campaign.plan.source_files import LARGEST_FILE, git, is_code, source_files
 from campaign.spec.places import LEVELS_ABOVE
 
 CONTENTS = "source.json"
+ROOT = "root"  # in a copy, the highest of the folders that it mirrors
 _WORD = re.compile(rb"[\w.+-]+")
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class SourceSnapshot:
     @property
     def place(self) -> Path:
         """Of the folder inside its copy, which mirrors the levels above it."""
-        return Path("root", *self.folder.parts[1:][-LEVELS_ABOVE:])
+        return Path(ROOT, *self.folder.parts[1:][-LEVELS_ABOVE:])
 
     def freeze(self, run: RunDir, stages_text: str, earlier: Iterable[Path] = ()) -> str:
         """Make the copy and return its name.

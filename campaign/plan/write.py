@@ -11,9 +11,13 @@ from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.plan.diff import NewPlan, PlanDiff, frozen_stage
 from campaign.plan.hub_inputs import download_inputs
-from campaign.plan.inputs import borrow_inputs, require_inputs, secure_inputs
+from campaign.plan.inputs import borrow_inputs, refuse_committed_lora, require_inputs, secure_inputs
+from campaign.plan.later_defaults import as_frozen, still_predates
 from campaign.plan.lost_plans import generation_reached, surviving_stages
+from campaign.plan.own_folders import own_folders
 from campaign.plan.source_snapshot import SourceSnapshot
+from campaign.plan.start_from import check_start_from
+from campaign.spec.changes import describe_changes
 from campaign.spec.places import CHECKPOINTS, overlap, project_places
 from campaign.spec.stage import Stage
 
@@ -21,8 +25,13 @@ from campaign.spec.stage import Stage
 def apply_plan(state: State, new_plan: NewPlan, diff: PlanDiff) -> bool:
     """Write the next plan. False if another was written since the comparison."""
     revision, run, mends = state.plans.revision, state.run, bool(state.plans.lost)
+    apart = own_folders(state, new_plan, diff)
     for stage in new_plan.stages.values():
         refuse_places_in_run(run, stage, new_plan.source.folder)
+        if stage.name in diff.added or stage.name in diff.changed:
+            check_start_from(stage, new_plan.source.folder)
+            if stage.recipe and stage.parents.isdisjoint(diff.rerun):
+                refuse_committed_lora(state, stage)
         if stage.name in diff.rerun or not _is_done(state, stage):
             require_inputs(stage, state.plans.stages.get(stage.name))
             refuse_shared_folder(state, stage)
@@ -59,14 +68,20 @@ def apply_plan(state: State, new_plan: NewPlan, diff: PlanDiff) -> bool:
         if name in new_plan.stages:
             stage = new_plan.stages[name]
             stages[name] = StageVersion(
-                stage=stage, origin=new_plan.origin, generation=generation, downloads=downloads[name], **place
+                stage=stage,
+                origin=new_plan.origin,
+                generation=generation,
+                downloads=downloads[name],
+                own_folder=name in apart,
+                predates=still_predates(stage, old),
+                **place,
             )
         elif old and old.origin != "every":
             moved = {**place, "stage": frozen_stage(state, old, new_plan)} if name in branches else {}
             stages[name] = old.model_copy(update={"generation": generation, **moved})
     if mends:
         stages |= surviving_stages(state, new_plan.origin, stages)
-    if not state.write_plan(stages, [*diff.removed, *_stale_runs(state, diff)], revision, mends):
+    if not state.write_plan(stages, [*diff.removed, *_stale_runs(state, new_plan, diff)], revision, mends):
         return False
     for name in (*diff.added, *diff.changed):
         secure_inputs(state, new_plan.stages[name])
@@ -116,9 +131,14 @@ def carried_variables() -> dict[str, str]:
     }
 
 
-def _stale_runs(state: State, diff: PlanDiff) -> list[str]:
+def _stale_runs(state: State, new_plan: NewPlan, diff: PlanDiff) -> list[str]:
     """Runs per checkpoint that are out of date, and will be made again from their stage."""
-    gone = {*diff.removed, *diff.rerun}
+    gone, known = {*diff.removed, *diff.rerun}, state.plans.stages
+    changed = {
+        name
+        for name in diff.changed
+        if describe_changes(known[name].stage, as_frozen(new_plan.stages[name], known[name]))
+    }
     return [
         name
         for name, old in state.plans.stages.items()
@@ -126,7 +146,7 @@ def _stale_runs(state: State, diff: PlanDiff) -> list[str]:
         and (template := name.partition("@")[0])
         and (
             gone & {name, template}
-            or ((template in diff.changed or diff.source) and state.status(name).state != "done")
+            or ((template in changed or diff.source) and state.status(name).state != "done")
         )
     ]
 

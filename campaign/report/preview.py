@@ -6,6 +6,8 @@ from campaign.base.disk import Record
 from campaign.base.errors import BadInput
 from campaign.chain.submit import slot_request
 from campaign.journal.layout import RunDir, job_name
+from campaign.plan.own_folders import keep_apart
+from campaign.plan.start_from import check_start_from
 from campaign.plan.write import carried_variables, refuse_places_in_run
 from campaign.spec.changes import describe_input
 from campaign.spec.queues import choose_queue
@@ -18,7 +20,8 @@ from campaign_providers.jobs import Refused
 def preview(plan: Plan, directory: Path) -> Record:
     run, base_env = RunDir(directory), carried_variables()
     campaign_id = run.tag if run.find_identity() else "xxxxxxxx"  # drawn when it first runs
-    stages = {}
+    stages, apart = {}, keep_apart(plan.stages, plan.folder, {})
+    doubts = [check_start_from(stage, plan.folder) for stage in plan.stages.values()]
     for name, stage in plan.stages.items():
         refuse_places_in_run(run, stage, plan.folder)
         request = slot_request(run, stage, base_env, 1, job_name(plan.name, campaign_id, name, 1))
@@ -37,12 +40,13 @@ def preview(plan: Plan, directory: Path) -> Record:
             "after": list(stage.after),
             "inputs": {key: describe_input(source) for key, source in stage.inputs.items()},
             "outputs": {key: output.type for key, output in stage.outputs.items()},
+            "own_folder": apart.get(name),
             "script": script,
         }
     return {
         "name": plan.name,
         "site": next(iter(plan.stages.values())).site.name,
         "node_hours": sum(stage["node_hours"] for stage in stages.values()),
-        "warnings": warnings(plan),
+        "warnings": [*warnings(plan), *filter(None, doubts)],
         "stages": stages,
     }

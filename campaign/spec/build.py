@@ -19,7 +19,7 @@ from campaign.spec.layers import bodies
 from campaign.spec.places import read_place
 from campaign.spec.problems import Problems, advice, listing, spelled
 from campaign.spec.queues import choose_queue
-from campaign.spec.recipe import Recipe
+from campaign.spec.recipe import Recipe, lora_refusal
 from campaign.spec.site import Site
 from campaign.spec.stage import Input, Output, Stage
 from campaign.spec.tree import Keys, locate, to_python
@@ -260,6 +260,10 @@ def _fit_recipe(typed: str, source: Input, draft: Draft) -> tuple[str, Input]:
         raise ValueError(
             f"the recipe {draft.stage.recipe} takes no such input{advice(typed, draft.recipe.inputs)}"
         )
+    path = Path(source.location or "")
+    is_readable = source.kind == "path" and os.access(path, os.X_OK)
+    if is_readable and (refusal := lora_refusal(draft.stage.recipe, name, path)):
+        raise ValueError(refusal)
     who = f"the recipe {draft.stage.recipe} takes"
     return name, conform(source, draft.recipe.inputs[name].types, who, exact=True)
 

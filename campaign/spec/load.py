@@ -27,7 +27,7 @@ from campaign.spec.requests import lacks_account
 from campaign.spec.site import Site
 from campaign.spec.sites import build_site
 from campaign.spec.spelling import respell, shapes
-from campaign.spec.stage import Input, Plan, Stage
+from campaign.spec.stage import START_FROM, Input, Plan, Stage
 from campaign.spec.tree import Items, Keys, from_python, locate
 
 _EXPECTED = "a campaign needs `stages:`, and `campaign init` writes an example"
@@ -201,7 +201,7 @@ def derive_stage(
     if name in known or name == like.name:
         problems.add(name, "there is already a stage of this name; choose another")
     keys = like.model_dump(exclude={"inputs", "drill"}, exclude_defaults=True)
-    keys["with"] = like.arguments
+    keys["with"], keys["adapter"] = like.arguments, like.adapter
     keys.get("checkpoints", {}).pop("path", None)
     keys["outputs"] = {
         key: {"type": out.type, "name": out.name, "from": out.place} for key, out in like.outputs.items()
@@ -213,7 +213,7 @@ def derive_stage(
         keys.setdefault("checkpoints", {})["keep"] = like.checkpoints.keep or "all"
         keys.update(function=None, outputs=None, main_output=None)
     else:  # a recipe says what it takes; here the type that was there is all we know
-        for key in inputs.keys() & like.inputs.keys():
+        for key in (inputs.keys() & like.inputs.keys()) - {START_FROM}:
             keys["inputs"][key]["type"] = like.inputs[key].type
     written = {key: value for key, value in keys.items() if key in shapes(StageKeys)}
     own = respell(from_python(written, name), StageKeys, problems)

@@ -1,12 +1,17 @@
 """A recipe: a function stage with a schema, found through the `campaign.recipes` entry points."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from campaign_providers.registry import Registry
+from campaign.base.files import is_file
+from campaign_providers.registry import PluginError, Registry
+
+log = logging.getLogger(__name__)
 
 # From the validated arguments and the names of the stage's inputs, what is wrong with the pair, if anything.
 InputCheck = Callable[[Any, frozenset[str]], str | None]
@@ -18,6 +23,7 @@ class RecipeInput:
 
     types: tuple[str, ...]  # the artifact types that it takes
     required: bool = True
+    whole_model: bool = False  # a LoRA export, which holds only the changes to a model, will not do
 
 
 @dataclass(frozen=True)
@@ -39,3 +45,20 @@ class Recipe:
 
 
 RECIPES = Registry("recipe", "campaign.recipes", Recipe)
+
+
+def lora_refusal(recipe: str | None, input_name: str, path: Path) -> str | None:
+    """What to tell the user if the path holds a LoRA export, and the recipe needs a whole model there."""
+    if recipe is None or not is_file(path / "adapter_config.json") or is_file(path / "config.json"):
+        return None
+    try:
+        wanted = RECIPES.load(recipe).inputs.get(input_name)
+    except PluginError as error:
+        log.debug("Cannot tell what the recipe takes: %s", error)
+        return None
+    if wanted is None or not wanted.whole_model:
+        return None
+    return (
+        f"{path} is a LoRA export (it has adapter_config.json and no config.json), and the recipe {recipe} "
+        "needs a whole model: merge it into its base model first, as with PEFT's merge_and_unload()"
+    )

@@ -11,6 +11,8 @@ from typing import Any, Literal
 from campaign.spec.model import Model
 from campaign.spec.site import Site
 
+START_FROM = "start_from"  # the input whose weights an adapter loads before the first step
+
 MOST_GRACE_SHARE = 0.8  # of the walltime, with the job's closing work; the rest is for training
 
 

@@ -142,7 +142,7 @@ def _one_source_of_model(arguments: Pretrain, inputs: frozenset[str]) -> str | N
 
 _MODEL_TYPES = ("hf-checkpoint", "dcp-checkpoint", "directory")
 _DATA = RecipeInput(("dataset", "file", "directory"), required=False)
-_TRAINING_INPUTS = {"model": RecipeInput(_MODEL_TYPES, required=False), "data": _DATA}
+_TRAINING_INPUTS = {"model": RecipeInput(_MODEL_TYPES, required=False, whole_model=True), "data": _DATA}
 _HF = {"hf": "hf-checkpoint"}
 _recipe = functools.partial(Recipe, keep=3, preload=("campaign_recipes.preload",), uses_campaign_train=True)
 
@@ -161,6 +161,6 @@ GRPO = _recipe(
 EVALUATE = _recipe(
     "campaign_recipes.evaluate:run",
     Evaluate,
-    {"model": RecipeInput(_MODEL_TYPES), "data": _DATA},
+    {"model": RecipeInput(_MODEL_TYPES, whole_model=True), "data": _DATA},
     {"metrics": "metrics"},
 )

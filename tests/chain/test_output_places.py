@@ -15,36 +15,12 @@ from campaign.job import output_places
 from campaign.job.output_files import Stamp, select_files
 from campaign.job.output_places import OutputPlaces
 from campaign.job.outputs import staged_outputs
-from campaign.journal.layout import RunDir
 from campaign.journal.lease import newest_lease
-from campaign.journal.state import State
-from campaign.plan.apply import declare, propose_plan
-from campaign.spec.load import load_plan, resolve_stage
+from campaign.spec.load import resolve_stage
 from campaign.spec.site import Site
+from tests.support.plans import contents, freeze, put, taking
 
 MODEL = {"config.json": "{}", "model.safetensors": "weights"}
-
-
-def put(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-
-
-def contents(path):
-    return {str(file.relative_to(path)): file.read_text() for file in path.rglob("*") if file.is_file()}
-
-
-def taking(place, kind="hf-checkpoint", command="true", **keys):
-    return {"command": command, "outputs": {"hf": {"type": kind, "from": str(place)}}, **keys}
-
-
-def freeze(project, stages, update=False, rerun=()):
-    project.write(stages)
-    file, state = project.folder / "demo.yaml", State(RunDir.create(project.dir, "demo"))
-    declare(state, propose_plan(load_plan(file), file, project.dir, rerun), update)
-    state.refresh()
-    return state
 
 
 class Attempt:
