@@ -24,6 +24,8 @@ BUILT_IN = (
     "nemo",
     "olmo",
     "orbax",
+    "llmc",
+    "composer",
 )
 
 _PLUGINS = Registry("framework", GROUP, Framework, {name: f"{GROUP}.{name}:FRAMEWORK" for name in BUILT_IN})

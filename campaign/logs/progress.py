@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 
 from campaign.logs.bars import BarFollower
+from campaign.logs.counters import CounterFollower
 from campaign.logs.lines import Blocks, Sieve, readable
 from campaign.logs.sample_losses import SampleFilter
 from campaign.logs.steps import NOT_FINITE_HINT, Parsed, Reading, hints, parse
@@ -77,6 +78,9 @@ class ProgressReader:
         self._other_bar: Reading | None = None
         self._bars = BarFollower()
         self._samples = SampleFilter()
+        self._counters = CounterFollower()
+        self._names_its_steps = self._untitled_bar_runs = False  # either goes before a mere counter
+        self._heading: Reading | None = None  # a step whose metrics follow it, each on an indented line
 
     @property
     def bar_advances(self) -> int:
@@ -85,16 +89,18 @@ class ProgressReader:
 
     def feed(self, chunk: bytes, now: float | None = None) -> list[Reading]:
         """Given the time, it samples a flood, since a slow reader would hold up the ranks that write."""
-        readings = []
+        readings: list[Reading] = []
         for block in self._blocks.feed(chunk):
             steps, phases = self._worth_reading(block, now)
             read_to = 0
             for span in sorted(steps | phases):
                 line = readable(block[span[0] : span[1]])
                 parsed = parse(line) if span in steps else None
+                if parsed and parsed.indented and self._joins_heading(parsed, readings):
+                    continue
                 if parsed and self._samples.is_quoted(parsed.reading, block, read_to, span[0]):
                     continue
-                reading = self._in_context(parsed) if parsed else None
+                reading = self._in_context(parsed, now) if parsed else None
                 if not reading:
                     self._bars.read(line)
                 else:
@@ -102,6 +108,8 @@ class ProgressReader:
                     readings.append(
                         replace(reading, more_epochs=True) if self._more_epochs and reading.total else reading
                     )
+                    is_heading = parsed and parsed.reading.step is not None and reading.loss is None
+                    self._heading = readings[-1] if is_heading and "|" not in line else None
                     self._samples.saw_reading()
                     read_to = span[1]
                     if reading.step is None or reading.step != self._step:  # not a redraw, or another rank
@@ -113,6 +121,22 @@ class ProgressReader:
             self._samples.saw_rest(block, read_to)
             self._note_epoch(block, read_to, len(block))
         return readings
+
+    def _joins_heading(self, parsed: Parsed, readings: list[Reading]) -> bool:
+        """Add an indented metric to the step above it. False if the line is a reading of its own."""
+        heading, metric = self._heading, parsed.reading
+        if metric.loss is not None and (heading is None or heading.loss is not None or parsed.counter):
+            return False
+        if heading is not None:
+            if metric.loss is None:
+                self._heading = replace(heading, grad_norm=metric.grad_norm)
+            else:
+                norm = heading.grad_norm if metric.grad_norm is None else metric.grad_norm
+                self._heading = replace(heading, loss=metric.loss, grad_norm=norm, name=metric.name)
+            if readings and readings[-1] is heading:
+                readings.pop()
+            readings.append(self._heading)
+        return True
 
     def _note_epoch(self, block: str, start: int, end: int) -> None:
         """Follow the last mention of an epoch, such as `Epoch 3/50`, on a step's line or between two."""
@@ -136,11 +160,17 @@ class ProgressReader:
         )
         return steps | not_finite, phases
 
-    def _in_context(self, parsed: Parsed) -> Reading | None:
+    def _in_context(self, parsed: Parsed, now: float | None) -> Reading | None:
         reading = parsed.reading
         if parsed.untitled_bar:
+            self._untitled_bar_runs = reading.step != reading.total
             return self._from_untitled_bar(reading)
+        if parsed.counter and not (self._names_its_steps or self._untitled_bar_runs):
+            if counter := self._counters.believe(parsed.counter, reading.loss, now or 0):
+                return replace(reading, step=counter.step, total=counter.total, more_epochs=counter.per_epoch)
+            return reading
         if reading.step is not None:
+            self._names_its_steps |= reading.loss is not None
             if self._bar and reading.total == self._bar.total:
                 self._bar, self._bar_has_losses = reading, True
             elif not self._bar or reading.step != self._bar.step:

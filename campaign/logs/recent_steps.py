@@ -42,6 +42,8 @@ class RecentSteps:
             if not (parsed := parse(line)):
                 continue
             reading = parsed.reading
+            if reading.step is None and reading.loss is None:
+                continue
             mark = repr(reading.loss) if reading.step is None else reading.step
             if not marks:
                 self.last_step = quote(line)

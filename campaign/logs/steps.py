@@ -7,18 +7,19 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from campaign.frameworks import StepLine, registry
+from campaign.logs.counters import Counter, find_counter
 from campaign.logs.lines import COLOUR
 from campaign.logs.own_words import ZEROS, own_words
 
 log = logging.getLogger(__name__)
 
 _GAP = rf"""(?:[ \t"':=#\[]|{COLOUR})*"""
-LOSS_HINT = rf"(?:loss|Loss|LOSS){_GAP}(?:[-+.0-9]|nan|NaN|Nan|NAN|inf|Inf|INF|tensor|np\.)"
-NOT_FINITE_HINT = (
-    rf"(?:loss|Loss|LOSS){_GAP}(?:tensor\(|np\.float[0-9]+\()?[-+]?(?:nan|NaN|Nan|NAN|inf|Inf|INF)"
-)
+_LOSS_KEY = r"(?:loss|Loss|LOSS)(?:[ _/][tT]rain(?:/total)?)?"
+LOSS_HINT = rf"{_LOSS_KEY}{_GAP}(?:[-+.0-9]|nan|NaN|Nan|NAN|inf|Inf|INF|tensor|np\.)"
+NOT_FINITE_HINT = rf"{_LOSS_KEY}{_GAP}(?:tensor\(|np\.float[0-9]+\()?[-+]?(?:nan|NaN|Nan|NAN|inf|Inf|INF)"
 STEP_HINT = rf"(?:step|Step|STEP|iter|Iter|ITER|update)(?:s|ation|ATION)?{_GAP}[0-9]"
-BAR_HINT = r"%\|"
+BAR_HINT = r"%\||/\? \[|it \[[0-9]"
+NORM_HINT = "norm="  # a gradient norm on a line of its own
 
 _COUNT = r"\d{1,3}(?:,\d{3}){1,3}(?!\d)|\d{1,12}"
 _NUMBER = r"([-+]?(?:(?:\d++\.?\d*+|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b))"
@@ -29,21 +30,24 @@ _STEP = re.compile(
     rf"""["']?\s*+(?P<sign>[:=#])?\s*+["'\[]?\s*+(?P<step>{_COUNT})(?:\.0+)?(?![\w%]|[.:-]\d| ?m?s\b(?!=))"""
     rf"(?:\s*+(?:/|of)\s*+(?P<total>{_COUNT}))?"
 )
-_LOSS = re.compile(rf"(?:loss|Loss|LOSS){_VALUE}")
-_GRAD_NORM = re.compile(rf"(?:[gG]rad(?:ient)?[_ -]?[nN]orm|gnorm){_VALUE}")
+_LOSS = re.compile(rf"{_LOSS_KEY}{_VALUE}")
+_GRAD_NORM = re.compile(rf"(?:[gG]rad(?:ient)?[_ -]?[nN]orm|gnorm|\| norm){_VALUE}")
+_NORM_LINE = re.compile(rf"(?:\w+/)?(?:total[ _])?grad[ _]norm{_VALUE}$")
 _REWARD = re.compile(rf"(?:[rR]ewards?|[rR]eturns?|_rew)(?:[_/](?:mean|avg))?{_VALUE}")
 _BAR = re.compile(r"(?<!\d)\d{1,3}%\|[^|]*\|\s*+(\d{1,12})/(\d{1,12}) \[([^\]]*)")
+_OPEN_BAR = re.compile(r"(?:\|[^|]*\|\s*+|(?<![\w.]))(\d{1,12})(?:/\?|it) \[(\d[^\]]*)")  # of unknown length
 
 _LAST_WORD = re.compile(r"[A-Za-z][\w/.-]*[ _/.-]$|[A-Za-z]+$")
 _TRAINING_LOSS = re.compile(
     r"(?i)(?:(?:train(?:ing)?|lm|total|avg|average|mean|global|reduced|running|step|batch|per_token|ce|"
-    r"loss_metrics|actor|pg)[ _/.-]?)+"
+    r"loss_metrics|actor|pg|gpt|learning|cross_?entropy)[ _/.-]?)+"
 )
 _OTHER_LOSS = re.compile(
     r"(?i)\b(?:val|eval|test|dev|held|hold|best|min|max|target|aux|z|balancing|kl|final)"
 )
+_VALIDATION_GROUP = re.compile(r"(?i)(?<![a-z])(?:e?val|validation|test)/\S* ?$")  # as in `eval/c4/CE loss`
 _VALIDATION = re.compile(
-    r"(?i)(?<![a-z/])(?:val|valid(?:at(?:e|ion|ing))?|eval(?:uat\w+)?|test(?:ing)?)\b(?![./=])"
+    r"(?i)(?<![a-z/])(?:val|valid(?:at(?:e|ion|ing))?|eval(?:uat\w+)?|test(?:ing)?)\b(?![./=])|\[eval="
 )
 _QUALIFIED = re.compile(
     r"(?i)\b(?:per|max|min|total|every|each|warm-?up|start(?:ing)?|end|last|first|final|best|initial|save|"
@@ -87,12 +91,14 @@ class Reading:
 class Parsed(NamedTuple):
     reading: Reading
     untitled_bar: bool = False  # HF's training and evaluation bars look alike
+    counter: Counter | None = None  # what may be the step, where the line names none
+    indented: bool = False  # it names no step, and may be a metric of the step above it
 
 
 def hints() -> list[str]:
     """Patterns for a Sieve: every line that `parse` accepts matches one of them."""
     own = ("".join(rf"\x{ord(letter):02x}" for letter in line.hint) for line in _step_lines())
-    return [LOSS_HINT, STEP_HINT, BAR_HINT, *own]
+    return [LOSS_HINT, STEP_HINT, BAR_HINT, NORM_HINT, *own]
 
 
 @functools.cache
@@ -138,9 +144,19 @@ def parse(line: str) -> Parsed | None:
         return Parsed(Reading(_count(counter["step"]), loss, grad_norm, total, reward, name))
     if "%|" in line and (bar := _BAR.search(line)):
         return _from_bar(line, bar, Reading(None, loss, grad_norm, None, reward, name))
-    if loss is None or _is_summary(line) or _VALIDATION.search(line) or _NOT_TRAINING.search(line):
+    if " [" in line and (bar := _OPEN_BAR.search(line)):
+        return _from_open_bar(line, bar, Reading(None, loss, grad_norm, None, reward, name))
+    start = _LABELS.match(line).end()  # type: ignore[union-attr]  # it matches nothing too
+    indented = line.endswith(("  ", "\t", "\t "), 0, start)
+    if match is None:
+        is_norm = indented and _NORM_LINE.match(line, start)
+        return Parsed(Reading(grad_norm=grad_norm), indented=True) if is_norm else None
+    if _is_summary(line) or _NOT_TRAINING.search(line):
         return None
-    return Parsed(Reading(None, loss, grad_norm, None, reward, name))
+    guess = find_counter(line, match.start())
+    if _VALIDATION.search(line, 0, match.start() if guess else len(line)):
+        return None
+    return Parsed(Reading(None, loss, grad_norm, None, reward, name), counter=guess, indented=indented)
 
 
 def _count(text: str) -> int:
@@ -166,7 +182,9 @@ def _loss(line: str) -> tuple[re.Match[str] | None, bool]:
             return match, validation
         before = _LAST_WORD.search(line, max(0, match.start() - 40), match.start())
         word = before[0] if before else ""
-        if _OTHER_LOSS.match(word):
+        if "/" in line and _VALIDATION_GROUP.search(line, max(0, match.start() - 120), match.start()):
+            validation = True
+        elif _OTHER_LOSS.match(word) or _OTHER_LOSS.match(word.rpartition("/")[2]):
             validation = validation or word.lower().startswith(("val", "eval", "test", "dev", "held", "hold"))
         elif not word or word.endswith(" ") or _TRAINING_LOSS.fullmatch(word):
             return match, validation
@@ -194,8 +212,11 @@ def _counter(line: str, measured: bool) -> re.Match[str] | None:
         if match["key"].lower().startswith("global"):
             best = match
             break
-        best = best or match
-        if "lobal" not in line:
+        follows_iteration = (
+            best and "ter" in best["key"] and not line[best.end() : match.start()].strip(" ,|")
+        )
+        best = match if follows_iteration else best or match  # `iter 40 step 10` counts micro-batches first
+        if "lobal" not in line and "ter" not in best["key"]:
             break
     if best and not measured and (_NOT_TRAINING.search(line) or _VALIDATION.search(line)):
         return None
@@ -204,10 +225,8 @@ def _counter(line: str, measured: bool) -> re.Match[str] | None:
 
 def _from_bar(line: str, bar: re.Match[str], values: Reading) -> Parsed | None:
     loss = values.loss
-    labels = _LABELS.match(line)
-    title = line[labels.end() if labels else 0 : bar.start()].strip()
-    step, total = int(bar[1]), int(bar[2])
-    if not step or _is_summary(line) or _VALIDATION.search(title) or _NOT_TRAINING.search(title):
+    title, step, total = _title(line, bar), int(bar[1]), int(bar[2])
+    if not step or _is_other_work(line, title):
         return None
     if loss is None and not any(unit in bar[3] for unit in ("it/s", "s/it", "step", "batch")):
         return None
@@ -216,3 +235,21 @@ def _from_bar(line: str, bar: re.Match[str], values: Reading) -> Parsed | None:
     if title and loss is None and not _TRAINING_BAR.search(title):
         return None
     return Parsed(replace(values, step=step, total=total), untitled_bar=not title and loss is None)
+
+
+def _from_open_bar(line: str, bar: re.Match[str], values: Reading) -> Parsed | None:
+    """tqdm's `40/?` or `40it`. Only a loss or its title tells it from a loop over files."""
+    title, step = _title(line, bar), int(bar[1])
+    is_training = values.loss is not None or _TRAINING_BAR.search(title)
+    if not step or not is_training or _is_other_work(line, title):
+        return None
+    return Parsed(replace(values, step=step))
+
+
+def _title(line: str, bar: re.Match[str]) -> str:
+    labels = _LABELS.match(line)
+    return line[labels.end() if labels else 0 : bar.start()].strip()
+
+
+def _is_other_work(line: str, title: str) -> bool:
+    return _is_summary(line) or bool(_VALIDATION.search(title) or _NOT_TRAINING.search(title))

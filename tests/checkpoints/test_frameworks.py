@@ -54,4 +54,4 @@ def test_another_package_adds_a_layout_and_a_step_line_and_a_broken_one_harms_no
 def test_the_built_in_frameworks_are_entry_points_too():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][registry.GROUP]
     assert declared == {name: f"campaign.frameworks.{name}:FRAMEWORK" for name in registry.BUILT_IN}
-    assert tuple(registry.layouts())[: len(declared)] == registry.BUILT_IN
+    assert tuple(registry.installed())[: len(declared)] == registry.BUILT_IN

@@ -109,11 +109,16 @@ def trl_as_ranks(arguments: Sequence[str], config: str, env: Mapping[str, str]) 
 class _LightningFinder:
     """Calls `_let_lightning_launch` once Lightning's default cluster environment has been imported."""
 
+    _is_finding = False
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name not in _LIGHTNING_MODULES:
+        if name not in _LIGHTNING_MODULES or self._is_finding:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _LightningFinder))
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        self._is_finding = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_finding = False
         if spec and (execute := getattr(spec.loader, "exec_module", None)):
 
             def exec_module(module: Any) -> None:
