@@ -1,6 +1,11 @@
 """PyTorch Lightning."""
 
-from campaign.frameworks.lightning.layout import LightningLayout
-from campaign.frameworks.protocol import Framework
+from pathlib import Path
 
-FRAMEWORK = Framework(LightningLayout())
+from campaign.frameworks.lightning.layout import LightningLayout
+from campaign.frameworks.protocol import Adapter, Framework
+
+FRAMEWORK = Framework(
+    LightningLayout(),
+    adapter=Adapter(Path(__file__).with_name("adapter"), modules=("lightning.pytorch", "pytorch_lightning")),
+)

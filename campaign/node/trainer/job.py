@@ -32,6 +32,11 @@ class TrainerJob:
             debug(traceback.format_exc())
             self.step_aside(f"it could not {what} ({type(error).__name__}: {error})")
 
+    @staticmethod
+    def say(text: str) -> None:
+        """Write a line to the attempt's log."""
+        say(text)
+
     def step_aside(self, why: str) -> None:
         """Say so once. The other ranks follow at their next exchange in `run.step`."""
         if not self.aside:

@@ -58,6 +58,11 @@ class TrainingRun:
     def is_first(self) -> bool:
         return self._number == 1
 
+    @property
+    def is_followed(self) -> bool:
+        """From `begin` until training ends or the adapter steps aside. It changes on all ranks at once."""
+        return self._exchanging
+
     def resume_from(self, named: str | os.PathLike[str] | None, means_newest: bool = False) -> str | None:
         """The checkpoint to load, or None for step 0.
 
@@ -174,19 +179,20 @@ class TrainingRun:
         if rows and "steps" in self._can:
             self._report({"kind": "steps", "rows": [(self._offset + row[0], *row[1:]) for row in rows]})
 
-    def save(self, step: int, name: str, write: Callable[[str], object]) -> None:
+    def save(self, step: int, name: str, write: Callable[[str], object], spent: float = 0.0) -> None:
         """Have `write` make a whole checkpoint at the path that it is given, and leave if that was ordered.
 
         `name` is the checkpoint's, in the framework's layout. A save that fails is tried again later.
+        `spent` is the seconds that it has taken already, where `write` only links what has been written.
         """
-        if step != self._saved and not self._write(step, name, write):
+        if step != self._saved and not self._write(step, name, write, spent):
             self._retry_at = time.monotonic() + RETRY_SECONDS
         elif self._leaving:
             self.leave(step)
 
-    def _write(self, step: int, name: str, write: Callable[[str], object]) -> bool:
+    def _write(self, step: int, name: str, write: Callable[[str], object], spent: float) -> bool:
         assert self._folders
-        began, path, failed = time.monotonic(), self._folders.scratch(name), False
+        began, path, failed = time.monotonic() - spent, self._folders.scratch(name), False
         with self.phase("save"):
             try:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
