@@ -7,13 +7,14 @@ both. What a framework's checkpoints look like is in `campaign.frameworks`. An `
 
 import logging
 import re
+import stat
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from campaign.artifacts.checksums import COMPLETE
-from campaign.base.files import entries_in, exists, is_folder_entry, names_in
+from campaign.base.files import entries_in, exists, is_folder_entry, names_in, status_of
 from campaign.base.storage import retrying
 from campaign.checkpoints.series import TEMPORARY_NAME, main_series, series_of, series_that_count
 from campaign.frameworks import registry
@@ -47,6 +48,7 @@ class FoundCheckpoint:
     layout: str
     seal: Path  # what the trainer writes last; it changes when the checkpoint is written again
     flaw: str | None  # why it is not whole
+    original: Path | None = None  # where a link leads, if the trainer's pointer file lies there
 
     @property
     def type(self) -> str:
@@ -169,6 +171,8 @@ def _look_inside(folder: Path, depth: int, search: _Search) -> Iterator[Checkpoi
     if fitting := tuple(name for name in free if registry.layouts()[name].recognises(names)):
         step = last_number(folder.name)
         if step is not None and not folder.name.startswith("_") and not TEMPORARY_NAME.search(folder.name):
+            for name in fitting:
+                step = registry.layouts()[name].step_of(folder, step)
             yield CheckpointCandidate(step, folder, fitting)
     elif not TEMPORARY_NAME.search(folder.name) and (candidate := _by_name(folder, names)):
         yield candidate
@@ -190,13 +194,25 @@ def judge(
     step, path = candidate.step, candidate.path
     try:
         name = _guess_layout(candidate, series_has_markers) if layout == AUTO else layout
-        completeness = registry.find_layout(name).judge(path, step, previous)
+        chosen = registry.find_layout(name)
+        original = _beside_its_pointer(path, chosen.pointer_name)
+        number = last_number(original.name) if original else None  # which the pointer is compared with
+        completeness = chosen.judge(original or path, step if number is None else number, previous)
     except FileNotFoundError as error:
         log.debug(f"{path} went while it was judged: {error}")
         return None
     if completeness.flaw and not exists(path):
         return None
-    return FoundCheckpoint(step, path, name, completeness.seal, completeness.flaw)
+    seal = path if completeness.seal == original else completeness.seal
+    return FoundCheckpoint(step, path, name, seal, completeness.flaw, original)
+
+
+def _beside_its_pointer(path: Path, pointer_name: str | None) -> Path | None:
+    """An adapter links a save from the script's own folder, which is where the script reads its pointer."""
+    status = status_of(path, follow_symlinks=False) if pointer_name else None
+    if pointer_name and status and stat.S_ISLNK(status.st_mode) and not exists(path.with_name(pointer_name)):
+        return path.parent / path.readlink()
+    return None
 
 
 def _guess_layout(candidate: CheckpointCandidate, series_has_markers: bool) -> str:
@@ -212,12 +228,12 @@ def _guess_layout(candidate: CheckpointCandidate, series_has_markers: bool) -> s
 
 def point_at(checkpoint: FoundCheckpoint) -> None:
     """Make a trainer that follows its own pointer resume from this checkpoint."""
-    registry.find_layout(checkpoint.layout).point_at(checkpoint.path, checkpoint.step)
+    registry.find_layout(checkpoint.layout).point_at(checkpoint.original or checkpoint.path, checkpoint.step)
 
 
 def point_at_nothing(removed: FoundCheckpoint) -> None:
     """Delete the pointer beside a checkpoint that was the last one there."""
-    registry.find_layout(removed.layout).point_at_nothing(removed.path)
+    registry.find_layout(removed.layout).point_at_nothing(removed.original or removed.path)
 
 
 @retrying

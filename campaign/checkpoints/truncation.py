@@ -9,7 +9,7 @@ from campaign.base.storage import retrying
 from campaign.checkpoints.nan_scan import read_header
 
 _NEVER_EMPTY = {".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".npy", ".npz", ".pkl", ".json"}
-_ARCHIVES = {".pt", ".pth", ".ckpt", ".bin", ".npz"}
+_ARCHIVES = {".pt", ".pth", ".ckpt", ".bin", ".npz", ".pkl"}
 _ZIP_START = b"PK\x03\x04"
 _ZIP_END_BYTES = 22
 _LONGEST_ZIP_COMMENT = 65535

@@ -35,6 +35,10 @@ class CheckpointLayout(ABC):
         """Whether a folder with these entries is this framework's. Asked where its name does not tell."""
         return False
 
+    def step_of(self, path: Path, number: int) -> int:
+        """The step of a folder with a free name, whose last number is `number`."""
+        return number
+
     @abstractmethod
     def judge(self, path: Path, step: int, previous: Path | None) -> Completeness:
         """Look at names and small text files only. `previous` is the last whole one of the same series."""

@@ -26,6 +26,7 @@ BUILT_IN = (
     "orbax",
     "llmc",
     "composer",
+    "accelerate",
 )
 
 _PLUGINS = Registry("framework", GROUP, Framework, {name: f"{GROUP}.{name}:FRAMEWORK" for name in BUILT_IN})

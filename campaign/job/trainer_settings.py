@@ -9,6 +9,7 @@ from campaign.checkpoints.layouts import FoundCheckpoint
 from campaign.frameworks import registry
 from campaign.node.trainer import protocol
 from campaign.node.trainer.protocol import AdapterEntry, AttemptSettings
+from campaign.policy.grace import grace_seconds
 from campaign.spec.stage import START_FROM
 
 
@@ -31,10 +32,16 @@ def trainer_variables(
         "claims": str(run.dir.save_folder_claims),
         "folder": str(folder),
         "orders_saves": run.stage.checkpoints.ordered,
+        "grace": grace_seconds(run.stage),
         "save_at": sorted({source.step or 0 for source in sources if source.kind == "checkpoint"}),
         "save_every": sorted(filter(None, {*periods, run.stage.checkpoints.keep_every})),
         "guard": run.stage.guard.enabled,
-        "skip": [list(span) for span in skips],
+        # Steps that were only offered were read in the log, which may count otherwise than an adapter.
+        "skip": [
+            list(old.event.skip)
+            for old in generation.rollbacks
+            if old.event.skip and not old.event.unconfirmed
+        ],
         "replay": [[replay.event.trusted + 1, replay.event.step]] if replay else [],
     }
     if resume:

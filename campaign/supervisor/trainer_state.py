@@ -18,8 +18,10 @@ class TrainerState:
 
     name: str | None = None  # of the adapter or library that speaks; None while nothing has
     can: frozenset[str] = frozenset()
+    withdrawn: frozenset[str] = frozenset()  # what it cannot do after all, whatever it says later
     run: int = 1  # counts the trainings of the attempt
     resumed_at: int | None = None  # the step at which the first of them began
+    counts: bool = False  # it counts the updates of the script's own loop, and knows no total
     total: int | None = None
     step: int | None = None
     saves_in: str | None = None  # the folder of the script's own saves
@@ -90,12 +92,19 @@ class TrainerState:
         """The parts of one library may each say what they can do."""
         name, run, can = str(hello["name"]), int(hello.get("run", 1)), frozenset(hello["can"])
         if (name, run) != (self.name, self.run):
-            self.can, self.finished_at, self.aside = frozenset(), None, None
+            self.can = self.withdrawn = frozenset()
+            self.finished_at, self.aside, self.counts = None, None, False
         if "step" in hello and run == 1 and self.resumed_at is None:
             self.resumed_at = int(hello["step"])
         self.total = hello.get("total", self.total)
         self.saves_in = hello.get("saves_in", self.saves_in)
+        self.counts = hello.get("counts", self.counts)
         self.name, self.run, self.can = name, run, self.can | can
+        self.withdraw(*hello.get("cannot", ()))
+
+    def withdraw(self, *capabilities: str) -> None:
+        self.withdrawn = self.withdrawn.union(capabilities)
+        self.can -= self.withdrawn
 
     def _reading(self, step: int, loss: float | None, norm: float | None) -> Reading:
         self.step, self.has_norms = step, self.has_norms or norm is not None

@@ -77,7 +77,8 @@ def meet_faults(project, stage):
 
     # The next job is just long enough to reach the step at which the trainer waits for its deadline.
     short = {"walltime": round(1.5 * start_up) + 40, "grace": 20, "watchdog": {"step": "off"}}
-    project.start(stages | {"train": stages["train"] | short | {"limits": {"walltimes": 9, "jobs": 9}}})
+    project.write(stages | {"train": stages["train"] | short | {"limits": {"walltimes": 9, "jobs": 9}}})
+    project.run("--detach", "--update")
     for name in stages:
         until_ended(project, name)
         assert project.stage(name)["state"] == "done", project.notes()

@@ -6,7 +6,7 @@ from pathlib import Path
 from campaign.base.disk import remove, write_text
 from campaign.base.files import read_if_there
 from campaign.frameworks.common import ITERATION_POINTER, PointerLayout
-from campaign.frameworks.protocol import Framework
+from campaign.frameworks.protocol import Adapter, Framework
 
 _OPTIMIZER_SHARD = re.compile(r"zero_pp_rank_(\d+)_.*optim")
 
@@ -41,4 +41,10 @@ class DeepSpeedLayout(PointerLayout):
         remove(path.with_name(ITERATION_POINTER))
 
 
-FRAMEWORK = Framework(DeepSpeedLayout())
+FRAMEWORK = Framework(
+    DeepSpeedLayout(),
+    adapter=Adapter(
+        Path(__file__).with_name("adapter.py"),
+        ("deepspeed.runtime.engine", "deepspeed.ops.op_builder.builder"),
+    ),
+)

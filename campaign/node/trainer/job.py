@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from .link import debug, report, say
 from .protocol import read_settings
 from .run import TrainingRun
+from .script_loop import ScriptLoop, is_driven
 
 
 class TrainerJob:
@@ -22,6 +23,24 @@ class TrainerJob:
     def new_run(self, save_folder: str | os.PathLike[str] | None) -> TrainingRun:
         """Call on every rank as training is set up. `save_folder` is where the script's own saves go."""
         return TrainingRun(self, read_settings(), None if save_folder is None else os.fspath(save_folder))
+
+    def script_loop(self) -> ScriptLoop:
+        """In place of `new_run`, for a library whose user writes the training loop."""
+        return ScriptLoop(self)
+
+    is_driven = staticmethod(is_driven)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Around a pause that comes before there is a run, such as "compile"."""
+        leads = os.environ.get("RANK", "0") == "0" and not self.aside
+        if leads:
+            report({"kind": "phase", "name": name})
+        try:
+            yield
+        finally:
+            if leads:
+                report({"kind": "phase", "name": None})
 
     @contextlib.contextmanager
     def guard(self, what: str) -> Iterator[None]:

@@ -21,10 +21,11 @@ NOT_FINISHED = 75
 #   steps   it reports every step, so the log is not read for them
 #   resume  it loads the checkpoint that it is given, and reports the end of its training
 #   save    it saves at the advised interval, and saves and leaves when asked
+#   leave   it cannot be ordered to save, but when asked to leave it does so after its own next save
 #   skip    it leaves out the updates of the steps that it is given
 #   replay  it repeats steps deterministically, with each host on another's share of the batch
 #   keep    it never deletes or rewrites a checkpoint, so other stages can read them in place
-Capability = Literal["steps", "resume", "save", "skip", "replay", "keep"]
+Capability = Literal["steps", "resume", "save", "leave", "skip", "replay", "keep"]
 
 
 class AdapterEntry(TypedDict):
@@ -43,6 +44,7 @@ class AttemptSettings(TypedDict, total=False):
     start_from: str  # a branch's parent
     discarded_since: float  # set after a rollback or damage: when the stage first ran
     orders_saves: bool
+    grace: float  # seconds before the deadline at which the trainer is asked to leave
     save_at: list[int]  # steps whose checkpoint another stage waits for
     save_every: list[int]  # the same, as periods
     guard: bool
@@ -66,6 +68,8 @@ class HelloReport(TypedDict, total=False):
     kind: Literal["hello"]
     name: str
     can: list[Capability]
+    cannot: list[Capability]  # takes back what an earlier one has said
+    counts: bool  # it counts the updates of a loop that the script has written, whose total it cannot know
     run: int  # counts the trainings of one attempt, from 1
     step: int  # that it has resumed at
     total: int | None

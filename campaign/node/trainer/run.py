@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .link import debug, report, say
-from .protocol import NOT_FINISHED, AttemptSettings, Capability, TrainerReport, spans
+from .protocol import NOT_FINISHED, AttemptSettings, Capability, HelloReport, TrainerReport, spans
 from .saves import SaveFolders
 from .schedule import SaveSchedule
 
@@ -90,8 +90,9 @@ class TrainingRun:
         ]
         if self._job.aside:
             return
-        if "save" in self._can:
+        if "save" in self._can or "leave" in self._can:
             self._schedule = SaveSchedule(None, None, leader=leader)
+        if self._schedule and "save" in self._can:
             self._schedule.listen()
         if leader and self._folders:
             self._folders.discard_unfinished()
@@ -112,7 +113,17 @@ class TrainingRun:
 
     def should_skip(self, step: int) -> bool:
         """Whether this step is to use up its batches and change nothing. All ranks get the same answer."""
-        return self._exchanging and any(self._offset + step in span for span in self._skips)
+        skips = self._exchanging and "skip" in self._can
+        return skips and any(self._offset + step in span for span in self._skips)
+
+    def declare_counting(self, reports_steps: bool) -> None:
+        """For a loop of the script's own: say whether the count of its updates is taken for its steps."""
+        lost: list[Capability] = ["steps", "skip"] if "steps" in self._can and not reports_steps else []
+        self._can = [each for each in self._can if each != "steps"]
+        if reports_steps:
+            self._can.append("steps")
+        hello: HelloReport = {"kind": "hello", "name": self._job.name, "run": self._number, "counts": True}
+        self._report({**hello, "can": sorted(self._can), "cannot": lost})
 
     def step(self, step: int, loss: Any = None, grad_norm: Any = None) -> bool:
         """Say that `step` is done. True, on all ranks at once, if `save` is to be called now.
@@ -162,7 +173,7 @@ class TrainingRun:
             return [0.0, 0.0]
         at_end = step == self._total and now - self._saved_at > UNSAVED_SECONDS
         due = awaited or at_end or self._schedule.interval_has_passed()
-        return [float(self._schedule.should_stop()), float(due)]
+        return [float(self._schedule.should_stop()), float(due and "save" in self._can)]
 
     def _steps_until_exchange(self, step: int) -> int:
         (then_step, then), now = self._last_exchange, time.monotonic()
@@ -275,11 +286,15 @@ class TrainingRun:
             self._phase = name
             self._report({"kind": "phase", "name": name})
 
+    def report_pending(self) -> None:
+        """Once no step will follow: report those since the last exchange, with this rank's loss."""
+        self._report_steps(self._read_pending())
+
     def finish(self, step: int) -> None:
         """Training has come to its own end, at the total or earlier. Not after an exception."""
         if not self._exchanging:
             return
-        self._report_steps(self._read_pending())
+        self.report_pending()
         self._report({"kind": "finished", "step": self._offset + step})
         self._close()
         ended = _ended[self._settings["folder"]] = f"{self._number} {self._offset + step}"

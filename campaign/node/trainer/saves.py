@@ -17,7 +17,7 @@ from .protocol import ORDERED, AttemptSettings
 _UNFINISHED = ".saving-"
 
 
-def _is_within(path: str, folder: str) -> bool:
+def is_within(path: str, folder: str) -> bool:
     return (os.path.realpath(path) + os.sep).startswith(os.path.join(os.path.realpath(folder), ""))
 
 
@@ -34,7 +34,7 @@ class SaveFolders:
     def _claim(self, folder: str) -> str | None:
         """The first stage to ask keeps a folder. Returns the owner, if that is another."""
         claims, owner = self._settings["claims"], self._settings["owner"]
-        if _is_within(folder, self._stage):
+        if is_within(folder, self._stage):
             return None
         claim = os.path.join(claims, hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32])
         if not os.path.islink(claim):
@@ -49,7 +49,7 @@ class SaveFolders:
         path = os.environ.get("CAMPAIGN_RESUME")
         if not path:
             return None
-        by_an_adapter = os.path.islink(path) or _is_within(path, self._ordered)
+        by_an_adapter = os.path.islink(path) or is_within(path, self._ordered)
         return path if by_an_adapter or self._settings.get("resume_layout") == self._adapter else None
 
     def choose(self, named: str | None, means_newest: bool) -> str | None:
@@ -61,7 +61,7 @@ class SaveFolders:
             return ours if ours or discarded_since else named
         if means_newest and ours:
             return ours
-        if means_newest and self.other_owner and self.wanted and _is_within(named, self.wanted):
+        if means_newest and self.other_owner and self.wanted and is_within(named, self.wanted):
             return None
         if means_newest and discarded_since and os.path.getmtime(named) > discarded_since:
             return None  # this stage wrote it, and the job has left nothing to resume from
@@ -69,7 +69,7 @@ class SaveFolders:
 
     def before_own_save(self, path: str, name: str) -> None:
         """A new one is linked at once, so that the job finds it if it is torn."""
-        if _is_within(path, self._stage) or _is_overwritten(path):
+        if is_within(path, self._stage) or is_overwritten(path):
             return
         target = os.path.abspath(path)
         if os.path.lexists(path):
@@ -80,9 +80,9 @@ class SaveFolders:
             self._link(target, name)
 
     def after_own_save(self, path: str, name: str) -> None:
-        if _is_within(path, self._stage) and not _is_overwritten(path):
+        if is_within(path, self._stage) and not is_overwritten(path):
             return
-        if _is_overwritten(path):
+        if is_overwritten(path):
             scratch = self.scratch(name)
             os.makedirs(os.path.dirname(scratch), exist_ok=True)
             (shutil.copytree if os.path.isdir(path) else shutil.copyfile)(path, scratch)
@@ -118,6 +118,6 @@ class SaveFolders:
             say(f"An unfinished save stays in {self._ordered}: {error}")
 
 
-def _is_overwritten(path: str) -> bool:
+def is_overwritten(path: str) -> bool:
     """A name without a number, such as `last.ckpt`, is used again, so a link to it would not hold."""
     return not any(letter.isdigit() for letter in os.path.basename(os.path.normpath(path)))

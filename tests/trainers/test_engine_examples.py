@@ -1,0 +1,24 @@
+"""The DeepSpeed and Accelerate examples, as they are."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.trainers.faults import OFFLINE
+
+pytestmark = pytest.mark.trainers
+
+
+@pytest.mark.parametrize(("name", "output"), [("deepspeed", "weights"), ("accelerate", "model")])
+def test_the_example_resumes_after_its_drill(project, name, output):
+    for file in ("train.py", f"{name}.yaml"):
+        shutil.copy(Path(__file__).parents[2] / "examples" / name / file, project.folder)
+    project.dir = project.folder / "runs" / name
+    project.use(OFFLINE)
+    stage = project.json("run", f"{name}.yaml")["stages"]["train"]
+    assert [attempt["action"] for attempt in stage["attempts"]] == ["relaunch", "finish"]
+    assert stage["attempts"][1]["resumed_from"] >= 100
+    assert (stage["source"], stage["step"], stage["checkpoint"]["step"]) == (name, 600, 600)
+    assert float(stage["loss"]) < 0.1
+    assert Path(stage["outputs"][output]).exists()
