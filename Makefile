@@ -11,6 +11,8 @@ setup: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[train,report,globus,dev]'
 	@# Tests run the endpoint's worker code. It lies apart, since its command line needs an older click.
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/endpoint globus-compute-endpoint
+	@# The oldest Trainer that the adapter is tested on, with the packages that it needs older too.
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers-4.56 transformers==4.56.2 tokenizers==0.22.1 huggingface_hub==0.35.3 datasets==4.1.1 peft==0.17.1
 	$(BIN)/python -m compileall -q campaign providers recipes
 	touch $@
 

@@ -5,12 +5,11 @@ from transformers.trainer_callback import DefaultFlowCallback
 
 
 def on_step_begin(self, args, state, control, model, **kwargs):
-    inject.before_step(state.global_step + 1, model)
-
-
-def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
-    inject.poison(state.global_step + 1, model)
+    step = state.global_step + 1
+    inject.before_step(step, model)
+    if step == inject.planned("bad_batch"):
+        weight = next(weight for weight in model.parameters() if weight.requires_grad)
+        weight.register_hook(lambda gradient: gradient * (float("nan") if state.global_step < step else 1))
 
 
 DefaultFlowCallback.on_step_begin = on_step_begin
-DefaultFlowCallback.on_pre_optimizer_step = on_pre_optimizer_step

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from campaign.base.files import exists, names_in, read_if_there
 from campaign.frameworks.common import has_successor
-from campaign.frameworks.protocol import CheckpointLayout, Completeness, Framework
+from campaign.frameworks.protocol import Adapter, CheckpointLayout, Completeness, Framework
 
 _TRAINER_STATE = "trainer_state.json"
 _WEIGHTS = ("*.safetensors", "*model*.bin", "pytorch_model_fsdp*", "global_step*")
@@ -68,5 +68,8 @@ def _has_as_many_ranks(path: Path, step: int, previous: Path) -> bool:
     return now == before and not has_successor(path, step)
 
 
+_ADAPTER = Adapter(
+    Path(__file__).with_name("adapter"), modules=("transformers.trainer",), preload=("transformers.trainer",)
+)
 # Trainer's last line gives the mean loss of the whole run, beside `train_runtime`.
-FRAMEWORK = Framework(TrainerLayout(), summary_hints=("train_runtime",))
+FRAMEWORK = Framework(TrainerLayout(), summary_hints=("train_runtime",), adapter=_ADAPTER)

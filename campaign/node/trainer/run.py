@@ -63,6 +63,11 @@ class TrainingRun:
         """From `begin` until training ends or the adapter steps aside. It changes on all ranks at once."""
         return self._exchanging
 
+    @property
+    def takes_orders(self) -> bool:
+        """After `begin`: whether it answers the job's orders and signals with a save."""
+        return self._exchanging and self._schedule is not None
+
     def resume_from(self, named: str | os.PathLike[str] | None, means_newest: bool = False) -> str | None:
         """The checkpoint to load, or None for step 0.
 
@@ -81,6 +86,7 @@ class TrainingRun:
         self, step: int, total: int | None, *, leader: bool, add_up: AddUp, can: Collection[Capability]
     ) -> None:
         """Call once the checkpoint is loaded. `add_up` returns the sums of its numbers over all ranks."""
+        self._close()  # a framework may begin again, as with a smaller batch
         self._leader, self._add_up, self._total, self._saved = leader, add_up, total, step
         self._exchanging, self._exchange_at = True, step + 1
         self._last_exchange, self._saved_at, self._retry_at = (step, time.monotonic()), time.monotonic(), 0.0
