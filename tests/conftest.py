@@ -8,6 +8,7 @@ from campaign.base import clock
 from tests.support.campaigns import Project
 from tests.support.clock import FakeClock
 from tests.support.faulty_storage import FaultyStorage, build_library
+from tests.support.trainer_reports import ReportSink
 
 # Tests start hundreds of interpreters, which should not each compile the package.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -23,6 +24,13 @@ def project(tmp_path, monkeypatch):
     project = Project(tmp_path, monkeypatch)
     yield project
     project.close()
+
+
+@pytest.fixture
+def reports():
+    sink = ReportSink()
+    yield sink
+    sink.close()
 
 
 @pytest.fixture

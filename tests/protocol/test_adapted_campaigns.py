@@ -129,6 +129,13 @@ def test_a_batch_that_poisons_the_weights_twice_is_skipped_told_of_and_recorded(
     assert '"skip": [24, 24]' in json.dumps(manifest)
 
 
+def test_the_last_good_save_outlasts_a_retention_that_keeps_only_poisoned_ones(project, adapted):
+    body = "loop = Loop(60, save_every=3, keep=1, bad_batch=attempt == 1 and 20); loop.fit()"
+    finish(project, train=adapted(body))
+    assert [attempt["resumed_from"] for attempt in project.stage()["attempts"]] == [None, 18]
+    assert project.result() == whole(60)
+
+
 def test_no_more_is_skipped_than_the_cap_allows(project, adapted):
     project.write({"train": adapted("loop = Loop(40, bad_batch=4); loop.fit()", guard={"max_skipped": 0})})
     stage = project.run(code=1)["stages"]["train"]

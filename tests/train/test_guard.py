@@ -1,6 +1,5 @@
 """A user's loop with the guard: where a NaN began, and what a replay changes."""
 
-import json
 import math
 import os
 
@@ -9,11 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from campaign.base.errors import BadInput
 from campaign.logs.progress import ProgressReader, Reading
 from campaign.train import Guard
 from tests.train.ranks import Job
-from tests.train.toy import Toy, names
+from tests.train.toy import Toy
 
 pytestmark = pytest.mark.torch
 
@@ -36,16 +34,15 @@ def spoil_rank_one(folder, wrap, what):
 
 
 @pytest.mark.parametrize(("wrap", "what"), [("ddp", "loss"), ("ddp", "gradient"), ("fsdp", "gradient")])
-def test_all_ranks_stop_and_only_the_first_to_go_bad_says_so(tmp_path, wrap, what):
-    job = Job(2, spoil_rank_one, tmp_path / "saved", wrap, what, env={"CAMPAIGN_FAULTS": tmp_path})
+def test_all_ranks_stop_and_only_the_first_to_go_bad_says_so(tmp_path, reports, wrap, what):
+    job = Job(2, spoil_rank_one, tmp_path / "saved", wrap, what, env=reports.env)
     assert all("NaN or infinite at step 2" in line for line in job.errors())
-    assert [path.name for path in tmp_path.glob("*.json")] == ["2-1.json"]
-    assert json.loads((tmp_path / "2-1.json").read_text()) == {"format": 1, "step": 2, "host": "host-1"}
+    assert reports.of_kind("not-finite") == [{"kind": "not-finite", "step": 2, "host": "host-1"}]
+    assert [report["rows"][0][0] for report in reports.of_kind("steps")] == [1, 2]
 
 
-def test_its_lines_are_read_as_steps_and_its_notes_are_not(monkeypatch, capsys):
-    monkeypatch.setenv("CAMPAIGN_SKIP", "2-2")
-    monkeypatch.setenv("CAMPAIGN_REPLAY", "3-3")
+def test_its_lines_are_read_as_steps_and_its_notes_are_not(reports, monkeypatch, capsys):
+    reports.use(monkeypatch, skip=[[2, 2]], replay=[[3, 3]])
     guard, modes = Guard(), []
     for step in (1, 2, 3, 4):
         if not guard.begin(step).skip:
@@ -57,17 +54,17 @@ def test_its_lines_are_read_as_steps_and_its_notes_are_not(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("why", ["loss scaling", "guard off"])
-def test_an_overflow_may_be_only_logged(tmp_path, monkeypatch, capsys, why):
-    monkeypatch.setenv("CAMPAIGN_FAULTS", "" if why == "guard off" else str(tmp_path))
+def test_an_overflow_may_be_only_logged(reports, monkeypatch, capsys, why):
+    reports.use(monkeypatch, guard=why != "guard off")
     Guard(loss_scaling=why == "loss scaling").report(1, 2.0, math.inf)
     assert capsys.readouterr().out == "step: 1  loss: 2  grad_norm: inf\n"
-    assert set(names(tmp_path)) <= {"replays"}
+    assert reports.of_kind("not-finite") == []
 
 
 @pytest.mark.parametrize(("hosts", "on_a_host", "per_share"), [(2, 1, 1), (3, 4, 1), (2, 12, 2), (4, 2, 4)])
-def test_in_a_replay_every_share_goes_to_another_host(monkeypatch, hosts, on_a_host, per_share):
+def test_in_a_replay_every_share_goes_to_another_host(reports, monkeypatch, hosts, on_a_host, per_share):
     size = hosts * on_a_host
-    monkeypatch.setenv("CAMPAIGN_REPLAY", "2-2")
+    reports.use(monkeypatch, replay=[[2, 2]])
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(on_a_host))
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda: size)
@@ -82,10 +79,10 @@ def test_in_a_replay_every_share_goes_to_another_host(monkeypatch, hosts, on_a_h
     assert not set(before) & set(during)
 
 
-def test_a_garbled_span_is_named(monkeypatch):
-    monkeypatch.setenv("CAMPAIGN_SKIP", "4-5,six")
-    with pytest.raises(BadInput, match="CAMPAIGN_SKIP is '4-5,six'"):
-        Guard()
+def test_the_settings_of_another_version_of_the_protocol_are_not_followed(reports, monkeypatch):
+    reports.use(monkeypatch, version=2, skip=[[1, 1]])
+    assert not Guard().begin(1).skip
+    assert reports.of_kind("hello") == []
 
 
 LOOP = """

@@ -222,7 +222,7 @@ def test_a_wait_that_runs_out_on_one_rank_ends_all(tmp_path):
 def test_a_wait_is_told_to_the_job_and_does_not_explain_a_later_crash(tmp_path, capfd, monkeypatch):
     save(tmp_path, 1)
     reported = []
-    monkeypatch.setattr(outages, "report_storage_wait", lambda: reported.append(clock.monotonic()))
+    monkeypatch.setattr(outages, "report", lambda _: reported.append(clock.monotonic()))
     with Outage(tmp_path, 3, 600).injected():
         load(tmp_path)
     assert reported[-1] >= 600 - storage.LONGEST_PAUSE_SECONDS

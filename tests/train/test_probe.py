@@ -50,13 +50,13 @@ def blow_up_after_resuming(folder, **options):
     toy.checkpointer.close()
 
 
-def test_norms_are_compared_with_the_checkpoint_that_was_loaded(tmp_path, monkeypatch):
-    monkeypatch.setenv("CAMPAIGN_FAULTS", str(tmp_path))
+def test_norms_are_compared_with_the_checkpoint_that_was_loaded(tmp_path, reports, monkeypatch):
+    reports.use(monkeypatch)
     Toy(folder=tmp_path / "saved").train(2)
     with pytest.raises(CheckpointFailed, match="step-3 was not saved: it failed its probe: the norm"):
         blow_up_after_resuming(tmp_path / "saved")
     assert names(tmp_path / "saved") == ["step-2"]
-    refused = json.loads((tmp_path / "refused").read_text())
+    (refused,) = reports.of_kind("rejected")
     assert (refused["step"], refused["trusted"]) == (3, 2)
     blow_up_after_resuming(tmp_path / "saved", compare=False)
     assert names(tmp_path / "saved") == ["step-2", "step-3"]
@@ -86,13 +86,13 @@ def stray(folder):
 
 @pytest.mark.parametrize(
     ("size", "reason", "blamed"),
-    [(2, "the 2 replicas of model.0.weight disagree", []), (3, "model.0.weight on rank 1", ["2-1.json"])],
+    [(2, "the 2 replicas of model.0.weight disagree", []), (3, "model.0.weight on rank 1", [2])],
 )
-def test_a_replica_that_strays_is_named_if_it_is_outvoted(tmp_path, size, reason, blamed):
-    errors = Job(size, stray, tmp_path / "saved", env={"CAMPAIGN_FAULTS": tmp_path}).errors()
+def test_a_replica_that_strays_is_named_if_it_is_outvoted(tmp_path, reports, size, reason, blamed):
+    errors = Job(size, stray, tmp_path / "saved", env=reports.env).errors()
     assert all(reason in line for line in errors)
     assert names(tmp_path / "saved") == ["step-1"]
-    assert [path.name for path in tmp_path.glob("*.json")] == blamed
+    assert [report["step"] for report in reports.of_kind("not-finite")] == blamed
 
 
 @pytest.mark.parametrize(

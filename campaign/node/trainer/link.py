@@ -38,10 +38,11 @@ class AgentLink:
     """One connection, made when there is something to send. An agent that dies is replaced and redialled."""
 
     def __init__(self) -> None:
-        self._forget()
-        os.register_at_fork(after_in_child=self._forget)
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
 
-    def _forget(self) -> None:
+    def reset(self) -> None:
+        """Forget the connection and all that is unsent, as a forked process must."""
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._unsent: collections.deque[bytes] = collections.deque(maxlen=_MOST_UNSENT)

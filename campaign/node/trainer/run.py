@@ -47,11 +47,14 @@ class TrainingRun:
         self._saved: int | None = None
         self._pending: list[tuple[int, Any, Any]] = []
         self._phase: str | None = None
+        self._is_finite = True  # the last step's loss and gradient norm
+        self._good_saves: list[str] = []  # the script's last two, if they followed finite steps
         with job.guard("prepare for training"):
             self._read_earlier_trainings()
             if self._number == 1:
                 self._folders = SaveFolders(settings, job.name, save_folder)
                 self.save_folder = self._folders.own
+                self._good_saves = [os.path.basename(path) for path in [self._folders.verified()] if path]
                 self.start_from = None if os.environ.get("CAMPAIGN_RESUME") else settings.get("start_from")
 
     @property
@@ -193,6 +196,7 @@ class TrainingRun:
         return [(step, None, None) for step, _, _ in self._pending]
 
     def _report_steps(self, rows: list[tuple[int, float | None, float | None]]) -> None:
+        self._note_values(rows)
         if rows and "steps" in self._can:
             self._report({"kind": "steps", "rows": [(self._offset + row[0], *row[1:]) for row in rows]})
 
@@ -245,6 +249,8 @@ class TrainingRun:
         `name` is what the stage calls it: the step, in the framework's layout. It is not collective.
         """
         began, folders = time.monotonic(), self._folders if self._leader and not self._job.aside else None
+        if folders:
+            self._keep_last_good_save(folders, name)
         linked = folders is None or self._try(folders.before_own_save, os.fspath(path), name)
         with self.phase("save"):
             yield
@@ -253,10 +259,24 @@ class TrainingRun:
             self._note_save(step, began)
         self._saved = step  # the same on every rank
 
+    def _keep_last_good_save(self, folders: SaveFolders, name: str) -> None:
+        """The guard needs some steps to be sure of a NaN, in which the script may rotate its saves out."""
+        self._note_values(self._read_pending())
+        if self._is_finite:
+            self._good_saves = [*self._good_saves[-1:], name]
+        else:
+            for good in self._good_saves:  # the later one may be of the very update that went wrong
+                self._try(folders.outlast_retention, good)
+            self._good_saves = []
+
+    def _note_values(self, rows: list[tuple[int, float | None, float | None]]) -> None:
+        for _, *values in rows[-1:]:
+            self._is_finite = all(value is None or math.isfinite(value) for value in values)
+
     @staticmethod
-    def _try(link: Callable[[str, str], None], path: str, name: str) -> bool:
+    def _try(link: Callable[..., None], path: str, *name: str) -> bool:
         try:
-            link(path, name)
+            link(path, *name)
         except OSError as error:
             say(f"{path} could not be added to the stage's checkpoints: {error}")
             return False

@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+from collections.abc import Callable
 
 from .link import debug, say
 from .protocol import ORDERED, AttemptSettings
@@ -85,10 +86,19 @@ class SaveFolders:
         if is_overwritten(path):
             scratch = self.scratch(name)
             os.makedirs(os.path.dirname(scratch), exist_ok=True)
-            (shutil.copytree if os.path.isdir(path) else shutil.copyfile)(path, scratch)
+            _copy(path, scratch, shutil.copyfile)
             self.commit(name)
         else:
             self._link(os.path.abspath(path), name)
+
+    def outlast_retention(self, name: str) -> None:
+        """Turn a link into the save itself, which the script may be about to delete for poisoned ones."""
+        link, scratch = os.path.join(self._stage, name), self.scratch(name)
+        if os.path.islink(link) and os.path.exists(link):
+            os.makedirs(os.path.dirname(scratch), exist_ok=True)
+            _copy(os.path.realpath(link), scratch, _link_or_copy)
+            os.unlink(link)
+            os.rename(scratch, link)
 
     def _link(self, target: str, name: str) -> None:
         link = os.path.join(self._stage, name)
@@ -121,3 +131,18 @@ class SaveFolders:
 def is_overwritten(path: str) -> bool:
     """A name without a number, such as `last.ckpt`, is used again, so a link to it would not hold."""
     return not any(letter.isdigit() for letter in os.path.basename(os.path.normpath(path)))
+
+
+def _copy(source: str, target: str, copy_file: Callable[[str, str], object]) -> None:
+    if os.path.isdir(source):
+        shutil.copytree(source, target, copy_function=copy_file, dirs_exist_ok=True)
+    else:
+        copy_file(source, target)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError as error:
+        debug(f"Copying {source}, since it cannot be linked: {error}")
+        shutil.copy2(source, target)
