@@ -36,6 +36,10 @@ def progress_text(stage: Record) -> str:
         parts.append(f"{rate:.3g} steps/s" if rate >= 1 else f"{1 / rate:.3g} s/step")
     if stage["eta_s"]:
         parts.append(f"{about(stage['eta_s'])} left")
+    if stage.get("phase"):
+        parts.append(f"in {stage['phase']}")
+    if parts and stage["state"] == "running" and (source := stage.get("source")):
+        parts.append(f"from {'its log' if source == 'log' else source}")
     return ", ".join(parts)
 
 

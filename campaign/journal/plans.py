@@ -10,7 +10,7 @@ from types import MappingProxyType
 
 from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
-from campaign.journal.stage_version import StageVersion, read_version
+from campaign.journal.stage_version import StageVersion, read_version, with_additions
 
 
 class PlanLost(CampaignError):
@@ -42,7 +42,10 @@ class Plans:
             if plan is None:
                 lost, has_gaps = (*lost, revision), True
                 continue
-            versions = {name: read_version(stored, revision) for name, stored in plan["stages"].items()}
+            versions = {
+                name: read_version(with_additions(stored, plan.get("additions", {}).get(name, {})), revision)
+                for name, stored in plan["stages"].items()
+            }
             if lost and (plan.get("mends") or any(each.origin == "file" for each in versions.values())):
                 stages = _still_valid(stages, versions, max(lost))
                 lost = ()

@@ -44,6 +44,35 @@ def stored_form(version: StageVersion) -> Record:
     return version.model_dump(mode="json", exclude={"revision"})
 
 
+def split_additions(
+    stored: Record, model: type[Model] = StageVersion, path: str = ""
+) -> tuple[Record, Record]:
+    """The fields that the first release knows, and the others. Its running jobs refuse any that is new."""
+    first, added, nested = dict[str, Any](), dict[str, Any](), _nested_models(model)
+    for name, value in stored.items():
+        inner, container = nested.get(name, (None, tuple))
+        place, more = f"{path}.{name}".lstrip("."), {}
+        if name not in _DEFAULTS.get(path, {}) and not model.model_fields[name].is_required():
+            added[name] = value
+        elif inner is None or value is None or container is tuple:
+            first[name] = value
+        elif container is dict:
+            parts = {key: split_additions(each, inner, place) for key, each in value.items()}
+            first[name] = {key: part[0] for key, part in parts.items()}
+            more = {key: part[1] for key, part in parts.items() if part[1]}
+        else:
+            first[name], more = split_additions(value, inner, place)
+        if more:
+            added[name] = more
+    return first, added
+
+
+def with_additions(first: Record, added: Record) -> Record:
+    """Undoes `split_additions`."""
+    both = {name for name in first.keys() & added.keys() if isinstance(first[name], dict)}
+    return first | added | {name: with_additions(first[name], added[name]) for name in both}
+
+
 def read_version(stored: Record, revision: int) -> StageVersion:
     """Fields that this release does not know are passed over."""
     fields = {**_completed(stored, StageVersion, ""), "revision": revision}

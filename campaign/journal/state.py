@@ -24,7 +24,7 @@ from campaign.journal.plans import Plans
 from campaign.journal.slots import JobSlot, refresh_slots
 from campaign.journal.snapshot import Snapshot
 from campaign.journal.stage_status import StageStatus, StageStatuses
-from campaign.journal.stage_version import StageVersion, stored_form
+from campaign.journal.stage_version import StageVersion, split_additions, stored_form
 
 log = logging.getLogger(__name__)
 
@@ -213,12 +213,13 @@ class State:
         """
         if not mends:
             self.plans.require_whole()
-        stored = {name: stored_form(version) for name, version in stages.items()}
+        stored = {name: split_additions(stored_form(version)) for name, version in stages.items()}
         number = (self.plans.revision if expected is None else expected) + 1
         plan = {
             "time": clock.now(),
             "campaign": self.run.identity,
-            "stages": stored,
+            "stages": {name: first for name, (first, _) in stored.items()},
+            "additions": {name: added for name, (_, added) in stored.items()},
             "removed": list(removed),
         }
         won = self.run.plans.claim(number, plan | {"mends": True} if mends else plan)

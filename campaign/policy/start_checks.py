@@ -74,7 +74,9 @@ def check_resume(
         if facts.first_step is None or facts.names_epochs:
             return None
         usual, where = _usual_first_step(earlier), f"a step near {facts.first_step}"
-        if facts.first_step <= (1 if usual is None else usual) and (told or reached) > facts.first_step:
+        if facts.first_step <= (1 if usual is None else usual) and (told or reached) >= max(
+            2, facts.first_step
+        ):
             at, where = 0, "step 0"
         elif rolled_back_to is None or usual is None or facts.first_step <= rolled_back_to + usual + 1:
             return ""  # a log tells no more, as it may count in other units than the checkpoints

@@ -120,7 +120,9 @@ def test_node_code_needs_only_the_standard_library_of_python_3_9():
     for path in Path(node.__file__).parent.rglob("*.py"):
         for statement in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
             names = [alias.name for alias in statement.names] if isinstance(statement, ast.Import) else []
-            names += [statement.module] if isinstance(statement, ast.ImportFrom) else []
+            names += (
+                [statement.module] if isinstance(statement, ast.ImportFrom) and not statement.level else []
+            )
             assert all(n.startswith("campaign.node") or n.split(".")[0] in standard for n in names)
 
 

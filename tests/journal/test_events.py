@@ -14,7 +14,13 @@ from campaign.journal.layout import RunDir
 from campaign.journal.plans import Plans
 from campaign.journal.snapshot import Snapshot
 from campaign.journal.stage_status import StageStatuses
-from campaign.journal.stage_version import StageVersion, read_version, stored_form
+from campaign.journal.stage_version import (
+    StageVersion,
+    read_version,
+    split_additions,
+    stored_form,
+    with_additions,
+)
 from campaign.journal.state import State
 from campaign.report.status import describe
 from campaign.spec.stage import Limits, Stage
@@ -87,6 +93,16 @@ def test_a_default_that_changes_does_not_change_a_stored_stage(monkeypatch, form
         for model in (Limits, Stage, StageVersion):
             model.model_rebuild(force=True)
     assert (stage.limits.jobs, stage.walltime) == (3, 3600)
+
+
+def test_fields_that_the_first_release_would_refuse_are_stored_apart():
+    outputs = {"hf": {"type": "hf-checkpoint", "name": "hf"}}
+    stage = Stage(name="a", adapter="auto", guard={"max_skipped": 5, "skips": 2}, outputs=outputs)
+    stored = stored_form(TRAIN.model_copy(update={"stage": stage}))
+    first, added = split_additions(stored)
+    assert ("adapter" in first["stage"], first["stage"]["outputs"]) == (False, outputs)
+    assert (first["stage"]["guard"]["skips"], added["stage"]["guard"]) == (2, {"max_skipped": 5})
+    assert with_additions(first, added) == stored
 
 
 def test_a_line_that_was_written_again_after_another_counts_once(tmp_path):

@@ -11,7 +11,6 @@ import pytest
 from campaign.base.errors import BadInput
 from campaign.plugins import JobRequest, Refused, Unanswered
 from campaign.spec.load import resolve_stage
-from campaign.spec.recipe import uses_campaign_train
 from campaign.spec.requests import job_request
 from campaign.spec.schema import json_schema
 from campaign.spec.sites import resolve_site
@@ -205,9 +204,9 @@ def test_a_recipe_declares_the_kind_of_its_loss(install):
     assert stage(recipe="ppo", guard={"kind": "loss"}).guard.kind == "loss"
 
 
-def test_only_a_recipe_that_says_so_is_trusted_to_keep_its_checkpoints(install):
-    install("recipes", "plain", RECIPE)
-    assert [name for name in ("sft", "plain", "uninstalled", None) if uses_campaign_train(name)] == ["sft"]
+def test_a_recipe_may_still_say_that_it_uses_our_library(install):
+    install("recipes", "plain", RECIPE.replace("{}", "uses_campaign_train=True"))
+    assert stage(recipe="plain").recipe == "plain"
 
 
 @pytest.mark.parametrize("field", ["check_inputs", "objection"])

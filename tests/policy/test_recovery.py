@@ -183,7 +183,7 @@ def test_retention_keeps_the_newest_the_needed_and_one_to_roll_back_to(gaps, kee
 
 
 def rolled_back(fall, cure):
-    fields = {name: value for name, value in vars(fall).items() if name != "is_rise"}
+    fields = {name: value for name, value in vars(fall).items() if name not in ("is_rise", "suspects")}
     return RollbackOrdered(**fields, trusted=fall.to_step, replay=cure.replay, skip=cure.skip)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from campaign_recipes import optimizer
 from tests.recipes.stages import Stage, call
+from tests.support.trainer_reports import settings
 
 pytestmark = pytest.mark.torch
 
@@ -14,7 +15,7 @@ COMMON = {"steps": 5, "batch_size": 3, "log_every": 1}
 
 
 def replayed(recipe, arguments):
-    os.environ |= {"CAMPAIGN_REPLAY": "2-3", "LOCAL_WORLD_SIZE": "1"}
+    os.environ |= {**settings(replay=[[2, 3]]), "LOCAL_WORLD_SIZE": "1"}
     update = optimizer.Learner.update
 
     def watched(learner, batches, losses):
@@ -46,7 +47,7 @@ def test_the_deterministic_mode_holds_in_every_step(tmp_path):
 
 
 def skipping(recipe, arguments):
-    os.environ["CAMPAIGN_SKIP"] = "2-3,5-5"
+    os.environ |= settings(skip=[[2, 3], [5, 5]])
     call(recipe, arguments)
 
 

@@ -74,7 +74,11 @@ def test_json_fields_and_exit_codes(project):
 
 def test_variables_and_notifications(project):
     project.dir = project.folder / "runs/tour"
-    assert differences(recorded("tour"), surface.tour(PYTHON, project.folder)) == []
+    released = recorded("tour")
+    for variables in released["variables"].values():
+        for internal in ("CAMPAIGN_FAULTS", "CAMPAIGN_REPLAY", "CAMPAIGN_SKIP"):  # as its manual called them
+            variables.pop(internal, None)
+    assert differences(released, surface.tour(PYTHON, project.folder)) == []
 
 
 def test_ctrl_c_exits_130(project):

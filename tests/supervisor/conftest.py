@@ -17,6 +17,7 @@ from campaign.supervisor.agent_pool import AgentPool
 from campaign.supervisor.attempt import AttemptSpec
 from campaign.supervisor.attempt_runner import AttemptRunner
 from campaign.supervisor.launching import Machine
+from tests.support.trainer_reports import settings
 
 ROOT = str(Path(node.__file__).parents[2])
 
@@ -40,6 +41,9 @@ class Hooks:
 
     def take_reading(self, reading):
         self.readings.append(reading.step)
+
+    def start_over(self):
+        self.readings.clear()
 
     def take_stall(self, seconds):
         self.stalls.append(seconds)
@@ -80,7 +84,11 @@ class Rig:
             stage=stage,
             hosts=agents.machine.hosts,
             argv=("bash", "-c", command) if isinstance(command, str) else command,
-            env={"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONUNBUFFERED": "1"},
+            env={
+                "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+                "PYTHONUNBUFFERED": "1",
+                **settings(),
+            },
             cwd=self.folder,
             folder=self.lease,
             next_lease=self.folder / "next-lease",

@@ -2,7 +2,11 @@
 
 import pytest
 
-REPORT = "from campaign.node.trainer_reports import report_save; report_save({0})"
+REPORT = """
+from campaign.node.trainer.link import report
+report(dict(kind="hello", name="toy", can=[]))
+report(dict(kind="saved", step=5, stall={0}))
+"""
 LOG = "print('saved step-5 in 3.00 s; training stalled {0:.3f} s')"
 
 

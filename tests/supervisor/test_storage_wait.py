@@ -5,9 +5,9 @@ from campaign.spec.stage import WatchdogSettings
 from campaign.supervisor import watch
 
 WAIT = """
-from campaign.node.trainer_reports import report_storage_wait
+from campaign.node.trainer.link import report
 for _ in range(30):
-    report_storage_wait()
+    report({"kind": "storage-wait"})
     time.sleep(0.1)
 print("storage is back")
 time.sleep(600)
