@@ -80,7 +80,7 @@ class Adapter:
 
     path: Path  # a file or a package with `install(module, job)`, which is loaded by this path
     modules: tuple[str, ...]  # `install` is called with each of these, once the trainer has imported it
-    preload: tuple[str, ...] = ()  # safe to import before a fork, for a warm restart
+    preload: tuple[str, ...] = ()  # safe to import before a fork; a warm parent takes those that were used
 
 
 @dataclass(frozen=True)

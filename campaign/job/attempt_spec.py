@@ -56,6 +56,12 @@ def attempt_spec(
     )
 
 
+def last_imported(run: StageRun) -> tuple[str, ...]:
+    """The framework's modules in the last attempt that got as far as training, of this version and source."""
+    alike = (old for old in reversed(run.attempts) if old.revision == run.version.revision)
+    return next((old.imported for old in alike if old.trainer), ())
+
+
 def tracker_id(run: StageRun) -> str:
     """The same across restarts, so that a tracker sees one run, and new after a rollback."""
     return (

@@ -22,7 +22,7 @@ from campaign.checkpoints.resume import NothingToResume, make_checkpoint_folder,
 from campaign.checkpoints.verification import Verifier
 from campaign.job.attempt_end import PreparedAttempt, finish_attempt
 from campaign.job.attempt_monitor import AttemptMonitor
-from campaign.job.attempt_spec import attempt_spec
+from campaign.job.attempt_spec import attempt_spec, last_imported
 from campaign.job.env_pack import Packer
 from campaign.job.exit_conditions import ExitConditions
 from campaign.job.inputs import InputUnusable, check_inputs, input_paths
@@ -152,9 +152,9 @@ class RetryLoop:
         given = {"CAMPAIGN_DEADLINE": str(int(self._conditions.deadline))}
         spec = attempt_spec(run, lease, nodes.pool.active, inputs, resume, given)
         pack = self._packer.pack(run, spec)
-        spec = replace(
-            spec, ready=self._preparer.prepare(spec.stage, spec.hosts, spec.command, pack, self._must_leave)
-        )
+        used = last_imported(run)
+        ready = self._preparer.prepare(spec.stage, spec.hosts, spec.command, pack, self._must_leave, used)
+        spec = replace(spec, ready=ready)
         if spec.stage.pack and (leaving := self._pause(0)):
             return leaving
         monitor = AttemptMonitor(

@@ -67,7 +67,11 @@ class StartMonitor:
         can = () if trainer.aside else tuple(sorted(trainer.can))
         if (trainer.name, can, progress.first_step) != (known.trainer, known.can, known.first_step):
             began = TrainingBegan(
-                attempt=self._attempt, trainer=trainer.name, can=can, first_step=progress.first_step
+                attempt=self._attempt,
+                trainer=trainer.name,
+                can=can,
+                first_step=progress.first_step,
+                imported=trainer.imported,
             )
             self._run.record(began)
 

@@ -59,7 +59,12 @@ def trainer_variables(
 
 def _adapters(choice: str) -> list[AdapterEntry]:
     return [
-        {"name": name, "path": str(adapter.path), "modules": list(adapter.modules)}
+        {
+            "name": name,
+            "path": str(adapter.path),
+            "modules": list(adapter.modules),
+            "preload": list(adapter.preload),
+        }
         for name, adapter in registry.adapters().items()
         if choice in ("auto", name)
     ]

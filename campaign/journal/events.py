@@ -77,6 +77,7 @@ class TrainingBegan(Event):
     trainer: str | None  # the adapter or library that reports from inside it
     can: tuple[str, ...]  # the capabilities of the trainer protocol
     first_step: int | None
+    imported: tuple[str, ...] = ()  # modules that a warm parent could preload for it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -93,7 +93,11 @@ class _StageDraft:
                 self._end_attempt(event)
             case events.TrainingBegan() if self.attempts and self.attempts[-1].number == event.attempt:
                 self.attempts[-1] = replace(
-                    self.attempts[-1], trainer=event.trainer, can=event.can, first_step=event.first_step
+                    self.attempts[-1],
+                    trainer=event.trainer,
+                    can=event.can,
+                    first_step=event.first_step,
+                    imported=event.imported,
                 )
             case events.StepsAdvanced() if self.attempts:
                 self._note_progress(generation)

@@ -34,6 +34,7 @@ class AttemptRecord:
     trainer: str | None = None  # the adapter or library that reported from inside it
     can: tuple[str, ...] = ()  # what that said that it can do
     first_step: int | None = None  # that it reported or logged
+    imported: tuple[str, ...] = ()  # modules of its framework that a warm parent could preload
     progressed: bool = False  # it committed a checkpoint past all earlier ones
     ended: float | None = None
     cut_off: bool = False  # its job died under it, so `ended` is only when it was last seen

@@ -48,6 +48,13 @@ def why_cold(stage: Stage, argv: Sequence[str], env: Mapping[str, str], platform
     return None
 
 
+def _parent_key(stage: Stage, command: Record, guessed: Sequence[str]) -> str:
+    """It changes with anything that would change what a parent imports."""
+    standing = {name: value for name, value in command["env"].items() if not name.startswith("CAMPAIGN_")}
+    identity = json.dumps([command["argv"], command["cwd"], standing, [*stage.preload, *guessed], stage.mpi])
+    return hashlib.sha256(identity.encode()).hexdigest()
+
+
 class NodePreparer:
     """Decides, for each attempt of a job, whether ranks are forked and which nodes use their own copy.
 
@@ -57,9 +64,10 @@ class NodePreparer:
     def __init__(self, agents: AgentPool, note: Callable[[str], None]) -> None:
         self._agents, self._note = agents, note
         self._own = NodeCache("") if agents.machine.virtual else None
-        self._said: set[str] = set()
+        self._said: set[tuple[str, bool]] = set()
         self._key = ""  # of what the parents import
-        self._given_up: str | None = None  # such a key
+        self._given_up: set[str] = set()  # such keys
+        self._guessed: list[str] = []  # what the parents import only because an earlier attempt did
         self._asked: CachePlan = {"argv": [], "env": {}, "cwd": "", "warm": None, "pack": None}
 
     def prepare(
@@ -69,10 +77,14 @@ class NodePreparer:
         command: Record,
         pack: Record | None,
         interrupted: Callable[[], bool],
+        used: Sequence[str] = (),
     ) -> Record:
-        """`command` holds argv, env and cwd. Returns what the attempt's shims need to know."""
+        """Returns what the attempt's shims need to know.
+
+        `command` holds argv, env and cwd. `used` names the modules that the last attempt imported.
+        """
         was_idle = not self._asked["warm"] and not self._asked["pack"]
-        warm, placed = self._warm(stage, command), self._placed(pack) if pack else None
+        warm, placed = self._warm(stage, command, used), self._placed(pack) if pack else None
         self._asked = CachePlan(
             argv=command["argv"], env=command["env"], cwd=command["cwd"], warm=warm, pack=placed
         )
@@ -90,25 +102,28 @@ class NodePreparer:
             self._say(f"Nothing is kept ready{self._on(unanswered[0])}", "the node's agent does not answer")
         without = [host for host in hosts if host not in answers or answers[host]["not_unpacked"]]
         return {
-            "warm": warm if self._given_up != self._key else None,
+            "warm": None if self._key in self._given_up else warm,
             "pack": placed and {**placed, "without": without},
         }
 
-    def _warm(self, stage: Stage, command: Record) -> WarmPlan | None:
+    def _warm(self, stage: Stage, command: Record, used: Sequence[str]) -> WarmPlan | None:
         if stage.restart != "warm":
             return None
-        standing = {name: value for name, value in command["env"].items() if not name.startswith("CAMPAIGN_")}
-        identity = json.dumps([command["argv"], command["cwd"], standing, stage.preload, stage.mpi])
-        self._key = hashlib.sha256(identity.encode()).hexdigest()
+        self._guessed = [name for name in used if name not in stage.preload]
+        if _parent_key(stage, command, self._guessed) in self._given_up:
+            self._guessed = []
+        self._key = _parent_key(stage, command, self._guessed)
         if reason := why_cold(stage, command["argv"], {**os.environ, **command["env"]}, sys.platform):
             self._say("Ranks start cold", reason)
-        if reason or self._given_up == self._key:
+        if reason or self._key in self._given_up:
             return None
+        if self._guessed:
+            self._say("The framework is preloaded", f"an earlier attempt imported {', '.join(self._guessed)}")
         return {
             "key": self._key,
             "address": f"{self._agents.agent_prefix}.warm",
             "shared": self._agents.machine.virtual,
-            "preload": list(stage.preload),
+            "preload": [*stage.preload, *self._guessed],
             "may_use_mpi": stage.mpi is None and not self._agents.machine.virtual,
         }
 
@@ -135,10 +150,11 @@ class NodePreparer:
         return answers
 
     def take_cold_start(self, cold: ColdStart) -> None:
-        """A rank could not be forked. One that never can makes every restart a cold one."""
+        """A rank could not be forked. One that never can ends the framework's preloading, or else all."""
         if cold.lasting:
-            self._given_up = self._key
-            self._say("Ranks start cold", cold.reason)
+            self._given_up.add(self._key)
+            what = "Ranks start cold this time, and then without the framework preloaded"
+            self._say(what if self._guessed else "Ranks start cold", cold.reason)
         else:
             self._say(f"Ranks start cold{self._on(cold.host)} this time", cold.reason)
 
@@ -147,8 +163,8 @@ class NodePreparer:
 
     def _say(self, what: str, why: str) -> None:
         """Each reason once, however many nodes have it."""
-        if why not in self._said:
-            self._said.add(why)
+        if (said := (why, bool(self._guessed))) not in self._said:
+            self._said.add(said)
             self._note(f"{what}, because {why}.")
 
     def close(self) -> None:

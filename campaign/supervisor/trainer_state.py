@@ -25,6 +25,7 @@ class TrainerState:
     total: int | None = None
     step: int | None = None
     saves_in: str | None = None  # the folder of the script's own saves
+    imported: tuple[str, ...] = ()  # modules that a warm parent could preload for it
     phase: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # the latest of each
     stalls: tuple[float, ...] = ()  # seconds, one for each save
@@ -99,6 +100,7 @@ class TrainerState:
         self.total = hello.get("total", self.total)
         self.saves_in = hello.get("saves_in", self.saves_in)
         self.counts = hello.get("counts", self.counts)
+        self.imported = tuple(hello.get("imported", self.imported))
         self.name, self.run, self.can = name, run, self.can | can
         self.withdraw(*hello.get("cannot", ()))
 

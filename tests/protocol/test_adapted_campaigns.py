@@ -1,6 +1,7 @@
 """The trainer protocol end to end, through a framework that another package brings."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -197,3 +198,43 @@ def test_with_the_adapter_off_nothing_is_changed(project, adapted):
     body = "loop = Loop(10, save_every=5); loop.fit(); assert not hasattr(loop, 'run')"
     stage = finish(project, train=adapted(body, adapter="off"))["stages"]["train"]
     assert (stage["state"], stage["source"], stage["checkpoint"]) == ("done", None, None)
+
+
+NOTES_ITS_IMPORT = "import os\nprint(os.getpid(), file=open(os.environ['TRACE'] + '.imports', 'a'))\n"
+DIES_THRICE = "loop = Loop(20, save_every=2, on_step=at(5 * attempt, die, min(attempt, 3))); loop.fit()"
+
+
+def importers(project):
+    return (project.root / "trace.imports").read_text().split()
+
+
+@pytest.mark.torch
+def test_a_warm_parent_preloads_what_the_last_attempt_imported_also_in_the_next_job(project, adapted):
+    (project.root / "site/toyframe_extra.py").write_text(NOTES_ITS_IMPORT)
+    stop = "lambda: (os.system('campaign stop --no-wait --dir $CAMPAIGN_DIR'), time.sleep(600))"
+    body = f"import toyframe_extra\nif attempt == 1: die = {stop}\n{DIES_THRICE}"
+    project.start({"train": adapted(body, restart="warm", grace="1s")})
+    project.wait(lambda: project.stage()["state"] == "stopped", "the first job to end")
+    assert len(project.run()["stages"]["train"]["attempts"]) == 4
+    assert len(importers(project)) == 2  # the first attempt's rank, and the second job's parent
+    assert "an earlier attempt imported toyframe, toyframe_extra" in project.notes()
+
+
+@pytest.mark.torch
+def test_a_framework_that_cannot_be_forked_costs_one_cold_start(project, adapted):
+    (project.root / "site/toyframe_extra.py").write_text(f"{NOTES_ITS_IMPORT}os.environ.get('RANK')")
+    body = f"import sys, toyframe_extra\nprint('forked', '__campaign_parent__' in sys.modules)\n{DIES_THRICE}"
+    finish(project, train=adapted(body, restart="warm"))
+    forked = re.findall(r"forked (\w+)", project.cli("logs", "train").stdout)
+    assert forked == ["True", "False", "True", "True"]
+    assert "without the framework preloaded, because importing toyframe_extra reads RANK" in project.notes()
+
+
+@pytest.mark.torch
+def test_a_scripts_own_copy_of_a_framework_is_never_replaced_by_a_preloaded_one(project, adapted):
+    (project.root / "site/toyframe_extra.py").write_text("raise ImportError('the installed copy')")
+    (own := project.root / "own").mkdir()
+    (own / "toyframe_extra.py").write_text(NOTES_ITS_IMPORT)
+    body = f"import sys; sys.path.insert(0, {str(own)!r}); import toyframe_extra\n{DIES_THRICE}"
+    finish(project, train=adapted(body, restart="warm"))
+    assert (len(importers(project)), "preloaded" in project.notes()) == (4, False)

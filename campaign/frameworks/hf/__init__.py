@@ -68,8 +68,10 @@ def _has_as_many_ranks(path: Path, step: int, previous: Path) -> bool:
     return now == before and not has_successor(path, step)
 
 
-_ADAPTER = Adapter(
-    Path(__file__).with_name("adapter"), modules=("transformers.trainer",), preload=("transformers.trainer",)
+_PRELOAD = (
+    *("transformers.trainer", "datasets.arrow_dataset", "peft"),
+    *(f"trl.trainer.{method}_trainer" for method in ("sft", "dpo", "grpo", "kto", "reward", "rloo")),
 )
+_ADAPTER = Adapter(Path(__file__).with_name("adapter"), modules=("transformers.trainer",), preload=_PRELOAD)
 # Trainer's last line gives the mean loss of the whole run, beside `train_runtime`.
 FRAMEWORK = Framework(TrainerLayout(), summary_hints=("train_runtime",), adapter=_ADAPTER)

@@ -32,6 +32,7 @@ class AdapterEntry(TypedDict):
     name: str
     path: str
     modules: list[str]
+    preload: list[str]
 
 
 class AttemptSettings(TypedDict, total=False):
@@ -74,6 +75,7 @@ class HelloReport(TypedDict, total=False):
     step: int  # that it has resumed at
     total: int | None
     saves_in: str | None  # the folder of the script's own saves
+    imported: list[str]  # those of the adapters' `preload` that it has imported
 
 
 class StepsReport(TypedDict):

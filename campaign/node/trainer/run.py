@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from .imports import preloadable
 from .link import debug, report, say
 from .protocol import NOT_FINISHED, AttemptSettings, Capability, HelloReport, TrainerReport, spans
 from .saves import SaveFolders
@@ -49,7 +50,9 @@ class TrainingRun:
         self._phase: str | None = None
         self._is_finite = True  # the last step's loss and gradient norm
         self._good_saves: list[str] = []  # the script's last two, if they followed finite steps
+        self._imported: list[str] = []
         with job.guard("prepare for training"):
+            self._imported = preloadable(settings)
             self._read_earlier_trainings()
             if self._number == 1:
                 self._folders = SaveFolders(settings, job.name, save_folder)
@@ -117,6 +120,7 @@ class TrainingRun:
                 "step": self._offset + step,
                 "total": None if total is None else self._offset + total,
                 "saves_in": self.save_folder and os.path.abspath(self.save_folder),
+                "imported": self._imported,
             }
         )
 

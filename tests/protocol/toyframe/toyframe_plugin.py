@@ -13,5 +13,8 @@ class ToyLayout(CheckpointLayout):
 
 
 FRAMEWORK = Framework(
-    ToyLayout(), adapter=Adapter(Path(__file__).with_name("toyframe_adapter.py"), ("toyframe",))
+    ToyLayout(),
+    adapter=Adapter(
+        Path(__file__).with_name("toyframe_adapter.py"), ("toyframe",), preload=("toyframe", "toyframe_extra")
+    ),
 )
