@@ -36,11 +36,11 @@ from campaign.policy.attempt_result import (
     free_retries,
     supported_diagnosis,
 )
-from campaign.policy.exit_code_trust import ends_as_its_trainer
 from campaign.policy.recovery import Decision, Situation, attempts_exhausted, decide, implicated_by_recovery
 from campaign.policy.save_cost import infer_save_cost
 from campaign.spec.recipes import last_step
 from campaign.supervisor.attempt import AttemptSpec, Outcome
+from campaign.supervisor.shell_command import ends_as_its_trainer
 
 OUTAGE_WINDOW_SECONDS = 30  # a storage error this shortly before an attempt's end may have caused it
 

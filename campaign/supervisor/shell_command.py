@@ -61,6 +61,7 @@ class ShellCommand:
         self._text = argv[2] if len(argv) == 3 and tuple(argv[:2]) == ("bash", "-c") else None
         self._pipelines: list[Pipeline] = [[self._argv]]
         self._operators: set[str] = set()
+        self._goes_on_after: set[str] = set()  # programs that stand before a `;` or a new line
         self._understood = self._text is None or self._read(self._text)
         self._programs = {_program(words) for pipeline in self._pipelines for words in pipeline}
 
@@ -84,6 +85,8 @@ class ShellCommand:
                 if operator == "\n" and not pipelines[-1][-1]:
                     continue  # an empty line, or one that ends in an operator
                 self._operators.add(operator)
+                if operator in (";", "\n"):
+                    self._goes_on_after.update(_program(each[0]) for each in pipelines)
                 if operator in ("|", "|&"):
                     pipelines[-1].append([])
                 else:
@@ -143,6 +146,16 @@ class ShellCommand:
         is_watched = plan is None or (plan["sees_all"] and plan["pipes_to_tee"] and not plan["tolerates"])
         return is_watched and all(_PYTHON.fullmatch(program) for program in working)
 
+    @property
+    def ends_in_a_python(self) -> bool:
+        """Whether its last program is a Python, and nothing but set-up can fail before that unnoticed."""
+        return (
+            self._understood
+            and self._operators <= {"&&", ";", "\n"}
+            and self._goes_on_after <= _SETS_UP | {"", "echo"}
+            and bool(_PYTHON.fullmatch(_program(self._pipelines[-1][0])))
+        )
+
     def may_go_on_after(self, program: str | None) -> bool:
         """Whether work may follow the Python script or module of this name; for None, follow any program."""
         if not self._understood or not self._programs.isdisjoint(_LOOPS):
@@ -155,6 +168,16 @@ class ShellCommand:
         if program and _names(last[0], program):
             return any(_names(words, program) for pipeline in earlier for words in pipeline)
         return bool(earlier) or not any(_PYTHON.fullmatch(os.path.basename(word)) for word in last[0])
+
+
+def ends_as_its_trainer(command: str | tuple[str, ...] | None) -> bool:
+    """Whether the exit status is the trainer's own. In doubt it is not, which leaves the verdict to the log.
+
+    None is a function or a recipe.
+    """
+    if command is None:
+        return True
+    return ShellCommand(("bash", "-c", command) if isinstance(command, str) else command).ends_in_a_python
 
 
 def _program(words: list[str]) -> str:

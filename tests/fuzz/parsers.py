@@ -13,10 +13,9 @@ from campaign.logs.progress import ProgressReader
 from campaign.logs.reader import LogReader
 from campaign.node.command import NotWarm, check_shape
 from campaign.node.wire import encode
-from campaign.policy.exit_code_trust import ends_as_its_trainer
 from campaign.spec.hostfile import read_hosts
 from campaign.supervisor.heartbeat_server import HeartbeatServer
-from campaign.supervisor.shell_command import ShellCommand
+from campaign.supervisor.shell_command import ShellCommand, ends_as_its_trainer
 from campaign_providers.pbs import replies as pbs
 from campaign_providers.slurm import replies as slurm
 from tests.diagnosis.test_cases import CASES

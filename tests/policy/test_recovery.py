@@ -15,7 +15,6 @@ from campaign.journal.fold import fold
 from campaign.journal.history import AttemptRecord, History, StageHistory
 from campaign.journal.snapshot import Snapshot
 from campaign.policy.attempt_result import AttemptFacts, classify_attempt, earlier_refusals
-from campaign.policy.exit_code_trust import ends_as_its_trainer
 from campaign.policy.hosts import STRIKE_HALF_LIFE, is_the_probes_fault, judge_hosts
 from campaign.policy.node_pool import NodePool
 from campaign.policy.recovery import Situation, decide
@@ -23,6 +22,7 @@ from campaign.policy.retention import ROLLBACK_STEPS, RetentionFacts, deletable
 from campaign.policy.rollback import Divergence, plan_rollback
 from campaign.policy.save_cost import infer_save_cost
 from campaign.spec.stage import Limits
+from campaign.supervisor.shell_command import ends_as_its_trainer
 
 
 def attempt(cause=Cause.NONE, hosts="ab", blame="", **fields):
