@@ -12,6 +12,8 @@ from campaign.node.trainer.protocol import AdapterEntry, AttemptSettings
 from campaign.policy.grace import grace_seconds
 from campaign.spec.stage import START_FROM
 
+_MOST_LISTED = 10_000  # steps; Linux allows a variable 128 KiB
+
 
 def trainer_variables(
     run: StageRun, folder: Path, inputs: Mapping[str, Path], resume: FoundCheckpoint | None
@@ -51,9 +53,10 @@ def trainer_variables(
     if run.attempts and (generation.rollbacks or generation.set_aside):
         settings["discarded_since"] = run.attempts[0].started
     steps = sorted({step for first, last in skips for step in range(first, last + 1)})
+    to_come = [step for step in steps if step > (resume.step if resume else 0)]
     return {
         protocol.VARIABLE: json.dumps(settings),
-        "CAMPAIGN_SKIP_STEPS": " ".join(map(str, steps[-run.stage.guard.max_skipped :])),
+        "CAMPAIGN_SKIP_STEPS": " ".join(map(str, to_come[:_MOST_LISTED])),
     }
 
 
