@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from campaign.artifacts.checksums import LOCAL_HASHER, Hasher, Sums, file_names, sum_files
+from campaign.artifacts.checksums import LOCAL_HASHER, Hasher, Sums, file_names, find_damage, sum_files
 from campaign.artifacts.types import TYPES, Artifact
 from campaign.base import clock, liveness
 from campaign.base.disk import (
@@ -25,6 +25,7 @@ from campaign.base.files import entries_in, exists, status_of
 from campaign.base.storage import retrying
 
 SUFFIX = ".manifest.json"
+COMPANIONS = "companions"  # the key for files beside a checkpoint that belong to it; named from its parent
 FORMAT_WITH_PARTS = 2
 
 
@@ -47,6 +48,17 @@ def write_manifest(path: Path, manifest: Record) -> None:
 
 def read_manifest(path: Path) -> Record | None:
     return read_record(path, newest=FORMAT_WITH_PARTS)
+
+
+def companions_of(checkpoint: Path, manifest: Record | None) -> list[Path]:
+    """The files or folders beside a checkpoint that belong to it."""
+    names = {name.partition("/")[0] for name in (manifest or {}).get(COMPANIONS, ())}
+    return [checkpoint.with_name(name) for name in sorted(names)]
+
+
+def damaged_companion(checkpoint: Path, manifest: Record, hasher: Hasher = LOCAL_HASHER) -> str | None:
+    sums = manifest.get(COMPANIONS)
+    return find_damage(checkpoint.parent, sums, hasher=hasher) if sums else None
 
 
 def make_durable(root: Path) -> None:

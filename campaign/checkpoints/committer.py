@@ -5,30 +5,35 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from campaign.artifacts.manifest import describe, write_manifest
+from campaign.artifacts.checksums import total_size
+from campaign.artifacts.manifest import COMPANIONS, describe, write_manifest
 from campaign.artifacts.types import TYPES
 from campaign.base import clock
-from campaign.base.disk import RECORD, Record
+from campaign.base.disk import RECORD, Record, remove
 from campaign.base.files import exists, status_of
 from campaign.base.polling import poll_interval
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints import layouts
-from campaign.checkpoints.held_copies import CannotHold, hold_checkpoint
+from campaign.checkpoints.held_copies import CannotHold, hold_checkpoint, withdraw_copy
 from campaign.checkpoints.layouts import FolderScan, FoundCheckpoint
+from campaign.checkpoints.logged_steps import LoggedSteps
+from campaign.checkpoints.overwritten import Copier, is_overwritten
 from campaign.checkpoints.retention import awaited_steps, is_being_pruned, prune
 from campaign.checkpoints.stage_scan import StageScanner
+from campaign.checkpoints.unrecognised import UnrecognisedSaves
 from campaign.checkpoints.verification import CannotCheck, Fingerprint, Verifier, fingerprint
 from campaign.journal.events import (
     CheckpointCommitted,
     CheckpointLost,
     CheckpointsCleared,
-    CheckpointsUnrecognised,
 )
 from campaign.journal.lease import Lease, Superseded
 from campaign.journal.provenance import provenance
 from campaign.node.threads import report_failure, start_thread
 
 LONGEST_PAUSE_SECONDS = 3  # between two looks at a folder in which nothing happens
+GUESS_SECONDS = 3  # for a save in a known layout to follow the first plain file, and show it an export
+STALL_SECONDS = 120  # for which the newest plain save is watched for growth after its commit
 UNSEEN_SECONDS = 120  # for which an attempt may have gone on saving after its job was last seen
 
 log = logging.getLogger(__name__)
@@ -52,7 +57,11 @@ class CheckpointCommitter:
         self._seals: dict[int, tuple[FoundCheckpoint, int]] = {}  # by step, with when each was completed
         self._unsettled: dict[Path, Fingerprint] = {}
         self._rejected: dict[Path, tuple[Fingerprint, str]] = {}
-        self._never_whole: set[int] = set()
+        self.steps = LoggedSteps(run)
+        self.unrecognised = UnrecognisedSaves(run, self.scanner.lister, self.steps)
+        self.copier = Copier(run, lease, self.steps) if is_overwritten(run) else None
+        self._guess_from: float | None = None
+        self._open_ended: tuple[FoundCheckpoint, int, float] | None = None  # with its size and a time limit
         self._seen: list[FoundCheckpoint] = []
         self._changed_at = clock.monotonic()
         self._wake, self._closing = threading.Event(), False
@@ -64,6 +73,8 @@ class CheckpointCommitter:
         While the guard doubts the steps after `trusted_until()`, nothing is pruned or branched from.
         """
         self._trusted_until, self._changed_at = trusted_until, clock.monotonic()
+        self.unrecognised.expect_resume()
+        self.steps.begin()
         self._started = True
         self._thread = start_thread("checkpoints", lambda: self._watch(first))
 
@@ -110,6 +121,8 @@ class CheckpointCommitter:
     def commit_new(self, ranks_stopped: bool) -> FolderScan:
         """Commit every whole checkpoint that is new, and prune. Returns what lay there before."""
         run, commits = self._run, self.commits
+        if self.copier and run.generation.pending_rollback is None and self.copier.look(ranks_stopped):
+            self._changed_at = clock.monotonic()
         scan = self.scanner.new()
         if run.generation.pending_rollback is not None:
             return scan
@@ -118,6 +131,9 @@ class CheckpointCommitter:
         newest = scan.committed[-1] if scan.committed else None
         last = scan.others[-1] if scan.others else None
         self.saving = bool(last and last.flaw and (not newest or last.step > newest.step))
+        self.saving |= bool(self.copier and self.copier.flaw)
+        self._withdraw_guesses(scan)
+        self._commit_if_grown(ranks_stopped)
         if newest and self._started:
             self._commit_if_rewritten(newest.step, ranks_stopped)
         for checkpoint in scan.others:
@@ -126,7 +142,7 @@ class CheckpointCommitter:
         self._record_deleted(scan)
         if self._started:  # before that, the guard has not had its say
             self._clear_doubts()
-            self._notice_unrecognised(scan.others)
+        self._notice_unrecognised(scan.others, ranks_stopped)
         if self.commits > commits:
             prune(run, guard_doubts=self._trusted_until() is not None if self._started else None)
         return scan
@@ -134,7 +150,7 @@ class CheckpointCommitter:
     @property
     def sees_saves(self) -> bool:
         """Whether anything in the folder is taken for a checkpoint, whole or not."""
-        return bool(self._seen or self._run.generation.checkpoints)
+        return bool(self.saving or self._seen or self._run.generation.checkpoints)
 
     def rejection_reason(self, checkpoint: FoundCheckpoint) -> str | None:
         """Why it was not committed."""
@@ -156,44 +172,72 @@ class CheckpointCommitter:
     def _commit_if_rewritten(self, step: int, ranks_stopped: bool, since: int | None = None) -> None:
         """A trainer may save a step twice. What it writes last then changes, which damage does not do."""
         known, sealed = self._seals.get(step, (None, since))
-        known = known or self._judge(step)
+        known = known or self.scanner.judge_committed(step)
         status = status_of(known.seal) if known and known.seal != known.path else None
         if known is None or status is None:
             if known:
                 self._seals.setdefault(step, (known, sealed or 0))
         elif sealed is None:
             self._seals[step] = (known, status.st_mtime_ns)
-        elif status.st_mtime_ns > sealed and (again := self._judge(step)) and not again.flaw:
+        elif status.st_mtime_ns > sealed and (again := self.scanner.judge_committed(step)) and not again.flaw:
             self._commit(again, ranks_stopped)
 
-    def _judge(self, step: int) -> FoundCheckpoint | None:
-        name = self._run.generation.checkpoints.get(step)
-        return (
-            layouts.judge_committed(self._folder / name, step, self._run.stage.checkpoints.layout)
-            if name
-            else None
-        )
+    def _commit_if_grown(self, ranks_stopped: bool) -> None:
+        """A plain save has no end that we can be sure of, so a trainer that stalled may add to it."""
+        if self._open_ended is None:
+            return
+        known, size, until = self._open_ended
+        if not ranks_stopped and clock.monotonic() > until:
+            return
+        try:
+            files = fingerprint(known.path, known.companions)
+        except FileNotFoundError as error:
+            log.debug("The trainer has deleted %s: %s", known.path.name, error)
+            files = frozenset()
+        again = self.scanner.judge_committed(known.step)
+        has_grown = again != known or sum(file_size for _, file_size, *_ in files) > size
+        if again and again.is_plain and not again.flaw and has_grown:
+            self._commit(again, ranks_stopped)
+
+    def _withdraw_guesses(self, scan: FolderScan) -> None:
+        """Files that we took for checkpoints, and that the scan no longer counts, stay where they are."""
+        run, generation = self._run, self._run.generation
+        for step in generation.checkpoints.keys() & generation.guessed:
+            name = generation.checkpoints[step]
+            if name in scan.unlisted and exists(self._folder / name):
+                self._lease.check()
+                remove(run.manifest_file(step))
+                withdraw_copy(run, step)
+                run.record(CheckpointLost(step=step, reason="it is no checkpoint after all", mistaken=True))
+                self._seals.pop(step, None)
+                self._open_ended = None
+
+    def _has_settled(self, checkpoint: FoundCheckpoint, files: Fingerprint) -> bool:
+        """Without a marker, other ranks may still be writing when the first has finished."""
+        if checkpoint.layout == layouts.MARKER or checkpoint.copy_of:
+            return True
+        now = clock.monotonic()
+        if checkpoint.layout == layouts.GUESSED and self._guess_from is None:
+            self._guess_from = now if self._run.generation.checkpoints else now + GUESS_SECONDS
+        if self._unsettled.get(checkpoint.path) != files:
+            self._unsettled[checkpoint.path], self._changed_at = files, now
+            return False
+        return checkpoint.layout != layouts.GUESSED or now >= (self._guess_from or 0)
 
     def _commit(self, checkpoint: FoundCheckpoint, ranks_stopped: bool) -> None:
         path = checkpoint.path
         try:
-            seal, files = status_of(checkpoint.seal), fingerprint(path)
+            seal, files = status_of(checkpoint.seal), fingerprint(path, checkpoint.companions)
             if seal is None or self._rejected.get(path, (None, ""))[0] == files:
                 return
-            # Without a marker, other ranks may still be writing when the first has finished.
-            if (
-                not ranks_stopped
-                and checkpoint.layout != layouts.MARKER
-                and self._unsettled.get(path) != files
-            ):
-                self._unsettled[path], self._changed_at = files, clock.monotonic()
+            if not ranks_stopped and not self._has_settled(checkpoint, files):
                 return
-            sums = self._verifier.examine(self._run, path, files, self._previous(checkpoint.step))
+            sums = self._verifier.examine(self._run, checkpoint, files, self._previous(checkpoint.step))
             if isinstance(sums, str):
                 self._rejected[path] = (files, sums)
                 log.warning("%s is not trusted, because %s.", path.name, sums)
                 return
-            if not files <= fingerprint(path):
+            if not files <= fingerprint(path, checkpoint.companions):
                 return
         except FileNotFoundError as error:
             log.debug("The trainer has deleted %s: %s", path.name, error)
@@ -205,7 +249,15 @@ class CheckpointCommitter:
         self.unchecked.pop(path, None)
         artifact = TYPES[checkpoint.type](path, self._run.name, checkpoint.step)
         made_by = provenance(self._run.state, self._run.version, self._input_lineage)
-        self._record(checkpoint, describe(artifact, sums, made_by), seal.st_mtime)
+        own, beside = sums
+        manifest = describe(artifact, own, made_by) | ({COMPANIONS: beside} if beside else {})
+        self._record(checkpoint, manifest, seal.st_mtime)
+        if checkpoint.is_plain and not checkpoint.copy_of and self._started:
+            self._open_ended = (
+                checkpoint,
+                total_size(own) + total_size(beside),
+                clock.monotonic() + STALL_SECONDS,
+            )
         self._seals[checkpoint.step] = (checkpoint, seal.st_mtime_ns)
         self._rejected.pop(path, None)
         self._unsettled.pop(path, None)
@@ -222,12 +274,15 @@ class CheckpointCommitter:
         write_manifest(staged, manifest)
         self._lease.commit(staged, run.manifest_file(step))
         awaited = bool(awaited_steps(run, [step]))
+        copy = self.copier.made.get(step) if self.copier and checkpoint.copy_of else None
         run.record(
             CheckpointCommitted(
                 step=step,
                 path=checkpoint.path.relative_to(self._folder).as_posix(),
                 doubted=awaited and self._is_doubted(step),
-                adopted=not self._was_written_by_this_stage(sealed_at),
+                adopted=not self._was_written_by_this_stage(copy.written_at if copy else sealed_at),
+                guessed=checkpoint.layout == layouts.GUESSED,
+                repeated=bool(copy and copy.repeated),
             )
         )
         if awaited or awaited_steps(run, [step]):
@@ -270,12 +325,8 @@ class CheckpointCommitter:
             self._lease.check()
             self._run.record(CheckpointsCleared(steps=steps))
 
-    def _notice_unrecognised(self, found: list[FoundCheckpoint]) -> None:
-        """One checkpoint that is not whole is torn. Several, and no other, are of a kind that we misread."""
-        generation = self._run.generation
-        if generation.highest is None and not generation.unrecognised:
-            self._never_whole |= {checkpoint.step for checkpoint in found if checkpoint.flaw}
-            if len(self._never_whole) > 1 and found and all(checkpoint.flaw for checkpoint in found):
-                reason = f"{found[0].path.name} cannot be resumed from, as {found[0].flaw}"
-                self._run.record(CheckpointsUnrecognised(reason=reason))
-                log.warning("No checkpoint has become whole so far: %s.", reason)
+    def _notice_unrecognised(self, found: list[FoundCheckpoint], ranks_stopped: bool) -> None:
+        if self.copier and self.copier.flaw:
+            self.unrecognised.look_at_original(self.copier)
+        else:
+            self.unrecognised.look(found, ranks_stopped)

@@ -5,7 +5,14 @@ import os
 from pathlib import Path
 
 from campaign.artifacts.checksums import LOCAL_HASHER, Hasher, find_damage
-from campaign.artifacts.manifest import make_durable, manifest_path, read_manifest, write_manifest
+from campaign.artifacts.manifest import (
+    companions_of,
+    damaged_companion,
+    make_durable,
+    manifest_path,
+    read_manifest,
+    write_manifest,
+)
 from campaign.base import clock
 from campaign.base.disk import copy, discard, make_folder, remove, rename, scratch_name
 from campaign.base.errors import CampaignError
@@ -51,11 +58,14 @@ def _copy_into(folder: Path, original: Path, manifest_file: Path, hasher: Hasher
     duplicate = scratch / original.name
     try:
         make_folder(scratch)
-        copy(original, duplicate)
-        make_durable(duplicate)
+        for member in (original, *companions_of(original, manifest)):
+            copy(member, scratch / member.name)
+            make_durable(scratch / member.name)
         if manifest is None:
             log.warning("The manifest of %s is lost, so its copy cannot be checked.", original)
-        elif damage := find_damage(duplicate, manifest["files"], hasher=hasher):
+        elif damage := find_damage(duplicate, manifest["files"], hasher=hasher) or damaged_companion(
+            duplicate, manifest, hasher
+        ):
             raise CannotHold(f"{original} is damaged: {damage}.")
         else:
             write_manifest(manifest_path(duplicate), manifest)

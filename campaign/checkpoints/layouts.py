@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from campaign.artifacts.checksums import COMPLETE
+from campaign.artifacts.types import DCPCheckpoint
 from campaign.base.files import entries_in, exists, is_folder_entry, names_in, status_of
 from campaign.base.storage import retrying
 from campaign.checkpoints.series import TEMPORARY_NAME, main_series, series_of, series_that_count
@@ -26,8 +27,13 @@ log = logging.getLogger(__name__)
 
 AUTO = "auto"
 MARKER = "marker"
+# These two stand in for a layout's name where no framework has one (see `plain_saves.py`).
+GUESSED = "(guessed)"
+DECLARED = "(declared)"
 _DEPTH = 4  # Lightning's default is lightning_logs/version_0/checkpoints/
-_ALIAS = re.compile(r"(checkpoint[-_])?(last|latest)(-v\d+)?(\.ckpt|\.pth?)?")
+_ALIAS = re.compile(r"(checkpoint[-_])?(last|latest)(-v\d+)?(\.ckpt|\.pth?)?|on_exception(-v\d+)?\.ckpt")
+_REQUEUE_SAVE = re.compile(r"hpc_ckpt_\d+\.ckpt")  # under Slurm, Lightning loads it before any other
+_NEWEST = re.compile(r"(?<![a-z])(last|latest)(?![a-z])")
 
 
 @dataclass(frozen=True, order=True)
@@ -49,10 +55,17 @@ class FoundCheckpoint:
     seal: Path  # what the trainer writes last; it changes when the checkpoint is written again
     flaw: str | None  # why it is not whole
     original: Path | None = None  # where a link leads, if the trainer's pointer file lies there
+    companions: tuple[Path, ...] = ()  # what lies beside it and belongs to it, such as each rank's file
+    copy_of: Path | None = None  # if it is our copy of one that the trainer overwrites: where that lies
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is in no framework's layout."""
+        return self.layout in (GUESSED, DECLARED)
 
     @property
     def type(self) -> str:
-        return registry.find_layout(self.layout).artifact_type
+        return DCPCheckpoint.type if self.is_plain else registry.find_layout(self.layout).artifact_type
 
 
 class FolderScan(NamedTuple):
@@ -226,22 +239,49 @@ def _guess_layout(candidate: CheckpointCandidate, series_has_markers: bool) -> s
     return next(fitting, candidate.layouts[0])
 
 
+def layout_by_contents(path: Path) -> str | None:
+    """The layout that a folder's entries show it to have, if its name allows that."""
+    names = names_in(path)
+    named = candidate.layouts if (candidate := _by_name(path, names)) else ()
+    fitting = (name for name, layout in registry.layouts().items() if layout.free_names or name in named)
+    return next((name for name in fitting if registry.layouts()[name].recognises(names)), None)
+
+
 def point_at(checkpoint: FoundCheckpoint) -> None:
     """Make a trainer that follows its own pointer resume from this checkpoint."""
-    registry.find_layout(checkpoint.layout).point_at(checkpoint.original or checkpoint.path, checkpoint.step)
+    if not checkpoint.is_plain:
+        registry.find_layout(checkpoint.layout).point_at(
+            checkpoint.original or checkpoint.path, checkpoint.step
+        )
 
 
 def point_at_nothing(removed: FoundCheckpoint) -> None:
     """Delete the pointer beside a checkpoint that was the last one there."""
-    registry.find_layout(removed.layout).point_at_nothing(removed.original or removed.path)
+    if not removed.is_plain:
+        registry.find_layout(removed.layout).point_at_nothing(removed.original or removed.path)
 
 
 @retrying
-def aliases(checkpoint: FoundCheckpoint) -> list[Path]:
-    """Such as Lightning's `last.ckpt`: what lies beside it under a name that says "the newest"."""
-    return sorted(
+def aliases(checkpoint: FoundCheckpoint, root: Path) -> list[Path]:
+    """Such as Lightning's `last.ckpt`: what a trainer takes for the newest, by a name that holds no step."""
+    if checkpoint.copy_of:
+        return []
+    found = [
         Path(entry.path)
         for entry in entries_in(checkpoint.path.parent)
-        if _ALIAS.fullmatch(entry.name)
+        if _is_alias(entry.name, checkpoint)
         and ("." in entry.name or entry.is_symlink() or is_folder_entry(entry))
-    )
+    ]
+    for folder in checkpoint.path.parents if checkpoint.layout == "lightning" else ():
+        if folder.is_relative_to(root):
+            found += [folder / name for name in names_in(folder) if _REQUEUE_SAVE.fullmatch(name)]
+    return sorted(found)
+
+
+def _is_alias(name: str, checkpoint: FoundCheckpoint) -> bool:
+    """Beside `ckpt_100.pt`, `ckpt_last.pt`, `latest_ckpt.pt` and `ckpt.pt` are aliases too."""
+    if _ALIAS.fullmatch(name):
+        return True
+    says_newest = _NEWEST.search(name) or name.startswith(("ckpt.", "checkpoint."))
+    same_words = re.findall("[a-z]+", _NEWEST.sub("", name)) == re.findall("[a-z]+", checkpoint.path.name)
+    return checkpoint.is_plain and bool(says_newest) and same_words and not re.search(r"\d", name)

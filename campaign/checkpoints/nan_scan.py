@@ -38,7 +38,7 @@ def _has_nan(data: bytes, width: int, top: int, second: int) -> bool:
 @retrying
 def find_nan(checkpoint: Path) -> str | None:
     """Which tensor holds NaN, if one does."""
-    files = [checkpoint / name for name in file_names(checkpoint) if name.endswith(".safetensors")]
+    files = [file for name in file_names(checkpoint) if (file := checkpoint / name).suffix == ".safetensors"]
     whole = sum(file.stat().st_size for file in files) <= LARGEST_SEARCH
     for file in files:
         with open(file, "rb") as stream:

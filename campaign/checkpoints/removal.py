@@ -7,6 +7,7 @@ from campaign.base.disk import make_folder, remove, rename, scratch_name, sync
 from campaign.base.files import names_in, status_of
 
 SET_ASIDE_FOLDER = ".set-aside"  # in a checkpoint folder that the user named
+COPIES_FOLDER = ".copies"  # in a checkpoint folder: our copies of a checkpoint that the trainer overwrites
 
 _DELETED = "pruned"
 
@@ -34,3 +35,10 @@ def move_aside(path: Path, shelf: Path, name: str | None = None) -> Path:
     rename(path, place)
     sync(path.parent)
     return place
+
+
+def last_set_aside(shelf: Path, name: str) -> Path | None:
+    """Where `move_aside` last put something of this name."""
+    names = itertools.chain([name], (f"{name}.{turn}" for turn in itertools.count(2)))
+    taken = list(itertools.takewhile(names_in(shelf).__contains__, names))
+    return shelf / taken[-1] if taken else None

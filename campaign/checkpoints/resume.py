@@ -2,9 +2,8 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 
-from campaign.artifacts.manifest import read_manifest
+from campaign.artifacts.manifest import companions_of, read_manifest
 from campaign.base.disk import make_folder, rename
 from campaign.base.errors import CampaignError
 from campaign.base.files import exists, status_of
@@ -13,6 +12,8 @@ from campaign.chain.stage_run import StageRun
 from campaign.checkpoints import layouts
 from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.layouts import FoundCheckpoint
+from campaign.checkpoints.overwritten import Copier
+from campaign.checkpoints.removal import last_set_aside
 from campaign.checkpoints.retention import finish_pruning, set_aside
 from campaign.checkpoints.rollback import carry_out_rollback, replace_aliases
 from campaign.checkpoints.truncation import visible_damage
@@ -21,6 +22,8 @@ from campaign.journal.lease import Lease
 from campaign.journal.losses import has_saved_before
 from campaign.journal.state import State
 from campaign.policy.resume import ResumeChoice, SavedStep, choose_checkpoint
+
+_EARLIER_RUN = "it belongs to an earlier run of this stage"
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +42,10 @@ def make_checkpoint_folder(run: StageRun) -> None:
     make_folder(run.checkpoint_folder)
 
 
-def put_aside(run: StageRun, lease: Lease, step: int, path: Path, why: str, proven: bool = True) -> None:
+def put_aside(run: StageRun, lease: Lease, found: FoundCheckpoint, why: str, proven: bool = True) -> None:
     lease.check()
-    place = set_aside(run, step, path, why, proven)
-    log.warning("Set %s aside, because %s. It now lies in %s.", path.name, why, place)
+    place = set_aside(run, found.step, found.path, why, proven, found.companions)
+    log.warning("Set %s aside, because %s. It now lies in %s.", found.path.name, why, place)
 
 
 def put_back(run: StageRun, lease: Lease) -> None:
@@ -55,7 +58,12 @@ def put_back(run: StageRun, lease: Lease) -> None:
             and last.step > max(run.generation.checkpoints, default=0)
         ):
             lease.check()
-            rename(run.dir.path / last.place, run.checkpoint_folder / last.unproven)
+            place, path = run.dir.path / last.place, run.checkpoint_folder / last.unproven
+            make_folder(path.parent)
+            for companion in companions_of(path, read_manifest(run.manifest_file(last.step))):
+                if shelved := last_set_aside(place.parent, companion.name):
+                    rename(shelved, companion)
+            rename(place, path)
             log.warning("Put %s back, since an older checkpoint does not load either.", last.unproven)
 
 
@@ -69,11 +77,13 @@ def prepare_resume(
     if run.version.generation > 1 and run.stage.checkpoints.path and not (run.attempts or has_saved):
         while found := committer.scanner.everything():  # a copy of the best one would take their place
             for old in found:
-                put_aside(run, lease, old.step, old.path, "it belongs to an earlier run of this stage")
+                put_aside(run, lease, old, _EARLIER_RUN)
                 layouts.point_at_nothing(old)
+        if committer.copier:
+            committer.copier.copies.put_back(lease, None, _EARLIER_RUN)
     carry_out_rollback(run, lease)
     choice, judged = _choose(run, committer, verifier)
-    if choice.set_aside or choice.refusal:
+    if choice.set_aside or choice.refusal or (committer.copier and committer.copier.flaw):
         # Nothing is moved on one reading. It has to hold again, after the storage is shown to work.
         await_storage(folder)
         committer.examine_again()
@@ -92,12 +102,14 @@ def prepare_resume(
         )
     for save, why in choice.set_aside:
         if save.name in judged:
-            put_aside(run, lease, save.step, folder / save.name, why)
+            put_aside(run, lease, judged[save.name], why)
             if choice.resume is None:
                 layouts.point_at_nothing(judged[save.name])
-    if choice.resume is None:
+    resume = judged[choice.resume.name] if choice.resume else None
+    if committer.copier:
+        _prepare_original(run, lease, committer.copier, resume, verifier)
+    if resume is None:
         return None
-    resume = judged[choice.resume.name]
     layouts.point_at(resume)
     if choice.set_aside:
         replace_aliases(run, list(judged.values()), resume, "it may be of a checkpoint that was set aside")
@@ -105,6 +117,22 @@ def prepare_resume(
         count = len(run.generation.adopted & run.generation.checkpoints.keys())
         log.info("Adopting the %d in %s that this stage did not write. They are never pruned.", count, folder)
     return resume
+
+
+def _prepare_original(
+    run: StageRun, lease: Lease, copier: Copier, resume: FoundCheckpoint | None, verifier: Verifier
+) -> None:
+    """Make the checkpoint that the trainer overwrites equal the copy that was chosen."""
+    if copier.no_space:
+        raise NothingToResume(f"{copier.no_space}: free some, and run it again. Nothing was moved.")
+    if resume is None and copier.flaw and not run.attempts:
+        raise NothingToResume(
+            f"{run.stage.checkpoints.pattern} cannot be trusted ({copier.flaw}), and it will not start from "
+            f"step 0 unasked: mend or delete it in {run.checkpoint_folder}."
+        )
+    if resume.copy_of if resume else not run.generation.unrecognised or run.generation.only_strays:
+        why = copier.flaw or "it is not the checkpoint to resume from"
+        copier.copies.put_back(lease, resume.step if resume else None, why, verifier.hasher)
 
 
 def _sign_of_earlier_saves(run: StageRun, committer: CheckpointCommitter, has_manifests: bool) -> str | None:
@@ -135,7 +163,7 @@ def _choose(
     def flaw_of(save: SavedStep) -> str | None:
         if not save.committed:
             return committer.rejection_reason(judged[save.name])
-        found = layouts.judge_committed(folder / save.name, save.step, run.stage.checkpoints.layout)
+        found = committer.scanner.judge_committed(save.step)
         if found is None:
             judged.pop(save.name, None)
             return "it was deleted"
@@ -144,14 +172,23 @@ def _choose(
         if manifest is None:
             log.warning("The manifest of %s is lost, so its checksums cannot be compared.", save.name)
             return found.flaw or visible_damage(found.path, None)
-        return found.flaw or verifier.damage(found.path, manifest["files"])
+        return found.flaw or verifier.damage(found.path, manifest)
 
-    return choose_checkpoint(saves, flaw_of, run.generation, has_run=bool(run.attempts)), judged
+    # Only from its steps can we tell whether a trainer has resumed by itself.
+    left_to_trainer = (
+        bool(run.generation.unrecognised and not run.generation.only_strays)
+        and all(each.flaw for each in scan.others)
+        and bool(committer.steps.all() or any(old.step is not None for old in run.attempts))
+    )
+    return choose_checkpoint(saves, flaw_of, run.generation, bool(run.attempts), left_to_trainer), judged
 
 
 def _remedy(run: StageRun, judged: dict[str, FoundCheckpoint]) -> str:
     unmarked = any(each.layout == layouts.MARKER and each.flaw for each in judged.values())
     first = f"restore one into {run.checkpoint_folder}"
     if unmarked and run.generation.highest is None:
-        first = f"have the trainer write `.complete` last in each folder of {run.checkpoint_folder}"
+        first = (
+            f"have the trainer write `.complete` last in each folder of {run.checkpoint_folder}, "
+            "declare its saves with checkpoints.pattern"
+        )
     return f"{first}, or pass `--rerun {run.name}` to start afresh"

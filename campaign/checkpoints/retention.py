@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from campaign.artifacts.checksums import find_damage
-from campaign.artifacts.manifest import read_manifest
+from campaign.artifacts.manifest import companions_of, read_manifest
 from campaign.base.disk import remove, rename
 from campaign.base.files import exists, names_in, status_of
 from campaign.chain.stage_run import StageRun
@@ -90,7 +90,7 @@ def _prunable_among(
         keep=keep,
         keep_every=settings.keep_every,
         needed=needed_steps(run, steps).union(attempt.resumed_from or 0 for attempt in loading),
-        not_ours=_claimed_by_others(run, steps).union(generation.adopted),
+        not_ours=_claimed_by_others(run, steps).union(generation.adopted, generation.guessed),
         in_doubt=is_in_doubt(run, guard_doubts),
     )
     if deletable(facts):  # only then is the newest worth a look
@@ -155,6 +155,8 @@ def prune(run: StageRun, keep: int | None = None, guard_doubts: bool | None = No
         try:
             if step in still_prunable:
                 run.record(CheckpointLost(step=step, reason="it was pruned", pruned=True))
+                for companion in companions_of(path, read_manifest(run.manifest_file(step))):
+                    remove(companion)
                 remove(run.manifest_file(step))
                 delete_checkpoint(_undecided(path))
             else:
@@ -188,10 +190,15 @@ def finish_pruning(run: StageRun) -> None:
                 delete_checkpoint(folder / name)
 
 
-def set_aside(run: StageRun, step: int, path: Path, why: str, proven: bool = True) -> Path:
+def set_aside(
+    run: StageRun, step: int, path: Path, why: str, proven: bool = True, companions: Iterable[Path] = ()
+) -> Path:
     """Move a checkpoint where no trainer looks, and record that. It is never deleted."""
     folder = run.checkpoint_folder
     shelf = folder / SET_ASIDE_FOLDER if run.stage.checkpoints.path else run.dir.set_aside(run.name)
+    for companion in companions:  # first, so that after a kill the checkpoint is found again
+        if status_of(companion, follow_symlinks=False):
+            move_aside(companion, shelf)
     place = _move_linked_save(path) if _is_link_to_a_save(run, path) else move_aside(path, shelf)
     name, where = path.relative_to(folder).as_posix(), run.dir.shorten(place)
     if run.generation.checkpoints.get(step) == name:

@@ -15,6 +15,7 @@ from campaign.chain.takeover import holder_of
 from campaign.checkpoints import layouts
 from campaign.checkpoints.held_copies import withdraw_copy
 from campaign.checkpoints.layouts import FoundCheckpoint
+from campaign.checkpoints.overwritten import Copies, is_overwritten
 from campaign.checkpoints.retention import set_aside
 from campaign.checkpoints.stage_scan import StageScanner
 from campaign.journal.commands import append_command, current_user
@@ -30,13 +31,14 @@ def carry_out_rollback(run: StageRun, lease: Lease, say: Callable[[str], None] =
     generation = run.generation
     if (to_step := generation.pending_rollback) is None:
         return
+    why = f"of the rollback to step {to_step}"
     scanner, later = StageScanner(run), list[FoundCheckpoint]()
     # Once a whole series has gone, a copy of its best checkpoint would take its place.
     found = scanner.everything()
     while too_new := [checkpoint for checkpoint in found if checkpoint.step > to_step]:
         for checkpoint in reversed(too_new):
             lease.check()
-            place = set_aside(run, checkpoint.step, checkpoint.path, f"of the rollback to step {to_step}")
+            place = set_aside(run, checkpoint.step, checkpoint.path, why, companions=checkpoint.companions)
             say(f"Set {checkpoint.path.name} aside, in {place}.")
         later, found = later + too_new, scanner.everything()
     kept = [checkpoint for checkpoint in found if not checkpoint.flaw]
@@ -48,6 +50,8 @@ def carry_out_rollback(run: StageRun, lease: Lease, say: Callable[[str], None] =
         layouts.point_at(newest)
     for removed in later if not kept else ():
         layouts.point_at_nothing(removed)
+    if is_overwritten(run):
+        Copies(run).put_back(lease, kept[-1].step if kept else None, why)
     for step in generation.rollbacks[-1].steps:
         withdraw_copy(run, step)
     run.record(RollbackCompleted(count=len(generation.rollbacks)))
@@ -62,7 +66,7 @@ def replace_aliases(
 ) -> None:
     """Make names such as `last.ckpt` stand for `good`, since a trainer may resume from them."""
     for neighbour in {checkpoint.path.parent: checkpoint for checkpoint in found}.values():
-        for alias in layouts.aliases(neighbour):
+        for alias in layouts.aliases(neighbour, run.checkpoint_folder):
             replacement = _replacement(alias, good.path) if good else None  # first, since a copy takes long
             place = set_aside(run, max(each.step for each in found), alias, why)
             if replacement:

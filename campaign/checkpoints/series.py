@@ -36,6 +36,10 @@ def series_of(relative: str) -> str:
     return _NUMBER.sub("#", relative.removesuffix("-last"))
 
 
+def is_named_like_a_copy(relative: str) -> bool:
+    return bool(_COPY_WORD.search(relative))
+
+
 def main_series(checkpoints: Sequence[tuple[str, bool]], own: Collection[str] = ()) -> list[str]:
     """Of relative paths, each with whether it is whole, those of the main series, the longest first."""
     members: defaultdict[str, list[str]] = defaultdict(list)

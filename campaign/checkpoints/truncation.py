@@ -1,5 +1,9 @@
 """Damage that shows in a checkpoint's files without any earlier checksum. Nothing is unpickled."""
 
+import json
+import logging
+import pickletools
+import re
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,6 +17,15 @@ _ARCHIVES = {".pt", ".pth", ".ckpt", ".bin", ".npz", ".pkl"}
 _ZIP_START = b"PK\x03\x04"
 _ZIP_END_BYTES = 22
 _LONGEST_ZIP_COMMENT = 65535
+_LARGEST_PARSED = 64 << 20  # bytes of JSON or of a pickle
+_HEADS = {
+    "zip": re.compile(re.escape(_ZIP_START)),
+    "safetensors": re.compile(rb".{4}\x00{4}\{", re.DOTALL),
+    "pickle": re.compile(rb"\x80[\x02-\x05][(\]}c\x8a\x95]"),
+    "JSON": re.compile(rb'(\{\s*"|\[)[\s!-~]*\Z'),
+}
+
+log = logging.getLogger(__name__)
 
 
 @retrying
@@ -63,3 +76,53 @@ def _cut_short(file: Path, size: int) -> bool:
         except ValueError:
             return True
         return size < start + max((end for _, _, end in tensors.values()), default=0)
+
+
+def _format_of(file: Path) -> str | None:
+    """By its first bytes, as a script may give it any name. None if they do not show where it ends."""
+    with open(file, "rb") as stream:
+        head = stream.read(32)
+    kind = next((kind for kind, start in _HEADS.items() if start.match(head)), None)
+    return None if kind in ("pickle", "JSON") and file.stat().st_size > _LARGEST_PARSED else kind
+
+
+def shows_its_end(file: Path) -> bool:
+    """Whether `plain_damage` can tell if it is cut short."""
+    kind = _format_of(file)
+    if kind == "pickle":  # torch's old format has its tensors after the pickle
+        with open(file, "rb") as stream:
+            stream.seek(-1, 2)
+            return stream.read() == b"."
+    return kind is not None
+
+
+@retrying
+def plain_damage(file: Path, earlier: Path | None) -> str | None:
+    """For a file of a save in no layout, which may be written in place. `earlier` is its predecessor."""
+    size, kind = file.stat().st_size, _format_of(file)
+    had_bytes = earlier is not None and is_file(earlier) and earlier.stat().st_size > 0
+    if size == 0:
+        return f"{file.name} is empty" if had_bytes or file.suffix in _NEVER_EMPTY else None
+    if kind is None:
+        before = _format_of(earlier) if earlier and had_bytes and size <= _LARGEST_PARSED else None
+        return f"{file.name} is no {before} file, as the one before was" if before else None
+    with open(file, "rb") as stream:
+        return None if _reaches_its_end(stream, kind, size) else f"{file.name} is cut short"
+
+
+def _reaches_its_end(stream: BinaryIO, kind: str, size: int) -> bool:
+    if kind == "zip":
+        return _has_zip_directory(stream, size)
+    try:
+        if kind == "safetensors":
+            start, tensors = read_header(stream)
+            return size >= start + max((end for _, _, end in tensors.values()), default=0)
+        if kind == "pickle":  # this only lists the opcodes, and runs none
+            return any(opcode.name == "STOP" for opcode, _, _ in pickletools.genops(stream))
+        text = stream.read()
+        if text.count(b"{") + text.count(b"[") > text.count(b"}") + text.count(b"]"):
+            json.loads(text)  # the brackets may stand inside a string
+    except ValueError as error:
+        log.debug("Not a whole %s file: %s", kind, error)
+        return False
+    return True

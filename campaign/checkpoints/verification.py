@@ -7,6 +7,7 @@ import logging
 import os
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from campaign.artifacts.checksums import (
@@ -18,15 +19,16 @@ from campaign.artifacts.checksums import (
     sum_files,
     total_size,
 )
-from campaign.artifacts.manifest import make_durable
+from campaign.artifacts.manifest import COMPANIONS, companions_of, damaged_companion, make_durable
 from campaign.base import clock, liveness
-from campaign.base.disk import read_record
+from campaign.base.disk import Record, read_record
 from campaign.base.errors import CampaignError
 from campaign.base.storage import may_pass, retrying
 from campaign.chain.environment import as_argv, stage_environment, workdir
 from campaign.chain.stage_run import StageRun
+from campaign.checkpoints.layouts import FoundCheckpoint
 from campaign.checkpoints.nan_scan import find_nan
-from campaign.checkpoints.truncation import visible_damage
+from campaign.checkpoints.truncation import plain_damage, visible_damage
 
 CHECK_SECONDS = 1800  # for the user's own check of a checkpoint
 ALWAYS_READ_BYTES = 64 << 20  # up to this size, reading again costs too little to be worth saving
@@ -43,9 +45,13 @@ class CannotCheck(CampaignError):
 
 
 @retrying
-def fingerprint(path: Path) -> Fingerprint:
-    """Each file's size and times. No program can write to a file and leave its change time as it was."""
-    statuses = ((name, (path / name).stat()) for name in file_names(path))
+def fingerprint(path: Path, companions: Sequence[Path] = ()) -> Fingerprint:
+    """Each file's size and times. No program can write to a file and leave its change time as it was.
+
+    A companion's files have their whole paths for names.
+    """
+    names = [*file_names(path), *(str(each / name) for each in companions for name in file_names(each))]
+    statuses = ((name, (path / name).stat()) for name in names)
     return frozenset((name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in statuses)
 
 
@@ -60,33 +66,51 @@ class Verifier:
         """Have the next check read every byte, as after an attempt that may have failed to load."""
         self._last_read = None
 
-    def examine(self, run: StageRun, path: Path, files: Fingerprint, previous: Path | None) -> Sums | str:
-        """For a new checkpoint: the sums of its files, or why it cannot be trusted."""
+    def examine(
+        self, run: StageRun, checkpoint: FoundCheckpoint, files: Fingerprint, previous: Path | None
+    ) -> tuple[Sums, Sums] | str:
+        """For a new checkpoint: the sums of its files and of its companions', or why it cannot be trusted."""
+        path, members = checkpoint.path, (checkpoint.path, *checkpoint.companions)
         own = _own_sums(path)
-        flaw = find_damage(path, own, read=False) or visible_damage(path, previous)
-        if flaw := flaw or (run.stage.guard.enabled and find_nan(path)) or _run_users_check(run, path):
+        flaw = find_damage(path, own, read=False) or _damage_in(checkpoint, previous)
+        if not flaw and run.stage.guard.enabled:
+            flaw = next(filter(None, map(find_nan, members)), None)
+        if flaw := flaw or _run_users_check(run, path):
             return flaw
-        if not own:  # our own checkpointer has done this, and has summed its shards
-            make_durable(path)
-        sums = {
-            **own,
-            **sum_files(path, {name for name, *_ in files} - own.keys(), self.hasher, in_parts=True),
-        }
+        for member in members if not own else ():  # our own checkpointer has done this, and summed its shards
+            make_durable(member)
+        names = {name for name, *_ in files}
+        beside = {name for name in names if os.path.isabs(name)}
+        sums = {**own, **sum_files(path, names - beside - own.keys(), self.hasher, in_parts=True)}
+        relative = [os.path.relpath(name, path.parent) for name in sorted(beside)]
         self._last_read = (path, files)
-        return sums
+        return sums, sum_files(path.parent, relative, self.hasher, in_parts=True) if relative else {}
 
-    def damage(self, path: Path, sums: Sums) -> str | None:
+    def damage(self, path: Path, manifest: Record) -> str | None:
         """For a committed checkpoint: how it differs from its manifest, if it does."""
-        if wrong_size := find_damage(path, sums, read=False):
+        sums, beside = manifest["files"], manifest.get(COMPANIONS, {})
+        if wrong_size := find_damage(path, sums, read=False) or find_damage(path.parent, beside, read=False):
             return wrong_size
-        size, files = total_size(sums), fingerprint(path)
+        size, files = total_size(sums) + total_size(beside), fingerprint(path, companions_of(path, manifest))
         if size > LARGEST_SELF_VERIFYING_READ and OWN_SUMS in sums:
             return None
         if size > ALWAYS_READ_BYTES and self._last_read == (path, files):
             return None
-        damage = find_damage(path, sums, hasher=self.hasher)
+        damage = find_damage(path, sums, hasher=self.hasher) or damaged_companion(path, manifest, self.hasher)
         self._last_read = None if damage else (path, files)
         return damage
+
+
+def _damage_in(checkpoint: FoundCheckpoint, previous: Path | None) -> str | None:
+    path = checkpoint.path
+    if not checkpoint.is_plain:
+        return visible_damage(path, previous)
+    pairs = [(path / name, previous / name if previous else None) for name in file_names(path)]
+    pairs += [(each / name, None) for each in checkpoint.companions for name in file_names(each)]
+    flaws = (
+        plain_damage(file, earlier) for file, earlier in pairs if file == path or file != checkpoint.seal
+    )
+    return next(filter(None, flaws), None)
 
 
 def _own_sums(path: Path) -> Sums:

@@ -10,7 +10,7 @@ from pathlib import Path
 from campaign.base import clock
 from campaign.base.files import entries_in, status_of
 from campaign.base.storage import optional
-from campaign.checkpoints.removal import SET_ASIDE_FOLDER
+from campaign.checkpoints.removal import COPIES_FOLDER, SET_ASIDE_FOLDER
 from campaign.checkpoints.series import TEMPORARY_NAME
 
 POLL_SECONDS = 1
@@ -77,7 +77,7 @@ def _walk(folder: Path, skipped: Collection[str]) -> Iterator[tuple[str, tuple[i
     with optional(f"list {folder}"):
         entries = [entry for entry in entries_in(folder) if entry.path not in skipped]
     for entry in sorted(entries, key=lambda each: (len(each.name), each.name), reverse=True):
-        if _LOGS.search(entry.name) or entry.name == SET_ASIDE_FOLDER:
+        if _LOGS.search(entry.name) or entry.name in (SET_ASIDE_FOLDER, COPIES_FOLDER):
             continue
         status = None
         with optional(f"look at {entry.path}"):

@@ -87,8 +87,7 @@ def finish_attempt(
         put_aside(
             run,
             attempt.lease,
-            attempt.resume.step,
-            attempt.resume.path,
+            attempt.resume,
             "it would not load",
             result.diagnosis.proven_damage,
         )

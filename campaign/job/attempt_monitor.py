@@ -104,11 +104,13 @@ class AttemptMonitor:
             self._curve.add(reading.step, reading.loss, reading.grad_norm)
         self._losses.take(reading)
         self._start.take(reading)
+        self._committer.steps.take(reading.step, reading.loss)
 
     def start_over(self) -> None:
         self.steps = StepTracker()
         self._losses.start_over()
         self._start.start_over()
+        self._committer.steps.begin()
 
     def take_stall(self, seconds: float) -> None:
         self.save_stalls.append(seconds)
@@ -156,6 +158,8 @@ class AttemptMonitor:
             return found
         if generation.pending_rollback is not None:
             return Interruption("rollback", generation.rollbacks[-1].event.reason, urgent=True)
+        if why := self._committer.unrecognised.started_over():
+            return Interruption("started-over", why, urgent=True)
         if self._losses.diverged:
             return Interruption("diverged", "The loss has diverged.", urgent=True)
         now, commits = clock.monotonic(), self._committer.commits

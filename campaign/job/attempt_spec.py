@@ -35,7 +35,7 @@ def attempt_spec(
         "CAMPAIGN_JOB": run.job or "",
         "CAMPAIGN_ATTEMPT": str(number),
         "CAMPAIGN_CHECKPOINTS": str(run.checkpoint_folder),
-        "CAMPAIGN_RESUME": str(resume.path) if resume else "",
+        "CAMPAIGN_RESUME": str(resume.copy_of or resume.path) if resume else "",
         "CAMPAIGN_STAGING": str(lease.staging),
         "CAMPAIGN_CHECKPOINT_SECONDS": f"{checkpoint_interval(run):.10g}",
         "CAMPAIGN_INTERVAL_FILE": str(lease.folder / INTERVAL_FILE),

@@ -16,7 +16,7 @@ from campaign.artifacts.types import Dataset, HFCheckpoint, is_weights
 from campaign.base import liveness
 from campaign.base.files import entries_in, means_absent, status_of
 from campaign.base.storage import retrying
-from campaign.checkpoints.removal import SET_ASIDE_FOLDER
+from campaign.checkpoints.removal import COPIES_FOLDER, SET_ASIDE_FOLDER
 from campaign.checkpoints.series import TEMPORARY_NAME
 from campaign.journal.folder_owners import claims_name
 from campaign.journal.layout import IDENTITY, is_run_directory
@@ -99,7 +99,7 @@ def _walk(
 
 def _is_no_part(folder_name: str, kind: str) -> bool:
     """Trainers export into the folder that also holds their checkpoints and logs."""
-    if folder_name == SET_ASIDE_FOLDER or _TRAINER_CHECKPOINT.fullmatch(folder_name):
+    if folder_name in (SET_ASIDE_FOLDER, COPIES_FOLDER) or _TRAINER_CHECKPOINT.fullmatch(folder_name):
         return True
     return kind == HFCheckpoint.type and bool(_BESIDE_A_MODEL.fullmatch(folder_name))
 

@@ -105,6 +105,8 @@ class CheckpointCommitted(Event):
     path: str  # relative to the stage's checkpoint folder
     doubted: bool = False  # saved while the loss guard doubted the latest steps
     adopted: bool = False  # no attempt of this stage wrote it
+    guessed: bool = False  # plain files, which only their names show to be a checkpoint
+    repeated: bool = False  # it has the next free number, as the trainer had logged no new highest step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,11 +120,13 @@ class CheckpointsCleared(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointsUnrecognised(Event):
-    """The trainer has saved several times, and no save was whole as we read it."""
+    """The trainer seems to save, and nothing that it has written is a whole checkpoint as we read it."""
 
     KIND = "checkpoints-unrecognised"
 
     reason: str
+    path: str | None = None  # of one such save, in the stage's checkpoint folder
+    stray: bool = False  # it is not even named like a checkpoint, so the trainer may yet write one that is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +139,7 @@ class CheckpointLost(Event):
     reason: str
     place: str | None = None  # where it was set aside
     pruned: bool = False
+    mistaken: bool = False  # it was guessed, and has turned out to be no checkpoint; it stays where it is
     unproven: str | None = None  # its former path, if it is whole and was set aside only as it would not load
 
 

@@ -139,6 +139,7 @@ class _GenerationDraft:
         self.committed_at = dict(old.committed_at)
         self.lost = dict(old.lost)
         self.adopted = set(old.adopted)
+        self.guessed = set(old.guessed)
         self.doubted = set(old.doubted)
         self.highest = old.highest
         self.progress_slot = old.progress_slot
@@ -150,6 +151,7 @@ class _GenerationDraft:
             committed_at=MappingProxyType(self.committed_at),
             lost=MappingProxyType(self.lost),
             adopted=frozenset(self.adopted),
+            guessed=frozenset(self.guessed),
             doubted=frozenset(self.doubted),
             highest=self.highest,
             progress_slot=self.progress_slot,
@@ -166,15 +168,26 @@ class _GenerationDraft:
             self.adopted.add(step)
         else:
             self.adopted.discard(step)
+        if event.guessed:
+            self.guessed.add(step)
+        else:
+            self.guessed.discard(step)
+        if self.rest.unrecognised or not (event.guessed or self.rest.has_layout):
+            self.rest = replace(self.rest, unrecognised=None, has_layout=not event.guessed)
         if event.doubted:
             self.doubted.add(step)
         if self.highest is not None and step <= self.highest:
             return False
         self.highest = step
-        return True
+        return not event.repeated
 
     def lose(self, event: events.CheckpointLost) -> None:
         self.checkpoints.pop(event.step, None)
+        if event.mistaken:
+            self.committed_at.pop(event.step, None)
+            self.doubted.discard(event.step)
+            self.highest = max(self.checkpoints, default=None)
+            return
         self.lost[event.step] = _loss(event.reason, event.pruned)
         if event.place is not None:
             self.rest = replace(self.rest, set_aside=(*self.rest.set_aside, event))
@@ -201,7 +214,12 @@ class _GenerationDraft:
             case events.CheckpointsCleared():
                 self.doubted.difference_update(event.steps)
             case events.CheckpointsUnrecognised():
-                self.rest = replace(self.rest, unrecognised=event.reason)
+                self.rest = replace(
+                    self.rest,
+                    unrecognised=event.reason,
+                    unrecognised_path=event.path,
+                    only_strays=event.stray,
+                )
             case events.RollbackCompleted() if event.count == len(self.rest.rollbacks):
                 self.rest = replace(self.rest, pending_rollback=None)
             case events.GuardNotice(action="warn"):

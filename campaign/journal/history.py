@@ -76,7 +76,11 @@ class Generation:
     doubted: Set[int] = frozenset()  # not to be branched from until the guard clears them
     lost: Mapping[int, LossOfCheckpoint] = field(default_factory=dict)  # set aside or deleted
     set_aside: tuple[CheckpointLost, ...] = ()
-    unrecognised: str | None = None  # why none of the several that the trainer has written is whole
+    guessed: Set[int] = frozenset()  # committed, but shown to be checkpoints only by their file names
+    has_layout: bool = False  # it has committed one that was not guessed
+    unrecognised: str | None = None  # why nothing that the trainer has saved is a whole checkpoint
+    unrecognised_path: str | None = None  # one such save
+    only_strays: bool = False  # none of those saves is named like a checkpoint
     highest: int | None = None  # the highest step committed, and not rolled back
     progress_slot: int = 0  # of the last job that made progress
     rollbacks: tuple[Rollback, ...] = ()

@@ -208,7 +208,8 @@ class RunDir:
     def held_copy(self, stage: str, generation: int, step: int) -> Path | None:
         """The copy itself, if there is one."""
         folder = self.held_checkpoint(stage, generation, step)
-        names = (name for name in sorted(names_in(folder)) if not name.startswith("."))
+        names = sorted(name for name in names_in(folder) if not name.startswith("."))
+        names.sort(key=lambda name: not name.endswith(SUFFIX))  # of several files, one has the manifest
         return next((folder / name.removesuffix(SUFFIX) for name in names), None)
 
     def held_steps(self, stage: str, generation: int) -> list[int]:

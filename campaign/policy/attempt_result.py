@@ -16,7 +16,7 @@ from campaign.policy.mass_failure import fail_together
 from campaign.policy.recovery import Decision
 
 InterruptionKind = Literal[
-    "walltime", "signalled", "stopped", "updated", "superseded", "diverged", "rollback"
+    "walltime", "signalled", "stopped", "updated", "superseded", "diverged", "rollback", "started-over"
 ]
 
 REFUSAL_PAUSES = (5, 10, 20, 40)  # seconds; then another allocation is tried
@@ -223,6 +223,8 @@ def _interrupted(kind: InterruptionKind, reason: str, found: Diagnosis) -> Attem
         decision = Decision("stop", "that was asked for")
     elif kind == "rollback":
         decision = Decision("rollback", "that was asked for")
+    elif kind == "started-over":
+        decision = Decision("stop", "it will not start from step 0 unasked")
     elif kind == "updated":
         decision = Decision("relaunch", "the new version takes over")
     else:

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
+from campaign.journal.curves import Point
 from campaign.journal.history import Generation
+
+STEPS_COMPARED = 3  # of an attempt's first logged losses, to tell whether it has started over
 
 
 class SavedStep(NamedTuple):
@@ -27,11 +31,13 @@ def choose_checkpoint(
     flaw_of: Callable[[SavedStep], str | None],
     generation: Generation,
     has_run: bool,
+    left_to_trainer: bool = False,
 ) -> ResumeChoice:
     """The newest committed checkpoint that is still whole. `saves` are oldest first.
 
     `flaw_of` gives proof that a save is bad. It may be slow, so it is asked about as few as can be. Step 0
     needs that the stage never saved. If no checkpoint will do, a person has to look, and nothing is moved.
+    Nor is anything if the saves are `left_to_trainer`: we cannot read them, and it may resume by itself.
     """
     rejected = []
     for save in reversed(saves):
@@ -40,8 +46,12 @@ def choose_checkpoint(
         elif save.committed:
             return ResumeChoice(save, rejected)
     if generation.highest is None:
+        if left_to_trainer:
+            return ResumeChoice()
         # A lone one may be a first save that was cut short, unless it was there before any attempt.
-        torn_first_save = len(saves) == 1 and has_run and not generation.unrecognised
+        torn_first_save = (
+            len(saves) == 1 and has_run and (generation.only_strays or not generation.unrecognised)
+        )
         if not rejected or torn_first_save:
             return ResumeChoice(None, rejected)
         save, flaw = rejected[0]
@@ -51,3 +61,17 @@ def choose_checkpoint(
     step = max(losses, default=generation.highest)
     why = losses.get(step, "it is no longer where it was saved")
     return ResumeChoice(refusal=f"No checkpoint is left to resume from (step {step}: {why})")
+
+
+def starts_over(earlier: Sequence[Point], first: Sequence[Point]) -> bool:
+    """Whether an attempt whose `first` losses these are trains from step 0, as an `earlier` one did.
+
+    Low steps alone do not show that. A counter may start again with each epoch, or with each launch, and the
+    loss then stays where it was.
+    """
+    steps = [point.step or 0 for point in earlier]
+    if any(later < step for step, later in pairwise(steps)):
+        return False
+    now, initial, last = (point.loss or 0 for point in (first[0], earlier[0], earlier[-1]))
+    at_the_start = abs(now - initial) <= abs(now - last)
+    return at_the_start and (first[-1].step or 0) <= sorted(set(steps))[: len(first)][-1] < steps[-1]

@@ -12,7 +12,7 @@ class RetentionFacts:
     keep: int | None
     keep_every: int | None = None
     needed: Collection[int] = ()  # pinned, read by another stage, or being resumed from
-    not_ours: Collection[int] = ()  # adopted, or in a folder that another stage has claimed since
+    not_ours: Collection[int] = ()  # adopted, guessed, or in a folder that another stage has claimed since
     in_doubt: bool = False  # the guard doubts the latest steps, or a rollback is under way
     newest_is_whole: bool = True
 

@@ -4,6 +4,7 @@ import logging
 
 from campaign.artifacts.checksums import file_names, find_damage
 from campaign.artifacts.lineage import lineage
+from campaign.artifacts.manifest import damaged_companion
 from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
 from campaign.checkpoints.retention import is_pinned
@@ -42,8 +43,9 @@ def describe_entry(state: State, entry: Entry) -> Record:
 def damage_of(entry: Entry) -> str | None:
     """Reads every byte. A trainer may add files to its checkpoint, but nobody may to an output."""
     try:
-        sums = _readable_manifest(entry)["files"]
-        damage = find_damage(entry.path, sums)
+        manifest = _readable_manifest(entry)
+        sums = manifest["files"]
+        damage = find_damage(entry.path, sums) or damaged_companion(entry.path, manifest)
         extra = [] if damage or not entry.output else sorted(set(file_names(entry.path)) - set(sums))
     except (CampaignError, OSError, KeyError, TypeError) as error:
         return str(error)

@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from campaign.spec import functions, recipes, values
+from campaign.spec.checkpoint_pattern import COPIES_KEPT, has_step
 from campaign.spec.inputs import Sources, conform
 from campaign.spec.keys import BODIES, StageKeys
 from campaign.spec.layers import bodies
@@ -92,6 +93,7 @@ def draft_stage(name: str, keys: Keys, site: Site, folder: Path, problems: Probl
     stage = Stage.model_validate(fields)
     _check_stored_names(stage, written, keys, problems)
     _check_sizes(stage, keys, problems)
+    _check_checkpoint_names(stage, keys, problems)
     return Draft(stage, keys, written, recipe, validated)
 
 
@@ -105,6 +107,8 @@ def _settings(written: StageKeys, site: Site, folder: Path) -> dict[str, Any]:
     checkpoints = _given(written.checkpoints)
     if path := checkpoints.pop("path", None):
         checkpoints["path"] = os.path.abspath(folder / os.path.expanduser(path))
+    if "pattern" in checkpoints and not has_step(checkpoints["pattern"]):
+        checkpoints.setdefault("keep", COPIES_KEPT)
     share = written.spares
     return fields | {
         "inputs": {},
@@ -192,6 +196,19 @@ def _check_stored_names(stage: Stage, written: StageKeys, keys: Keys, problems: 
             problems.add(
                 locate(keys, ["outputs", key, "name"]), "two outputs would be stored under this name"
             )
+
+
+def _check_checkpoint_names(stage: Stage, keys: Keys, problems: Problems) -> None:
+    pattern, marker = stage.checkpoints.pattern, stage.checkpoints.marker
+    if stage.recipe and (pattern or marker):
+        place = locate(keys, ["checkpoints", "pattern" if pattern else "marker"])
+        problems.add(
+            place, f"the recipe {stage.recipe} names its own checkpoints; set this on other stages only"
+        )
+    elif pattern and marker and has_step(marker) and not has_step(pattern):
+        problems.add(locate(keys, ["checkpoints", "marker"]), "can hold {step} only if the pattern does")
+    elif pattern and pattern == marker:
+        problems.add(locate(keys, ["checkpoints", "marker"]), "is the checkpoint itself; leave it out")
 
 
 def _check_sizes(stage: Stage, keys: Keys, problems: Problems) -> None:

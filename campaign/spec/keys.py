@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from campaign.frameworks import registry as frameworks
 from campaign.spec import values
+from campaign.spec.checkpoint_pattern import CheckpointPattern, check_marker
 from campaign.spec.model import Model
 from campaign.spec.tree import Bare, is_blank, is_null
 from campaign.spec.values import (
@@ -115,6 +116,14 @@ def _adapter(value: Any) -> str:
     return name
 
 
+def _pattern(value: Any) -> str:
+    return "/".join(CheckpointPattern.parse(values.line(value)).parts)
+
+
+def _marker(value: Any) -> str:
+    return check_marker(values.line(value))
+
+
 def _keep(value: Any) -> int | None:
     return None if values.word(value) == "all" else values.positive(value)
 
@@ -122,6 +131,12 @@ def _keep(value: Any) -> int | None:
 class CheckpointKeys(Written):
     path: Text | None = key("Where the trainer saves; by default inside the run directory")
     layout: Annotated[str, reading(_layout, _LAYOUT_SCHEMA)] = key("Whose layout it is", "auto")
+    pattern: Annotated[str | None, reading(_pattern, {"type": "string"})] = key(
+        "A glob for the checkpoints, such as ckpt_{step}.pt; with no {step}, one that is overwritten"
+    )
+    marker: Annotated[str | None, reading(_marker, {"type": "string"})] = key(
+        "The file that the trainer writes last, in each checkpoint or beside it"
+    )
     every: Interval = key("The advised time between saves, or auto", "auto")
     keep: Annotated[int | None, reading(_keep, {"type": ["integer", "string"], "minimum": 1})] = key(
         "How many of the newest to keep, or all"

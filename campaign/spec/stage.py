@@ -45,6 +45,8 @@ class Checkpoints(Model):
 
     path: str | None = None  # absolute; by default inside the run directory
     layout: str = "auto"  # or a name in the entry point group campaign.frameworks
+    pattern: str | None = None  # see checkpoint_pattern.py
+    marker: str | None = None
     every: float | Literal["auto"] = "auto"
     ordered: bool = True  # whether an adapter saves when the job asks; not for a `launch` without `--dir`
     keep: int | None = None
