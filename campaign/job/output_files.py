@@ -63,7 +63,7 @@ class Selection(NamedTuple):
 def list_place(place: Path, kind: str, checkpoints: Collection[Path] = ()) -> Listing:
     """The files that may be part of an output of this type. Links are followed.
 
-    `checkpoints` are the stage's own, with links resolved.
+    `checkpoints` are the stage's own, each both where it lies and where an adapter has linked it.
     """
     return dict(_walk(place, PurePath(), kind, checkpoints, (), 0))
 
@@ -79,9 +79,9 @@ def _walk(
         linked, status = status.st_ctime_ns, status_of(path)
     if status is None:
         return
-    real = Path(os.path.realpath(path, strict=True)) if is_link or not above else above[-1] / path.name
-    if above and not is_link and real in checkpoints:
+    if above and above[-1] / path.name in checkpoints:
         return
+    real = Path(os.path.realpath(path, strict=True)) if is_link or not above else above[-1] / path.name
     if stat.S_ISREG(status.st_mode):
         status = _fresh_status(path, status)
         yield name.as_posix(), Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, linked)

@@ -6,6 +6,7 @@ files are never moved or changed.
 """
 
 import logging
+import os
 from pathlib import Path
 
 from campaign.base.disk import Record, copy, make_folder, read_record, remove, write_record
@@ -24,6 +25,7 @@ from campaign.job.output_files import (
 )
 from campaign.job.outputs import staged_outputs
 from campaign.journal.lease import Lease
+from campaign.node.trainer.protocol import ORDERED
 
 _MOST_NAMES = 4
 
@@ -126,7 +128,8 @@ class OutputPlaces:
 
     def _list(self, name: str, place: Path) -> Listing:
         folder = self._run.checkpoint_folder.resolve()
-        saves = {folder, *(folder / each for each in self._run.generation.checkpoints.values())}
+        saves = {folder / each for each in self._run.generation.checkpoints.values()}
+        saves |= {folder, folder / ORDERED, *(Path(os.path.realpath(save)) for save in saves)}
         return list_place(place, self._run.stage.outputs[name].type, saves)
 
     def _list_if_allowed(self, name: str, place: Path) -> Listing:

@@ -90,21 +90,21 @@ class FolderMirror:
             write_record(self._own / _COPIES, {"copies": self._copies})
 
     def _checkpoint_folders(self) -> tuple[set[Path], set[Path]]:
-        """Where the script may save by a relative path: as `checkpoints.path` says, and as was seen.
+        """Where the script may save by a relative path: by `checkpoints.path`, and as an adapter has seen.
 
         The first kind leads to this stage's checkpoint folder, since the script cannot be told of another.
         """
         run, plans = self._run, self._run.state.plans
-        versions = [run.version, *filter(None, map(plans.last_version, run.version.like))]
         named: set[Path] = set()
         seen: set[Path] = set()
-        for version in versions:
-            saves = StageRun(run.state, version).checkpoint_folder
-            for top in (shared_workdir(run.dir, version), Path(version.folder)):
-                is_ours = saves.is_relative_to(run.dir.path) and not top.is_relative_to(run.dir.path)
-                if top in saves.parents and not is_ours:
-                    kind = named if str(saves) == version.stage.checkpoints.path else seen
-                    kind.add(self._here / saves.relative_to(top))
+        for version in (run.version, *filter(None, map(plans.last_version, run.version.like))):
+            saves, project = run.dir.checkpoint_folder(version), Path(version.folder)
+            if project in saves.parents and not saves.is_relative_to(run.dir.path):
+                named.add(self._here / saves.relative_to(project))
+            for entry in entries_in(saves):
+                target = Path(os.readlink(entry.path)) if entry.is_symlink() else saves
+                if target.is_relative_to(run.dir.sources):
+                    seen.add(Path(*target.relative_to(run.dir.sources).parts[1:-1]))
         return named, seen - named
 
     def _mirror(self, folder: Path) -> Iterator[Path]:

@@ -140,6 +140,16 @@ def test_links_are_followed_but_not_in_circles(project):
     assert contents(second.output.path) == MODEL | {"more/merges.txt": "m"}
 
 
+@pytest.mark.parametrize("place", ["out", "$CAMPAIGN_CHECKPOINTS"])
+def test_saves_that_an_adapter_has_linked_are_left_out(project, place):
+    script = f"""
+        mkdir -p out/step-5; echo 1 > out/step-5/weights; touch out/step-5/.complete
+        ln -s $PWD/out/step-5 $CAMPAIGN_CHECKPOINTS/step-5; echo final > {place}/weights"""
+    put(project.folder, {"train.sh": script})
+    project.write({"train": taking(place, "directory", "bash train.sh")})
+    assert contents(Path(project.run()["stages"]["train"]["outputs"]["hf"])) == {"weights": "final\n"}
+
+
 def test_a_late_log_does_not_prove_early_weights_final(project):
     attempt = Attempt(freeze(project, {"train": taking("out")}))
     put(attempt.folder / "out", {"config.json": "{}", "log.json": "{}"})

@@ -1,6 +1,7 @@
 """Branches, and stages whose outputs would mix, get a working folder each."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -76,11 +77,24 @@ def test_a_branch_reads_what_stages_left_but_neither_sees_nor_changes_their_save
 
 def test_an_output_folder_that_is_linked_to_the_users_is_not_shared(project):
     put(project.folder, {"out/checkpoint-20/model.pt": "parent", "out/final/model.pt": "parent"})
+    put(project.folder, {".gitignore": "out"})
+    subprocess.run(["git", "init", "-q", project.folder], check=True)
     state, _ = branched(project, taking("out/final"))
     own = prepared(state, "b")
     assert list((own / "out").iterdir()) == []
     put(own, {"out/final/model.pt": "branch"})
     assert (project.folder / "out/final/model.pt").read_text() == "parent"
+
+
+def test_a_folder_of_the_users_in_which_an_adapter_saw_saves_is_not_shared(project):
+    put(project.folder, {"out/checkpoint-20/model.pt": "parent", ".gitignore": "out"})
+    subprocess.run(["git", "init", "-q", project.folder], check=True)
+    state, shared = branched(project, {"command": "true"})
+    assert (shared / "out").is_symlink()
+    saves = state.run.checkpoint_folder(state.plans.stages["train"])
+    saves.mkdir(parents=True)
+    (saves / "checkpoint-20").symlink_to(shared / "out/checkpoint-20")
+    assert list((prepared(state, "b") / "out").iterdir()) == []
 
 
 def test_a_relative_checkpoint_path_leads_to_the_branchs_own_folder(project):
