@@ -5,7 +5,7 @@ import pytest
 from tests.trainers import faults
 from tests.trainers.faults import FAULTS, SAVE_EVERY, STEPS
 
-pytestmark = pytest.mark.trainers
+pytestmark = [pytest.mark.trainers, pytest.mark.timeout(2 * faults.PATIENCE)]
 
 ENGINES = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ("deepspeed", "accelerate")]
 
@@ -13,7 +13,7 @@ ENGINES = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in (
 @pytest.fixture(scope="module", params=ENGINES)
 def met(request, tmp_path_factory):
     script = f"{request.param}_faults.py"
-    keys = {"command": f"python {script}", "ranks_per_node": 2, "restart": "warm", "preload": ["accelerate"]}
+    keys = {"command": f"python {script}", "ranks_per_node": 2, "restart": "warm", "preload": [request.param]}
     with faults.module_project(tmp_path_factory) as project:
         faults.prepare(project, script)
         campaign = faults.meet_faults(project, lambda name: keys)
@@ -30,7 +30,7 @@ def test_progress_is_seen(met):
     assert (stage["source"], stage["step"]) == (met.engine, STEPS)
     assert SAVE_EVERY < met.running["step"] < FAULTS["stop"]
     # Only the Accelerate script prints its total, and neither prints a loss.
-    assert met.running["total_steps"] == (STEPS if met.engine == "accelerate" else None)
+    assert met.stopped["total_steps"] == (STEPS if met.engine == "accelerate" else None)
     assert {row["ranks"] for row in met.project.trace("step")} == {2}
 
 

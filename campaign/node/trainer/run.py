@@ -253,7 +253,7 @@ class TrainingRun:
         `name` is what the stage calls it: the step, in the framework's layout. It is not collective.
         """
         began, folders = time.monotonic(), self._folders if self._leader and not self._job.aside else None
-        if folders:
+        if folders and "resume" in self._can:  # a script that resumes by itself would not find a copy
             self._keep_last_good_save(folders, name)
         linked = folders is None or self._try(folders.before_own_save, os.fspath(path), name)
         with self.phase("save"):
