@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TORCHTITAN := torchtitan absl-py array-record attn-gym cloudpickle etils grain httpx openai portpicker \
+	prime-pydantic-config protobuf renderers sniffio spmd-types tensorboard torch-checkpointing torch-remat
 
 .PHONY: bench setup demo test soak lint
 
@@ -13,6 +15,8 @@ setup: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/endpoint globus-compute-endpoint
 	@# The oldest Trainer that the adapter is tested on, with the packages that it needs older too.
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers-4.56 transformers==4.56.2 tokenizers==0.22.1 huggingface_hub==0.35.3 datasets==4.1.1 peft==0.17.1
+	@# torchtitan lies apart too. It asks for older datasets and pyarrow, and CUDA kernels that a CPU never calls.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/torchtitan $(TORCHTITAN)
 	$(BIN)/python -m compileall -q campaign providers recipes
 	touch $@
 

@@ -57,6 +57,7 @@ class FoundCheckpoint:
     original: Path | None = None  # where a link leads, if the trainer's pointer file lies there
     companions: tuple[Path, ...] = ()  # what lies beside it and belongs to it, such as each rank's file
     copy_of: Path | None = None  # if it is our copy of one that the trainer overwrites: where that lies
+    model_only: bool = False  # whole, but not to be resumed from
 
     @property
     def is_plain(self) -> bool:
@@ -217,7 +218,7 @@ def judge(
     if completeness.flaw and not exists(path):
         return None
     seal = path if completeness.seal == original else completeness.seal
-    return FoundCheckpoint(step, path, name, seal, completeness.flaw, original)
+    return FoundCheckpoint(step, path, name, seal, completeness.flaw, original, model_only=completeness.model_only)
 
 
 def _beside_its_pointer(path: Path, pointer_name: str | None) -> Path | None:

@@ -168,6 +168,8 @@ def _choose(
             judged.pop(save.name, None)
             return "it was deleted"
         judged[save.name] = found
+        if found.model_only:
+            return "it holds only the model, so training cannot go on from it"
         manifest = read_manifest(run.manifest_file(save.step))
         if manifest is None:
             log.warning("The manifest of %s is lost, so its checksums cannot be compared.", save.name)

@@ -15,6 +15,7 @@ class Completeness:
 
     seal: Path  # what the trainer writes last; it changes when the checkpoint is written again
     flaw: str | None = None  # why it is not whole, such as "it has no weights"
+    model_only: bool = False  # another stage can start from it, but its own trainer cannot resume from it
 
 
 class CheckpointLayout(ABC):

@@ -1,18 +1,16 @@
 """torchtitan, and other trainers that save with plain `torch.distributed.checkpoint`."""
 
-from campaign.frameworks.common import LastFileLayout
-from campaign.frameworks.protocol import Framework
+from pathlib import Path
 
+from campaign.frameworks.protocol import Adapter, Framework
+from campaign.frameworks.torchtitan.layout import TorchtitanLayout
 
-class TorchtitanLayout(LastFileLayout):
-    """`step-N/` is whole once it holds `.metadata`, which is written after every rank's shard."""
-
-    name_pattern = r"step[-_]?(\d+)"
-    last_files = (".metadata",)
-
-    def recognises(self, names: frozenset[str]) -> bool:
-        # ezpz writes the same files and meta.json, and is whole only with its marker.
-        return ".metadata" in names and "meta.json" not in names
-
-
-FRAMEWORK = Framework(TorchtitanLayout())
+FRAMEWORK = Framework(
+    TorchtitanLayout(),
+    adapter=Adapter(
+        path=Path(__file__).with_name("adapter"),
+        modules=("torchtitan.trainer", "torchtitan.components.checkpoint"),
+        # Importing torchtitan itself asks for the device, after which a process cannot be forked.
+        preload=("torch.distributed.checkpoint", "torch.distributed.fsdp"),
+    ),
+)

@@ -316,9 +316,13 @@ class TrainingRun:
             self._phase = name
             self._report({"kind": "phase", "name": name})
 
-    def report_pending(self) -> None:
-        """Once no step will follow: report those since the last exchange, with this rank's loss."""
-        self._report_steps(self._read_pending())
+    def report_pending(self, *failed: tuple[int, float | None, float | None]) -> None:
+        """Once no step will follow: report those since the last exchange, with this rank's loss.
+
+        `failed` is a step that the framework raises on, with its loss and gradient norm.
+        """
+        rows, self._pending = self._read_pending(), []
+        self._report_steps([*rows, *failed])
 
     def finish(self, step: int) -> None:
         """Training has come to its own end, at the total or earlier. Not after an exception."""
