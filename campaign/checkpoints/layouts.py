@@ -218,7 +218,9 @@ def judge(
     if completeness.flaw and not exists(path):
         return None
     seal = path if completeness.seal == original else completeness.seal
-    return FoundCheckpoint(step, path, name, seal, completeness.flaw, original, model_only=completeness.model_only)
+    return FoundCheckpoint(
+        step, path, name, seal, completeness.flaw, original, model_only=completeness.model_only
+    )
 
 
 def _beside_its_pointer(path: Path, pointer_name: str | None) -> Path | None:

@@ -25,7 +25,8 @@ class TitanCheckpoints:
     def __init__(self, parts: TitanParts, job: TrainerJob) -> None:
         self._parts, self._job = parts, job
         self._enabled = parts.manager is not None and getattr(parts.manager, "enable", True)
-        self._manager = manager = parts.manager if self._enabled else parts.new_manager()
+        manager: Any = parts.manager if self._enabled else parts.new_manager()
+        self._manager: Any = manager
         require(manager, "load", "save", "folder", "initial_load_path", "last_save_model_only", "save_future")
         require(manager, "_should_save", "_create_checkpoint_id", "_find_load_step")
         require(manager, "_purge_stale_checkpoints", "maybe_wait_for_staging")

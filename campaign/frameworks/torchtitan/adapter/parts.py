@@ -32,7 +32,7 @@ class TitanParts:
         self.total = int(self.config.training.steps)
         self.leads = torch.distributed.get_rank() == 0
         self.has_loss = getattr(self.state, "pp_has_last_stage", True)
-        self.manager = getattr(self.state, "checkpointer", None)  # the script's, even if it is disabled
+        self.manager: Any = getattr(self.state, "checkpointer", None)  # the script's, even if it is disabled
         self.distributed_utils = importlib.import_module("torchtitan.distributed.utils")
 
     @property
