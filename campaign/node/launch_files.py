@@ -32,7 +32,7 @@ class AgentsFile(_AgentsFile, total=False):
 
 
 class WarmPlan(TypedDict):
-    key: str  # changes with anything that would change what the parent imports
+    key: str  # changes with anything that needs a new parent; a longer `preload` does not
     address: str
     shared: bool  # virtual nodes share one parent
     preload: list[str]

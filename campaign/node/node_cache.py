@@ -52,14 +52,18 @@ class NodeCache:
         parts = plan["pack"]["parts"] if plan["pack"] else None
         warm = plan["warm"]
         wanted = warm and (warm["key"], parts)
-        if self._keeper and (wanted != self._warmed or self._keeper.loss()):
+        preload = warm["preload"] if warm else []
+        has_too_much = self._keeper and not self._keeper.preload.issubset(preload)
+        if self._keeper and (wanted != self._warmed or self._keeper.loss() or has_too_much):
             self._lost = self._keeper.loss() if wanted == self._warmed else None
             self._keeper.close()
             self._keeper = None
         if parts != self._parts:
             self._parts = parts
             self._unpack(plan["pack"])
-        if warm and not self._keeper:
+        if self._keeper:
+            self._keeper.import_too(preload)
+        elif warm:
             from campaign.node.warm.keeper import WarmParentKeeper
 
             self._warmed = wanted

@@ -120,7 +120,7 @@ class NodePreparer:
         if self._guessed:
             self._say("The framework is preloaded", f"an earlier attempt imported {', '.join(self._guessed)}")
         return {
-            "key": self._key,
+            "key": _parent_key(stage, command, []),
             "address": f"{self._agents.agent_prefix}.warm",
             "shared": self._agents.machine.virtual,
             "preload": [*stage.preload, *self._guessed],

@@ -221,6 +221,15 @@ def test_a_warm_parent_preloads_what_the_last_attempt_imported_also_in_the_next_
 
 
 @pytest.mark.torch
+def test_the_parent_that_there_is_adds_the_framework(project, adapted):
+    (project.root / "site/toyframe_extra.py").write_text(NOTES_ITS_IMPORT)
+    body = f"import toyframe_extra\nprint('child of', os.getppid())\n{DIES_THRICE}"
+    finish(project, train=adapted(body, restart="warm"))
+    parents = re.findall(r"child of (\d+)", project.cli("logs", "train").stdout)
+    assert parents == importers(project)[1:] * 4
+
+
+@pytest.mark.torch
 def test_a_framework_that_cannot_be_forked_costs_one_cold_start(project, adapted):
     (project.root / "site/toyframe_extra.py").write_text(f"{NOTES_ITS_IMPORT}os.environ.get('RANK')")
     body = f"import sys, toyframe_extra\nprint('forked', '__campaign_parent__' in sys.modules)\n{DIES_THRICE}"

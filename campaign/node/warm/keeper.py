@@ -33,6 +33,7 @@ class WarmParentKeeper:
         assert warm
         self.reason: str | None = None  # why there is no parent
         self.lasting = False  # whether another would fare no better
+        self.preload = set(warm["preload"])
         self._parent: subprocess.Popen[bytes] | None = None
         self._closed, self._close = os.pipe()
         self._listener = socket.socket(socket.AF_UNIX)
@@ -62,6 +63,14 @@ class WarmParentKeeper:
         )
         assert self._parent.stdin
         self._parent.stdin.write(encode({"argv": call.argv, "preload": warm["preload"]}))
+
+    def import_too(self, modules: list[str]) -> None:
+        """Between attempts. The parent does so before it answers the next shim."""
+        more = [name for name in modules if name not in self.preload]
+        self.preload.update(more)
+        if more and self._parent and self._parent.stdin:
+            with ignoring("ask the warm parent for more imports"):
+                self._parent.stdin.write(encode({"preload": more}))
 
     def _stand_in(self) -> None:
         """Once the parent has gone, tell each shim that calls why it has to start cold."""

@@ -1,7 +1,7 @@
 """The warm parent, under the trainer's own Python: `python [OPTIONS] parent.py LISTENER ROOM`.
 
-It reads what to import from stdin, imports, and forks a rank for each shim that asks. It leaves once stdin
-has closed and its ranks have ended.
+It reads what to import from stdin, imports, and forks a rank for each shim that asks. A further line on stdin
+names more to import. It leaves once stdin has closed and its ranks have ended.
 """
 
 from __future__ import annotations
@@ -52,7 +52,10 @@ class Parent:
         kept = True
         while kept or self._shims:
             for source, _ in self._poll.poll():
-                if source == 0:
+                if source == 0 and (order := _read_order()):
+                    if not self._preloaded.change():  # or the next shim hears of that
+                        _import(self._preloaded, order["preload"])
+                elif source == 0:
                     kept = False
                     self._poll.unregister(0)
                     self._poll.unregister(self._listener)
@@ -151,12 +154,25 @@ def _leave(reason: str, lasting: bool = False) -> NoReturn:
     os._exit(0)
 
 
+def _read_order() -> Message:
+    """The keeper's next line, or nothing if it has gone. No buffer may hide a later one from `poll`."""
+    with open(0, "rb", buffering=0, closefd=False) as lines:
+        order: Message = json.loads(lines.readline() or "{}")
+    return order
+
+
+def _import(preloaded: Preloaded, modules: list[str]) -> None:
+    try:
+        preloaded.load(modules)
+    except NotWarm as error:
+        _leave(str(error), lasting=True)
+
+
 def main(has_own_folder: bool) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _OUTLIVED)
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.set_inheritable(False)
-    with open(0, "rb", closefd=False) as lines:
-        plan = json.loads(lines.readline())
+    plan = _read_order()
     room = rank.Room.take()
     call = PythonCall(plan["argv"], os.environ)
     # The trainer finds this package where a cold one would, if at all.
@@ -167,14 +183,10 @@ def main(has_own_folder: bool) -> None:
         sys.path.insert(0, _first_import_path(call))
     sys.argv[:] = ["-m" if call.is_module else call.target, *call.arguments]
     preloaded = Preloaded()
-    try:
-        preloaded.load(plan["preload"])
-    except NotWarm as error:
-        _leave(str(error), lasting=True)
-    state = random.getstate()
+    _import(preloaded, plan["preload"])
     shim, request, stdio = Parent(listener, call, preloaded).serve()
     if "random" in preloaded.seeded:
-        random.setstate(state)
+        random.setstate(preloaded.random_state)
     rank.become(shim, request, stdio, preloaded, room)()
 
 

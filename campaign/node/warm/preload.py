@@ -43,11 +43,13 @@ class Preloaded:
         self.seeded: set[str] = set()  # generators that an import seeded, as it would in a cold rank too
         self.modules: set[str] = set()  # that every rank inherits
         self.output = (b"", b"")
+        self.random_state = random.getstate()  # as the imports left it
         self._loading = ""
         self._stamps: dict[str, int | None] = {}
         self._cpus = os.sched_getaffinity(0)
 
     def load(self, listed: Sequence[str]) -> None:
+        """May be called again, with more."""
         gc.disable()
         names = [*(ALWAYS if importlib.util.find_spec("torch") else ()), *listed]
         with self._keeping_output(), self._noting_reads(), contextlib.ExitStack() as seeds:
@@ -69,6 +71,7 @@ class Preloaded:
         }
         self._stamps = {path: _stamp(path) for path in _changeable_paths()}
         self.modules = set(sys.modules) - {"__main__"}
+        self.random_state = random.getstate()
         gc.freeze()  # or each rank's first collection would copy every page
         gc.enable()
 
@@ -88,7 +91,8 @@ class Preloaded:
                 for number, descriptor in enumerate(before, 1):
                     os.dup2(descriptor, number)
                     os.close(descriptor)
-                self.output = (os.pread(out.fileno(), 1 << 20, 0), os.pread(err.fileno(), 1 << 20, 0))
+                said = [os.pread(file.fileno(), 1 << 20, 0) for file in (out, err)]
+                self.output = (self.output[0] + said[0], self.output[1] + said[1])
 
     @contextlib.contextmanager
     def _noting_reads(self) -> Iterator[None]:
