@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TORCHTITAN := torchtitan absl-py array-record attn-gym cloudpickle etils grain httpx openai portpicker \
 	prime-pydantic-config protobuf renderers sniffio spmd-types tensorboard torch-checkpointing torch-remat
 
@@ -7,20 +8,25 @@ TORCHTITAN := torchtitan absl-py array-record attn-gym cloudpickle etils grain h
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+# What the demo needs. `setup` adds the tools and the trainers that the tests use.
+.venv/runnable: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch==2.13.0
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[train,report,globus,dev]'
-	@# Tests run the endpoint's worker code. It lies apart, since its command line needs an older click.
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/endpoint globus-compute-endpoint
-	@# The oldest Trainer that the adapter is tested on, with the packages that it needs older too.
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers-4.56 transformers==4.56.2 tokenizers==0.22.1 huggingface_hub==0.35.3 datasets==4.1.1 peft==0.17.1
-	@# torchtitan lies apart too. It asks for older datasets and pyarrow, and CUDA kernels that a CPU never calls.
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/torchtitan $(TORCHTITAN)
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable '.[train,report]'
 	$(BIN)/python -m compileall -q campaign providers recipes
 	touch $@
 
-demo: setup
+.venv/installed: .venv/runnable
+	$(INSTALL) --editable '.[train,report,globus,dev]'
+	@# Tests run the endpoint's worker code. It lies apart, since its command line needs an older click.
+	$(INSTALL) --no-deps --upgrade --target .venv/endpoint globus-compute-endpoint
+	@# The oldest Trainer that the adapter is tested on, with the packages that it needs older too.
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers-4.56 transformers==4.56.2 tokenizers==0.22.1 huggingface_hub==0.35.3 datasets==4.1.1 peft==0.17.1
+	@# torchtitan lies apart too. It asks for older datasets and pyarrow, and CUDA kernels that a CPU never calls.
+	$(INSTALL) --no-deps --upgrade --target .venv/torchtitan $(TORCHTITAN)
+	touch $@
+
+demo: .venv/runnable
 	$(BIN)/campaign run auroragpt.yaml
 
 test: setup
