@@ -85,13 +85,13 @@ class UnrecognisedSaves:
 
     def _went_on_after(self, save: FoundCheckpoint) -> bool:
         """Whether the trainer has logged later steps since it last wrote to the save."""
+        logged = self._steps.all()
+        if not logged or logged[-1][1] <= save.step:
+            return False
         files = files_under(save.path) or [save.path]
         written = max((status.st_mtime for file in files if (status := status_of(file))), default=None)
         is_async = save.layout not in (MARKER, DECLARED) or any(file.suffix == ".distcp" for file in files)
-        return any(
-            step > save.step and written and time - written > (ASYNC_SAVE_SECONDS if is_async else 0)
-            for time, step in self._steps.all()[-1:]
-        )
+        return written is not None and logged[-1][0] - written > (ASYNC_SAVE_SECONDS if is_async else 0)
 
     def _find_stray(self, ranks_stopped: bool) -> Path | None:
         """While the ranks run, only one that the trainer has left behind, so that its export is none."""
