@@ -48,10 +48,14 @@ def _checkpoint_warnings(state: State, version: StageVersion) -> Iterator[str]:
         state.history.attempts(version),
     )
     if attempts and (first := attempts[0].resumed_from) in generation.adopted:
+        start = f"step {first}" if first else "there"  # an overwritten one, of no known step, has 0
         yield (
             f"{name} adopted the checkpoints that lay in {state.run.checkpoint_folder(version)}, and went on "
-            f"from step {first}. They are never pruned."
+            f"from {start}. They are never pruned."
         )
+    keep = version.stage.checkpoints.keep
+    if keep and len(generation.checkpoints.keys() & generation.guessed) > keep:
+        yield f"{name} prunes no saves that are known only by their file names: set checkpoints.pattern."
     is_done = state.status(name).state == "done"
     for topic, reason in generation.warnings.items():
         if reason and (topic in LASTING_TOPICS or not is_done):

@@ -78,7 +78,8 @@ def test_files_with_a_step_are_resumed_from_and_never_pruned_on_a_guess(project)
             (root / f"checkpoint_{step:08d}.pt").write_text(state[:5] if torn else state)
             torn and os._exit(1)
     """
-    run(project, body, checkpoints={"keep": 1})
+    (warning,) = run(project, body, checkpoints={"keep": 1})["warnings"]
+    assert "prunes no saves" in warning
     assert (resumed_from(project), project.result()) == ([None, 20], "(20, True)")
     assert (len(names(project)), names(project, "set-aside")) == (4, ["checkpoint_00000030.pt"])
 
