@@ -13,7 +13,8 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
-from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -174,7 +175,7 @@ class Stage:
             adapter.install(package, self.job)
 
     def saves(self):
-        return {int(path.stem[5:]): path for path in self.folder.glob("stage/ordered/step=*.ckpt")}
+        return {int(path.stem[5:]): path for path in self.folder.glob("stage/**/step=*.ckpt")}
 
     def reported(self, kind):
         return [report for report in self.reports if report["kind"] == kind]
@@ -187,6 +188,7 @@ class Stage:
         self.attempts += 1
         folder, saves = self.folder / f"attempt-{self.attempts}", self.saves()
         folder.mkdir()
+        (self.folder / "stage").mkdir(exist_ok=True)
         settings = {"version": protocol.VERSION, "owner": "train/1", "claims": str(self.folder / "claims")}
         settings |= {"folder": str(folder), "orders_saves": True, **self.settings}
         self.stop_file = folder / "stop"
@@ -270,6 +272,11 @@ def with_own_generator():
     return Model(lambda: loader)
 
 
+def with_a_scaler(*hook):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    return script(plugins=[MixedPrecision("16-mixed", "cpu", scaler)], max_epochs=2)(*hook)
+
+
 SCRIPTS = {
     "default": script(),
     "no validation": script(limit_val_batches=0),
@@ -296,7 +303,7 @@ SCRIPTS = {
     "loader that keeps its place": script(lambda: Model(KeepsItsPlace)),
     "two optimizers": script(TwoOptimizers, callbacks=saving_every(4)),
     "optimizers that bypass global_step": script(lambda: TwoOptimizers(counted=False)),
-    "bf16": script(precision="bf16-mixed", max_epochs=2),
+    "fp16 with steps that the scaler leaves out": with_a_scaler,
     "last": script(callbacks=lambda: [ModelCheckpoint("out", save_last=True)], ckpt_path="last"),
 }
 
@@ -404,6 +411,14 @@ def test_the_stage_keeps_a_save_that_top_k_deletes_and_writes_it_once(stage):
     assert stage.saves()[15].samefile(trainer.checkpoint_callback.best_model_path)
 
 
+def test_saves_that_the_script_keeps_are_linked_outside_the_stages_retention(stage):
+    main = script(callbacks=lambda: [ModelCheckpoint(save_top_k=-1)])
+    expected = outcome(undisturbed(stage, main))
+    stage.install()
+    assert outcome(stage.stop_at_every_step(main)) == expected
+    assert sorted(step for step, path in stage.saves().items() if path.is_symlink()) == [5, 10, 15]
+
+
 def test_a_resume_at_the_last_step_trains_nothing_and_runs_the_closing_hooks(stage):
     stage.install()
     first = outcome(stage.attempt(script()))
@@ -429,6 +444,29 @@ def test_two_stages_with_one_dirpath_are_kept_apart(stage):
     stage.attempt(SCRIPTS["last"])
     assert [hello["step"] for hello in stage.reported("hello")] == [0, 0]
     assert {path: path.read_bytes() for path in stage.folder.glob("out/*")} == theirs
+
+
+class ForTheCommandLine(Model):
+    def __init__(self):
+        super().__init__()
+        self.hparams.clear()
+
+
+def test_lightning_cli_starts_again_beside_its_own_config_and_no_other(stage):
+    pytest.importorskip("jsonargparse")
+
+    def main(before_batch=lambda: None, seed=1):
+        hook = pl.callbacks.LambdaCallback(on_train_batch_start=lambda *_: before_batch())
+        flags = ["fit", f"--seed_everything={seed}", "--trainer.max_epochs=1", "--trainer.logger=false"]
+        return LightningCLI(ForTheCommandLine, args=flags, trainer_defaults={"callbacks": [hook]}).trainer
+
+    expected = outcome(undisturbed(stage, main))
+    stage.install()
+    stage.kill_after(1, main)
+    stage.monkeypatch.setenv("CAMPAIGN_ATTEMPT", "2")
+    with pytest.raises(RuntimeError, match="to NOT exist"):
+        stage.attempt(lambda _: main(seed=2))
+    assert outcome(stage.stop_at_every_step(main)) == expected
 
 
 def tune(trainer, module):

@@ -7,5 +7,9 @@ from campaign.frameworks.protocol import Adapter, Framework
 
 FRAMEWORK = Framework(
     LightningLayout(),
-    adapter=Adapter(Path(__file__).with_name("adapter"), modules=("lightning.pytorch", "pytorch_lightning")),
+    adapter=Adapter(
+        Path(__file__).with_name("adapter"),
+        modules=("lightning.pytorch", "pytorch_lightning"),
+        preload=("torch", "torch._dynamo"),  # Lightning itself reads the rank as it is imported
+    ),
 )

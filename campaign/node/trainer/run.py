@@ -247,12 +247,16 @@ class TrainingRun:
         raise SystemExit(NOT_FINISHED)
 
     @contextlib.contextmanager
-    def own_save(self, step: int, path: str | os.PathLike[str], name: str) -> Iterator[None]:
+    def own_save(
+        self, step: int, path: str | os.PathLike[str], name: str, spent: float = 0.0
+    ) -> Iterator[None]:
         """Around a save of the script's own that can be resumed from, until it is complete.
 
         `name` is what the stage calls it: the step, in the framework's layout. It is not collective.
+        `spent` is as for `save`.
         """
-        began, folders = time.monotonic(), self._folders if self._leader and not self._job.aside else None
+        began = time.monotonic() - spent
+        folders = self._folders if self._leader and not self._job.aside else None
         if folders and "resume" in self._can:  # a script that resumes by itself would not find a copy
             self._keep_last_good_save(folders, name)
         linked = folders is None or self._try(folders.before_own_save, os.fspath(path), name)

@@ -27,6 +27,7 @@ _FIT_METHODS = {
     "trainer.trainer.Trainer.save_checkpoint": "save_checkpoint",
     f"{_CONNECTORS}.checkpoint_connector._CheckpointConnector._parse_ckpt_path": "parse_ckpt_path",
     f"{_CONNECTORS}.checkpoint_connector._CheckpointConnector._restore_modules_and_callbacks": "load",
+    f"{_CONNECTORS}.data_connector._DataConnector.prepare_data": "prepare_data",
     "loops.fit_loop._FitLoop.run": "run_loop",
     "loops.fit_loop._FitLoop.on_advance_start": "start_epoch",
     "loops.fit_loop._FitLoop.on_advance_end": "end_epoch",

@@ -58,7 +58,7 @@ class TrainingData:
 
     def _loader_states(self) -> list[Any] | None:
         loaders = self._loaders
-        if all(hasattr(each, "state_dict") and hasattr(each, "load_state_dict") for each in loaders):
+        if all(map(_keeps_its_place, loaders)):
             return copy.deepcopy([each.state_dict() for each in loaders])
         return None
 
@@ -123,7 +123,10 @@ class TrainingData:
         if target is None:
             return
         if self._load_states(target):
-            iter(fetcher)
+            try:
+                iter(fetcher)
+            except StopIteration as error:  # which Lightning would take for the end of training
+                raise RuntimeError("the training data ends before the checkpoint's place in it") from error
         else:
             unread = self._shortcut.batches if self._shortcut else 0
             fetcher.fetched = len(getattr(fetcher, "batches", ())) + unread
@@ -141,6 +144,17 @@ class TrainingData:
         """Lightning reads one batch ahead in data of no length, so the loaders' own state is ahead too."""
         if getattr(self._fetcher, "batches", None):
             self._states_before_prefetch = self._loader_states()
+
+
+def _keeps_its_place(loader: Any) -> bool:
+    """Not over a stream that has no state: torchdata reads that again, and then counts its batches twice."""
+    dataset = getattr(loader, "dataset", None)
+    is_plain_stream = isinstance(dataset, torch.utils.data.IterableDataset) and not hasattr(
+        dataset, "state_dict"
+    )
+    if is_plain_stream and hasattr(loader, "next_iter_state"):
+        return False
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
 class _PassOver:

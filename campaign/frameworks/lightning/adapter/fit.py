@@ -87,6 +87,15 @@ class FollowedFit:
     ) -> Any:
         return self.start.parse(lambda path: original(fn, path, *rest, **more), asked)
 
+    def prepare_data(self, original: Original, _: Any) -> None:
+        """The ranks have met, and the callbacks are set up next."""
+        if self._trainer.world_size > 1 and not torch.distributed.is_initialized():
+            self._job.step_aside("this strategy's ranks do not use torch.distributed")
+            self._passing_through = True
+        else:
+            self.start.allow_own_config()
+        original()
+
     def load(self, original: Original, _: Any, named: Any = None, *rest: Any, **more: Any) -> None:
         """By now the ranks have met, and each ModelCheckpoint knows its folder."""
         self._run = self._job.new_run(next(iter(self.start.folders()), None))

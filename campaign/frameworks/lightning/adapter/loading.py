@@ -36,6 +36,18 @@ class FitStart:
         path = parse(asked)
         return None if asked is None and os.path.basename(path or "").startswith("hpc_ckpt_") else path
 
+    def allow_own_config(self) -> None:
+        """LightningCLI refuses to start beside a `config.yaml`, even one that an earlier attempt wrote."""
+        trainer = self._trainer
+        if os.environ.get("CAMPAIGN_ATTEMPT", "1") == "1" and not os.environ.get("CAMPAIGN_RESUME"):
+            return
+        for callback in trainer.callbacks:
+            if hasattr(callback, "config_filename") and not getattr(callback, "overwrite", True):
+                folder, is_own = trainer.log_dir, bool(os.environ.get("CAMPAIGN_RESUME"))
+                with self._job.guard("read LightningCLI's config"):
+                    is_own = is_own or (trainer.is_global_zero and _has_same_config(callback, folder))
+                callback.overwrite = trainer.strategy.broadcast(is_own)
+
     def folders(self) -> list[str]:
         callbacks = model_checkpoints(self._trainer)
         return [os.fspath(each.dirpath) for each in callbacks if is_local(each.dirpath)]
@@ -119,6 +131,14 @@ def is_newest_own(path: Any, folders: list[str]) -> bool:
 
 def _less_version(folder: str) -> str:
     return re.sub(r"/version_\d+/", "/", folder)
+
+
+def _has_same_config(callback: Any, folder: str | None) -> bool:
+    path = os.path.join(folder or "", callback.config_filename)
+    if not is_local(path) or _is_missing(path):
+        return False
+    with open(path) as file:
+        return bool(file.read() == callback.parser.dump(callback.config, skip_none=False))
 
 
 def trusting(load: Any) -> dict[str, bool]:

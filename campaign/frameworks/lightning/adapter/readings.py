@@ -11,8 +11,9 @@ import torch
 
 from .position import logged_metrics
 
-_NORM_SECONDS = 0.0003  # for each step; a norm that takes longer is computed less often
-_MOST_STEPS_WITHOUT_NORM = 50
+# A norm that takes longer than both of these is computed less often.
+_NORM_SECONDS = 0.0003
+_NORM_SHARE_OF_A_STEP = 0.003
 _LOSS_NAMES = ("train_loss", "train/loss", "loss")
 
 
@@ -40,6 +41,8 @@ class StepReadings:
         self._losses: list[Any] = []
         self._norm: Any = None
         self._norm_at = 0
+        self._norm_seconds: float | None = None  # the least that it has taken
+        self._last_update = time.perf_counter()
 
     @property
     def step(self) -> int:
@@ -87,10 +90,10 @@ class StepReadings:
 
     def measure_norm(self, optimizer: Any) -> None:
         """Before clipping, and only where this rank holds whole gradients."""
-        trainer = self._trainer
+        trainer, began = self._trainer, time.perf_counter()
+        step_seconds, self._last_update = began - self._last_update, began
         if self.step < self._norm_at:
             return
-        began = time.perf_counter()
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         still_scaled = scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False)
         if trainer.strategy.restore_checkpoint_after_setup or still_scaled:  # the former are sharded
@@ -103,5 +106,9 @@ class StepReadings:
             self._norm = torch.stack([each.to(norms[0].device) for each in norms]).float().norm()
             if scaler is not None and not torch.isfinite(self._norm):
                 self._norm = None  # the scaler leaves this update out, as it does now and then
-        gap = math.ceil((time.perf_counter() - began) / _NORM_SECONDS)
-        self._norm_at = self.step + min(gap, _MOST_STEPS_WITHOUT_NORM)
+        took = time.perf_counter() - began
+        if self._norm_seconds is not None:  # the first is slow, as it loads kernels
+            took = min(took, self._norm_seconds)
+            allowed = max(_NORM_SECONDS, _NORM_SHARE_OF_A_STEP * step_seconds)
+            self._norm_at = self.step + math.ceil(took / allowed)
+        self._norm_seconds = took

@@ -1,7 +1,8 @@
 """Saves that the job orders, and which of the script's own the stage can resume from.
 
 The stage gets a hard link to a save of the script's. It costs no time, and outlives `save_top_k`, whose
-default of 1 would leave nothing to roll back to.
+default of 1 would leave nothing to roll back to. Saves that the script keeps for good get a symbolic link,
+so that the stage's retention does not put them out of a branch's reach.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ class OwnSave(NamedTuple):
     path: str
     seconds: float
     point: Point
+    is_kept: bool  # never deleted or overwritten by the script
 
 
 class FitSaves:
@@ -69,7 +71,8 @@ class FitSaves:
         self.is_due = True
         # `last.ckpt` comes second, and is the same but for its name.
         if point and is_local(path) and is_last_to_save(trainer, callback) and not self._own:
-            self._own = OwnSave(os.path.abspath(path), time.monotonic() - began, point)
+            is_kept = callback.save_top_k == -1 and _names_the_step(path, trainer.global_step)
+            self._own = OwnSave(os.path.abspath(path), time.monotonic() - began, point, is_kept)
 
     def settle(self, run: TrainingRun, point: Point, save: Callable[[str], None]) -> None:
         """Make the save that is due, if any. The process may then leave."""
@@ -88,7 +91,11 @@ class FitSaves:
             elif trainer.is_global_zero:
                 link(own.path, target, trainer.global_step)
 
-        run.save(step, f"step={step}.ckpt", write, own.seconds if own else 0.0)
+        name, spent = f"step={step}.ckpt", own.seconds if own else 0.0
+        if own and own.is_kept:
+            with run.own_save(step, own.path, name, spent):
+                pass
+        run.save(step, name, write, spent)  # which writes nothing if the step is saved
 
     @contextlib.contextmanager
     def _positioned(self, point: Point | None) -> Iterator[None]:
@@ -148,10 +155,13 @@ def is_last_to_save(trainer: Any, callback: Any) -> bool:
     return not any(each._every_n_epochs for each in later)
 
 
+def _names_the_step(path: Any, global_step: int) -> bool:
+    return global_step in map(int, re.findall(r"\d+", os.path.basename(path)))
+
+
 def link(source: str, target: str, global_step: int) -> None:
     """A name without the step is used again, and may be overwritten in place, so that save is copied."""
-    has_step = global_step in map(int, re.findall(r"\d+", os.path.basename(source)))
-    place = _link_or_copy if has_step else shutil.copyfile
+    place = _link_or_copy if _names_the_step(source, global_step) else shutil.copyfile
     if os.path.isdir(source):
         shutil.copytree(source, target, copy_function=place)
     else:
