@@ -45,7 +45,7 @@ class DivergenceSigns:
     origin_hosts: Collection[str] = ()  # of those ranks
     nodes: int = 1
     not_finite_since: int | None = None  # of the values that the trainer reports for every step
-    has_norms: bool = False  # the gradient norm is among those
+    has_norms: bool = False  # the step before that had a finite gradient norm
 
 
 def locate_divergence(signs: DivergenceSigns) -> Divergence | None:

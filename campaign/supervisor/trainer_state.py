@@ -32,7 +32,7 @@ class TrainerState:
     leaving: bool = False  # it has saved, and leaves as asked
     finished_at: float | None = None
     aside: str | None = None  # why the adapter does nothing more
-    has_norms: bool = False
+    has_norms: bool = False  # the last finite step came with its gradient norm
     not_finite_since: int | None = None  # the first of the latest steps in a row with such a loss or norm
     origins: tuple[tuple[int, str], ...] = ()  # each step and host at which a value went bad by itself
     rejected: RejectedReport | None = None
@@ -109,12 +109,12 @@ class TrainerState:
         self.can -= self.withdrawn
 
     def _reading(self, step: int, loss: float | None, norm: float | None) -> Reading:
-        self.step, self.has_norms = step, self.has_norms or norm is not None
+        self.step = step
         values = [value for value in (loss, norm) if value is not None]
         if not all(map(math.isfinite, values)):
             self.not_finite_since = self.not_finite_since or step
         elif values:
-            self.not_finite_since = None
+            self.not_finite_since, self.has_norms = None, norm is not None
         return Reading(step, loss, norm, self.total, name=f"training {self.run}" if self.run > 1 else "")
 
 
