@@ -1,12 +1,13 @@
 """An ordinary Accelerate script on made-up data. It saves into out/step_N, and resumes from the newest."""
 
+import time
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, TensorDataset
 
-EPOCHS, SAVE_EVERY, ACCUMULATION = 30, 100, 2
+EPOCHS, SAVE_EVERY, ACCUMULATION = 6, 20, 2
 
 accelerator = Accelerator(gradient_accumulation_steps=ACCUMULATION, cpu=not torch.accelerator.is_available())
 torch.manual_seed(0)
@@ -29,6 +30,7 @@ for epoch in range(first_epoch, EPOCHS):
             optimizer.zero_grad()
         if accelerator.sync_gradients:
             step += 1
+            time.sleep(0.02)  # stands for a larger model
             if step % SAVE_EVERY == 0:
                 accelerator.save_state(f"out/step_{step}")
 

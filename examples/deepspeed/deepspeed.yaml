@@ -6,4 +6,4 @@ stages:
     ranks_per_node: 2
     outputs:
       weights: {type: file, from: weights.json}
-    drill: [150]               # crash once after step 150, to show the resume
+    drill: [30]                # crash once after step 30, to show the resume

@@ -1,12 +1,13 @@
 """An ordinary DeepSpeed script: ZeRO-2 on made-up data. It saves into out/, and resumes from there."""
 
 import json
+import time
 from pathlib import Path
 
 import deepspeed
 import torch
 
-STEPS, SAVE_EVERY, ACCUMULATION = 600, 100, 2
+STEPS, SAVE_EVERY, ACCUMULATION = 120, 20, 2
 CONFIG = {
     "train_micro_batch_size_per_gpu": 8,
     "gradient_accumulation_steps": ACCUMULATION,
@@ -31,6 +32,7 @@ while engine.global_steps < STEPS:
         loss = torch.nn.functional.mse_loss(engine(x), x.sum(1, keepdim=True))
         engine.backward(loss)
         engine.step()
+    time.sleep(0.02)  # stands for a larger model
     if engine.global_steps % SAVE_EVERY == 0:
         engine.save_checkpoint("out", client_state={"position": position})
 

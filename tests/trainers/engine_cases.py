@@ -370,6 +370,13 @@ def case_a_framework_that_lacks_a_method_trains_as_before():
     assert [report["kind"] for report in REPORTS] == ["aside", "aside"]
 
 
+def case_an_accelerator_that_lacks_an_attribute_trains_as_before():
+    del accelerate.Accelerator.is_main_process
+    start()
+    Accelerated().train(batch(1))
+    assert [report["why"].endswith("has no is_main_process") for report in REPORTS] == [True]
+
+
 def case_an_error_in_the_adapter_leaves_training_and_saves_as_before():
     plain = Accelerated()
     plain.train(batch(1), batch(2), batch(3))

@@ -7,7 +7,7 @@ import pytest
 
 from tests.trainers.faults import OFFLINE
 
-pytestmark = pytest.mark.trainers
+pytestmark = [pytest.mark.trainers, pytest.mark.timeout(1200)]
 
 
 @pytest.mark.parametrize(("name", "output"), [("deepspeed", "weights"), ("accelerate", "model")])
@@ -18,7 +18,7 @@ def test_the_example_resumes_after_its_drill(project, name, output):
     project.use(OFFLINE)
     stage = project.json("run", f"{name}.yaml")["stages"]["train"]
     assert [attempt["action"] for attempt in stage["attempts"]] == ["relaunch", "finish"]
-    assert stage["attempts"][1]["resumed_from"] >= 100
-    assert (stage["source"], stage["step"], stage["checkpoint"]["step"]) == (name, 600, 600)
-    assert float(stage["loss"]) < 0.1
+    assert stage["attempts"][1]["resumed_from"] >= 20
+    assert (stage["source"], stage["step"], stage["checkpoint"]["step"]) == (name, 120, 120)
+    assert float(stage["loss"]) < 1  # it begins near 4
     assert Path(stage["outputs"][output]).exists()

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from campaign.node.trainer.protocol import Capability
 
 _LAST_NUMBER = re.compile(r"(\d+)\D*$")
+_NEEDED = ("global_steps", "device", "module", "optimizer")
 _BUILDS_ENGINES = "accelerate"  # whose own adapter follows them
 
 
@@ -86,7 +87,9 @@ class EngineAdapter:
     def _add(self, engine: Any) -> None:
         if getattr(engine, "basic_optimizer", None) is None or self._job.is_driven(_BUILDS_ENGINES):
             return
-        if self._engines or self._loop.begun:
+        if missing := [name for name in _NEEDED if not hasattr(engine, name)]:
+            self._loop.stop(f"the engine has no {missing[0]}")
+        elif self._engines or self._loop.begun:
             self._loop.stop("the script trains more than one engine")
             self._engines.clear()
         else:

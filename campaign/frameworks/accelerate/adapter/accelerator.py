@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from campaign.node.trainer.job import TrainerJob
     from campaign.node.trainer.protocol import Capability
 
+_NEEDED = ("_models", "_optimizers", "sync_gradients", "scaler", "device", "is_main_process")
 _NOT_FOLLOWED = ("MEGATRON_LM", "XLA")  # they update inside their own step, or have no process group
 
 
@@ -48,8 +49,7 @@ class AcceleratorAdapter:
         def __init__(accelerator: Any, *args: Any, **kwargs: Any) -> None:
             create(accelerator, *args, **kwargs)
             with self._job.guard("look at the accelerator"):
-                if not self._job.is_driven() and accelerator.distributed_type not in _NOT_FOLLOWED:
-                    self._candidates.add(accelerator)
+                self._add(accelerator)
 
         @functools.wraps(step)
         def counted_step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +65,14 @@ class AcceleratorAdapter:
             return original(accelerator, *args, **kwargs)
 
         return method
+
+    def _add(self, accelerator: Any) -> None:
+        if self._job.is_driven() or accelerator.distributed_type in _NOT_FOLLOWED:
+            return
+        if missing := [name for name in _NEEDED if not hasattr(accelerator, name)]:
+            self._loop.stop(f"the accelerator has no {missing[0]}")
+        else:
+            self._candidates.add(accelerator)
 
     def _prepare(self, prepare: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = prepare(accelerator, *args, **kwargs)

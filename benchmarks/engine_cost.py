@@ -1,0 +1,86 @@
+"""What the DeepSpeed and Accelerate adapters add to each step, in CPU time, on one rank with a tiny model.
+
+Run it with `python -m benchmarks.engine_cost`. Reports are encoded but not sent, as there is no agent.
+"""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable
+
+import accelerate
+import deepspeed
+import torch
+
+from campaign.frameworks import registry
+from campaign.node.trainer import loader, protocol, run
+
+STEPS, ROUNDS = 200, 10
+BATCH = torch.ones(4, 4)
+
+
+def accelerate_step() -> Callable[[], None]:
+    accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Linear(4, 1)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1e-6))
+
+    def step() -> None:
+        accelerator.backward(model(BATCH).mean())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def deepspeed_step() -> Callable[[], None]:
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config={"train_batch_size": 4})[0]
+
+    def step() -> None:
+        engine.backward(engine(BATCH).mean())
+        engine.step()
+
+    return step
+
+
+def milliseconds(step: Callable[[], None]) -> float:
+    """For one step, in the quickest round."""
+    rounds = []
+    for _ in range(ROUNDS):
+        began = time.process_time()
+        for _ in range(STEPS):
+            step()
+        rounds.append(1000 * (time.process_time() - began) / STEPS)
+    return min(rounds)
+
+
+def install_adapters(names: list[str], folder: str) -> None:
+    adapters = [
+        {"name": name, "path": str(adapter.path), "modules": adapter.modules}
+        for name, adapter in registry.adapters().items()
+        if name in names
+    ]
+    settings = {"version": protocol.VERSION, "adapters": adapters, "owner": "train/1", "folder": folder}
+    os.environ[protocol.VARIABLE] = json.dumps(settings)
+    os.environ.update(CAMPAIGN_ATTEMPT="1", CAMPAIGN_CHECKPOINTS=folder, CAMPAIGN_STOP_FILE=f"{folder}/stop")
+    run.MOST_STEPS_UNEXCHANGED = 1  # as with steps of real length
+    loader.watch_imports()
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    deepspeed.ops.__compatible_ops__ = {}  # so that it compiles nothing
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    trainers = {"accelerate": accelerate_step, "deepspeed": deepspeed_step}
+    plain = {name: milliseconds(make()) for name, make in trainers.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        install_adapters(list(trainers), folder)
+        for name, make in trainers.items():
+            followed = milliseconds(make())
+            print(f"{name}: {plain[name]:.3f} ms a step, and {followed - plain[name]:.3f} ms more with it")
+
+
+if __name__ == "__main__":
+    main()
