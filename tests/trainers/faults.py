@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from campaign.chain import control
 from tests.support.campaigns import Project
 
 STEPS, SAVE_EVERY = 44, 10
@@ -70,7 +71,7 @@ def meet_faults(project, stage):
 
     until_traced(project, "stop")
     running = project.wait(lambda: (seen := project.stage())["loss"] is not None and seen, "a loss")
-    project.cli("stop", "train")
+    control.stop(project.state(), ["train"], now=False)  # the command could start too slowly for the watchdog
     until_ended(project, "train")
     stopped = project.stage()
     project.wait(lambda: not project.live_jobs(), "the queue to empty")

@@ -43,7 +43,7 @@ def script_stage(**settings):
 
 def trl_stage(project, method):
     root = project.root
-    runpy.run_path(EXAMPLES / "trl/prepare.py")["write_all"](
+    runpy.run_path(f"{EXAMPLES}/trl/prepare.py")["write_all"](
         root / "model", root / "answers", root / "preferences"
     )
     (root / "sitecustomize.py").write_text(IN_TRLS_SCRIPT)

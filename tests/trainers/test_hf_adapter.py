@@ -373,6 +373,16 @@ def test_a_trial_of_a_hyperparameter_search_is_left_alone(attempts, monkeypatch)
     assert weights(trainer) == weights(undisturbed())
 
 
+def test_ranks_that_each_train_on_their_own_are_left_alone(attempts, monkeypatch):
+    attempts.start()
+    trainer = new_trainer(max_steps=1)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    trainer.train()
+    [aside] = attempts.reports
+    assert "each rank trains on its own" in aside["why"]
+
+
 def lora(seed=0):
     peft = pytest.importorskip("peft", exc_type=ImportError)
     model = new_model()
@@ -385,7 +395,11 @@ def experts(seed=0):
     return transformers.MixtralForCausalLM(transformers.MixtralConfig(**SHAPE, num_local_experts=2))
 
 
-@pytest.mark.parametrize("model", [new_model, lora, experts])
+def tied(seed=0):
+    return new_model(seed, tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize("model", [tied, lora, experts])
 def test_a_checkpoint_is_resumed_and_branched_from(attempts, model):
     def make():
         return new_trainer(model=model())
@@ -407,8 +421,9 @@ def test_a_checkpoint_is_resumed_and_branched_from(attempts, model):
         (lora, new_model, "the model has no adapter"),
         (new_model, lora, "as its base model"),
         (lambda: new_model(num_hidden_layers=2), new_model, "the model has no model.layers.1"),
+        (new_model, lambda: new_model(num_hidden_layers=2), "they lack model.layers.1"),
     ],
-    ids=["adapter", "base", "deeper"],
+    ids=["adapter", "base", "deeper", "shallower"],
 )
 def test_a_branch_whose_parent_does_not_fit_fails_before_it_trains(attempts, parent, child, why):
     parent().save_pretrained("parent")

@@ -48,6 +48,14 @@ def check_trainer_class(trainer_class: type) -> None:
             raise TypeError(f"this Trainer has no method {name}({', '.join(needed)})")
 
 
+def _check_ranks(joined: int) -> None:
+    """All ranks must take an order together, and make one checkpoint."""
+    if joined > 1 and not torch.distributed.is_initialized():
+        raise RuntimeError("its ranks do not use torch.distributed")
+    if joined == 1 and "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise RuntimeError("each rank trains on its own; on CPUs, they join only with use_cpu=True")
+
+
 class FollowedTraining(TrainerCallback):
     """Attaches itself to the trainer. Closing `undo` leaves the trainer as it was.
 
@@ -56,8 +64,7 @@ class FollowedTraining(TrainerCallback):
     """
 
     def __init__(self, trainer: Any, job: TrainerJob, undo: contextlib.ExitStack) -> None:
-        if trainer.args.world_size > 1 and not torch.distributed.is_initialized():
-            raise RuntimeError("its ranks do not use torch.distributed")
+        _check_ranks(trainer.args.world_size)
         self._trainer, self._job, self._undo = trainer, job, undo
         self._run = job.new_run(trainer.args.output_dir)
         self._start = TrainingStart(trainer, job, self._run, undo)
@@ -76,7 +83,8 @@ class FollowedTraining(TrainerCallback):
         }
         for name, wrapper in wrappers.items():
             undo.enter_context(wrapped(trainer, name, wrapper))
-        if self._run.save_folder != os.fspath(trainer.args.output_dir):
+        self._saves_elsewhere = self._run.save_folder != os.fspath(trainer.args.output_dir)
+        if self._saves_elsewhere:
             undo.enter_context(replaced(trainer, _get_output_dir=lambda trial=None: self._run.save_folder))
             undo.enter_context(wrapped(trainer.callback_handler, "on_save", self._in_save_folder))
         trainer.add_callback(self)
@@ -211,7 +219,7 @@ class FollowedTraining(TrainerCallback):
 
     def _in_save_folder(self, method: Method, *args: Any, **kwargs: Any) -> Any:
         """Subclasses and callbacks look for the checkpoint under `output_dir`."""
-        if self._run.save_folder == os.fspath(self._trainer.args.output_dir):
+        if not self._saves_elsewhere:
             return method(*args, **kwargs)
         with replaced(self._trainer.args, output_dir=self._run.save_folder):
             return method(*args, **kwargs)

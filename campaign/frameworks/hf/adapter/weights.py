@@ -70,13 +70,20 @@ def _load_whole_model(model: Any, folder: str) -> None:
     files = _files(folder, *_WHOLE_MODEL)
     if not files:
         raise WeightsDoNotFit(folder, "there is no model.safetensors or pytorch_model.bin")
+    saved: set[str] = set()
     unused: list[str] = []
     for file in files:
         is_pickle = file.endswith(".bin")
         weights = torch.load(file, map_location="cpu", weights_only=True) if is_pickle else load_file(file)
+        saved.update(weights)
         unused += model.load_state_dict(weights, strict=False).unexpected_keys
-    if unused and not load_renamed_weights(model, folder):
-        raise WeightsDoNotFit(folder, f"the model has no {unused[0]}")
+    # Tied weights are saved under one of their names.
+    loaded = {id(weight) for name, weight in model.named_parameters(remove_duplicate=False) if name in saved}
+    missing = [name for name, weight in model.named_parameters() if id(weight) not in loaded]
+    if (unused or missing) and not load_renamed_weights(model, folder):
+        raise WeightsDoNotFit(
+            folder, f"the model has no {unused[0]}" if unused else f"they lack {missing[0]}"
+        )
 
 
 def load_renamed_weights(model: Any, folder: str) -> bool:
