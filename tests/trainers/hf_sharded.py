@@ -15,10 +15,6 @@ def zero():
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled for minutes
     PartialState._prepare_backend = lambda *args: ("gloo", DistributedType.MULTI_CPU)
-    if step := inject.planned("bad_batch"):
-        # ZeRO passes over such a gradient by itself, so the job would never order the skip.
-        settings = json.loads(os.environ["CAMPAIGN_TRAINER"])
-        os.environ["CAMPAIGN_TRAINER"] = json.dumps(settings | {"skip": [[step, step]]})
     config = {
         "zero_optimization": {"stage": 2},
         "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
@@ -42,6 +38,10 @@ def fsdp():
     return {"fsdp": True, "fsdp_config": {"version": 2}, "optim": "adamw_torch"}
 
 
+if step := inject.planned("skip"):
+    # In the job's place: ZeRO passes over a NaN gradient by itself, so the job would never order it.
+    settings = json.loads(os.environ["CAMPAIGN_TRAINER"])
+    os.environ["CAMPAIGN_TRAINER"] = json.dumps(settings | {"skip": [[step, step]]})
 trainer = new_trainer(data=rows(64), max_steps=30, **{"zero": zero, "fsdp": fsdp}[sys.argv[1]]())
 assert trainer.args.world_size == 2
 assert trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled

@@ -73,7 +73,7 @@ def test_a_row_that_turns_the_weights_to_nan_is_rolled_back_and_skipped_in_each_
 def test_a_sharded_model_is_saved_on_a_stop_resumed_branched_and_made_to_skip(project, strategy):
     faults.prepare(project, "hf_sharded.py", *SCRIPT)
     stage = script_stage() | {"command": f"python hf_sharded.py {strategy}"}
-    branch = faults.with_faults(stage, bad_batch=6) | {"inputs": {"start_from": "train@20"}}
+    branch = faults.with_faults(stage, skip=6) | {"inputs": {"start_from": "train@20"}}
     stages = {
         "train": faults.with_faults(stage, stop=11),
         "branch": branch | {"after": "train"},
