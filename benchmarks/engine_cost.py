@@ -5,6 +5,7 @@ Run it with `python -m benchmarks.engine_cost`. Reports are encoded but not sent
 
 import json
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import torch
 from campaign.frameworks import registry
 from campaign.node.trainer import loader, protocol, run
 
-STEPS, ROUNDS = 200, 10
+STEPS, ROUNDS = 50, 40
 BATCH = torch.ones(4, 4)
 
 
@@ -45,14 +46,10 @@ def deepspeed_step() -> Callable[[], None]:
 
 
 def milliseconds(step: Callable[[], None]) -> float:
-    """For one step, in the quickest round."""
-    rounds = []
-    for _ in range(ROUNDS):
-        began = time.process_time()
-        for _ in range(STEPS):
-            step()
-        rounds.append(1000 * (time.process_time() - began) / STEPS)
-    return min(rounds)
+    began = time.process_time()
+    for _ in range(STEPS):
+        step()
+    return 1000 * (time.process_time() - began) / STEPS
 
 
 def install_adapters(names: list[str], folder: str) -> None:
@@ -74,12 +71,16 @@ def main() -> None:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     trainers = {"accelerate": accelerate_step, "deepspeed": deepspeed_step}
-    plain = {name: milliseconds(make()) for name, make in trainers.items()}
+    plain = {name: make() for name, make in trainers.items()}  # made before the adapters, so not followed
     with tempfile.TemporaryDirectory() as folder:
         install_adapters(list(trainers), folder)
         for name, make in trainers.items():
-            followed = milliseconds(make())
-            print(f"{name}: {plain[name]:.3f} ms a step, and {followed - plain[name]:.3f} ms more with it")
+            followed, reports = make(), []
+            run.report = lambda report, reports=reports: reports.append(json.dumps(report))
+            extra = statistics.median(
+                milliseconds(followed) - milliseconds(plain[name]) for _ in range(ROUNDS)
+            )
+            print(f"{name}: {extra:.3f} ms a step, with {len(reports)} reports in {STEPS * ROUNDS} steps")
 
 
 if __name__ == "__main__":
