@@ -16,6 +16,7 @@ from campaign.chain.stage_run import StageRun
 from campaign.checkpoints import layouts
 from campaign.checkpoints.held_copies import CannotHold, hold_checkpoint, withdraw_copy
 from campaign.checkpoints.layouts import FolderScan, FoundCheckpoint
+from campaign.checkpoints.linked_saves import deleted_by_script
 from campaign.checkpoints.logged_steps import LoggedSteps
 from campaign.checkpoints.overwritten import Copier, is_overwritten
 from campaign.checkpoints.retention import awaited_steps, is_being_pruned, prune
@@ -34,6 +35,7 @@ from campaign.node.threads import report_failure, start_thread
 LONGEST_PAUSE_SECONDS = 3  # between two looks at a folder in which nothing happens
 GUESS_SECONDS = 3  # for a save in a known layout to follow the first plain file, and show it an export
 STALL_SECONDS = 120  # for which the newest plain save is watched for growth after its commit
+LINK_SECONDS = 60  # between two looks whether the saves that are linked to are still there
 UNSEEN_SECONDS = 120  # for which an attempt may have gone on saving after its job was last seen
 
 log = logging.getLogger(__name__)
@@ -66,6 +68,7 @@ class CheckpointCommitter:
         self._changed_at = clock.monotonic()
         self._wake, self._closing = threading.Event(), False
         self._started = False
+        self._links_due, self._commits_looked_after = 0.0, 0
 
     def start(self, trusted_until: Callable[[], int | None], first: Callable[[], None]) -> None:
         """Commit in the background from now on, after doing `first` there.
@@ -140,6 +143,8 @@ class CheckpointCommitter:
             if not checkpoint.flaw and self._is_new(checkpoint):
                 self._commit(checkpoint, ranks_stopped)
         self._record_deleted(scan)
+        if ranks_stopped or self.commits > commits or clock.monotonic() > self._links_due:
+            self._drop_dead_links()
         if self._started:  # before that, the guard has not had its say
             self._clear_doubts()
         self._notice_unrecognised(scan.others, ranks_stopped)
@@ -314,6 +319,17 @@ class CheckpointCommitter:
                 self._run.state.refresh()  # somebody's prune may have recorded it
                 if step in self._run.generation.checkpoints:
                     self._run.record(CheckpointLost(step=step, reason="it was deleted"))
+
+    def _drop_dead_links(self) -> None:
+        """A script's retention may run a little after its save, so there is one more look soon after."""
+        is_first_look = self._commits_looked_after != self.commits
+        self._links_due = clock.monotonic() + (LONGEST_PAUSE_SECONDS if is_first_look else LINK_SECONDS)
+        self._commits_looked_after = self.commits
+        for step in deleted_by_script(self._run):
+            link = self._folder / self._run.generation.checkpoints[step]
+            self._lease.check()
+            self._run.record(CheckpointLost(step=step, reason="it was deleted"))
+            remove(link)
 
     def _is_doubted(self, step: int) -> bool:
         return (until := self._trusted_until()) is not None and step > until

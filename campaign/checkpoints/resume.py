@@ -12,10 +12,12 @@ from campaign.chain.stage_run import StageRun
 from campaign.checkpoints import layouts
 from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.layouts import FoundCheckpoint
+from campaign.checkpoints.linked_saves import put_back_linked_save, script_layout
 from campaign.checkpoints.overwritten import Copier
 from campaign.checkpoints.removal import last_set_aside
 from campaign.checkpoints.retention import finish_pruning, set_aside
 from campaign.checkpoints.rollback import carry_out_rollback, replace_aliases
+from campaign.checkpoints.series import is_ordered
 from campaign.checkpoints.truncation import visible_damage
 from campaign.checkpoints.verification import Verifier
 from campaign.journal.lease import Lease
@@ -63,7 +65,8 @@ def put_back(run: StageRun, lease: Lease) -> None:
             for companion in companions_of(path, read_manifest(run.manifest_file(last.step))):
                 if shelved := last_set_aside(place.parent, companion.name):
                     rename(shelved, companion)
-            rename(place, path)
+            if not put_back_linked_save(place, path):
+                rename(place, path)
             log.warning("Put %s back, since an older checkpoint does not load either.", last.unproven)
 
 
@@ -83,6 +86,8 @@ def prepare_resume(
             committer.copier.copies.put_back(lease, None, _EARLIER_RUN)
     carry_out_rollback(run, lease)
     choice, judged = _choose(run, committer, verifier)
+    if _set_unreadable_ordered_saves_aside(run, lease, committer):
+        choice, judged = _choose(run, committer, verifier)
     if choice.set_aside or choice.refusal or (committer.copier and committer.copier.flaw):
         # Nothing is moved on one reading. It has to hold again, after the storage is shown to work.
         await_storage(folder)
@@ -117,6 +122,19 @@ def prepare_resume(
         count = len(run.generation.adopted & run.generation.checkpoints.keys())
         log.info("Adopting the %d in %s that this stage did not write. They are never pruned.", count, folder)
     return resume
+
+
+def _set_unreadable_ordered_saves_aside(run: StageRun, lease: Lease, committer: CheckpointCommitter) -> bool:
+    """A script that turns out to keep checkpoints of another kind has to be handed those."""
+    steps = [step for step, name in run.generation.checkpoints.items() if is_ordered(name)]
+    layout = script_layout(run) if steps else None
+    if layout is None or len(steps) == len(run.generation.checkpoints):
+        return False
+    found = filter(None, [committer.scanner.judge_committed(step) for step in steps])
+    unreadable = [each for each in found if each.layout != layout]
+    for each in unreadable:
+        put_aside(run, lease, each, "the script keeps checkpoints of another kind")
+    return bool(unreadable)
 
 
 def _prepare_original(

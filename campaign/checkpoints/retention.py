@@ -1,8 +1,6 @@
 """Pruning a stage's checkpoints and setting bad ones aside. `policy/retention.py` decides what may go."""
 
-import errno
 import logging
-import stat
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +10,7 @@ from campaign.artifacts.manifest import companions_of, read_manifest
 from campaign.base.disk import remove, rename
 from campaign.base.files import exists, names_in, status_of
 from campaign.chain.stage_run import StageRun
+from campaign.checkpoints.linked_saves import is_linked_save, move_linked_save
 from campaign.checkpoints.removal import SET_ASIDE_FOLDER, delete_checkpoint, finish_deletions, move_aside
 from campaign.checkpoints.series import is_ordered, series_of
 from campaign.journal.events import CheckpointLost, CheckpointTorn
@@ -95,7 +94,8 @@ def _prunable_among(
     )
     if deletable(facts):  # only then is the newest worth a look
         facts = replace(facts, newest_is_whole=_is_in_place(run, newest))
-    return deletable(facts)
+    paths = {step: run.checkpoint_folder / generation.checkpoints[step] for step in deletable(facts)}
+    return [step for step, path in paths.items() if not is_linked_save(run, path)]  # those are the script's
 
 
 def is_in_doubt(run: StageRun, guard_doubts: bool | None = None) -> bool:
@@ -199,33 +199,10 @@ def set_aside(
     for companion in companions:  # first, so that after a kill the checkpoint is found again
         if status_of(companion, follow_symlinks=False):
             move_aside(companion, shelf)
-    place = _move_linked_save(path) if _is_link_to_a_save(run, path) else move_aside(path, shelf)
+    place = move_linked_save(path) if is_linked_save(run, path) else move_aside(path, shelf)
     name, where = path.relative_to(folder).as_posix(), run.dir.shorten(place)
     if run.generation.checkpoints.get(step) == name:
         run.record(CheckpointLost(step=step, reason=why, place=where, unproven=None if proven else name))
     else:
         run.record(CheckpointTorn(step=step, reason=why, place=where))
-    return place
-
-
-def _is_link_to_a_save(run: StageRun, path: Path) -> bool:
-    """Whether an adapter made it, for a save in the script's own folder. A user's own link is only moved."""
-    status = status_of(path, follow_symlinks=False)
-    if not (status and stat.S_ISLNK(status.st_mode) and run.attempts and run.stage.adapter != "off"):
-        return False
-    saved = status_of(path)
-    is_outside = not path.resolve().is_relative_to(run.checkpoint_folder.resolve())
-    return bool(saved and is_outside and min(saved.st_mtime, status.st_mtime) >= run.attempts[0].started - 1)
-
-
-def _move_linked_save(link: Path) -> Path:
-    """The script would find the save by itself. It goes beside its folder, which may be pushed to a hub."""
-    save = link.resolve()
-    try:
-        place = move_aside(save, save.parent.with_name(f"{SET_ASIDE_FOLDER}-{save.parent.name}"))
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EXDEV, errno.EROFS):
-            raise
-        place = move_aside(save, save.parent / SET_ASIDE_FOLDER)
-    remove(link)
     return place

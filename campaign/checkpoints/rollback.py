@@ -15,6 +15,7 @@ from campaign.chain.takeover import holder_of
 from campaign.checkpoints import layouts
 from campaign.checkpoints.held_copies import withdraw_copy
 from campaign.checkpoints.layouts import FoundCheckpoint
+from campaign.checkpoints.linked_saves import deleted_by_script
 from campaign.checkpoints.overwritten import Copies, is_overwritten
 from campaign.checkpoints.retention import set_aside
 from campaign.checkpoints.stage_scan import StageScanner
@@ -89,7 +90,7 @@ def _replacement(alias: Path, good: Path) -> Path | None:
 
 def order_rollback(run: StageRun, step: int) -> int | None:
     """Returns the step of the checkpoint that the stage will resume from, or None for the start."""
-    name, checkpoints = run.name, run.generation.checkpoints
+    name, checkpoints = run.name, run.generation.checkpoints.keys() - set(deleted_by_script(run))
     if run.state.status(name).state == "done":
         raise BadInput(
             f"{name} is done, and its outputs are never overwritten: branch from the checkpoint with "

@@ -16,6 +16,10 @@ from campaign.policy import start_checks
 from campaign.policy.start_checks import FIRST_LOSSES, StartFacts
 from campaign.supervisor.watch import TrainingProgress
 
+_TRAINS_AGAIN = (
+    "It trains more than once, and only the first training is saved and resumed: make each a stage."
+)
+
 log = logging.getLogger(__name__)
 
 
@@ -58,7 +62,14 @@ class StartMonitor:
         to_step = rollbacks[0].event.to_step if rollbacks else None
         self._warn("resume", start_checks.check_resume(facts, attempt, earlier, to_step))
         if trainer.name or trainer.aside:
-            self._warn("adapter", _adapter_warning(trainer.aside, trainer.run))
+            aside = trainer.aside and f"It is no longer saved or followed from inside, since {trainer.aside}."
+            self._warn("adapter", aside or "")
+        if trainer.run > 1:
+            self._warn(start_checks.TRAININGS, _TRAINS_AGAIN)
+        if trainer.stalls and "ordered save" not in trainer.warnings:
+            self._warn("ordered save", "")
+        for topic, text in trainer.warnings.items():
+            self._warn(topic, text)
         if len(self._losses) == FIRST_LOSSES and attempt.resumed_from is None and self._parent:
             self._warn("branch", start_checks.check_branch(self._losses, *self._parent))
 
@@ -128,13 +139,3 @@ class StartMonitor:
             if len(losses) > 1:
                 return parent.stage.name, losses[0], statistics.median(losses[1:][-FIRST_LOSSES:])
         return None
-
-
-def _adapter_warning(aside: str | None, run: int) -> str:
-    if aside:
-        return f"It is no longer saved or followed from inside, since {aside}."
-    if run > 1:
-        return (
-            "It trains more than once, and only the first training is saved and resumed: make each a stage."
-        )
-    return ""

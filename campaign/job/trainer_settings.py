@@ -6,10 +6,12 @@ from pathlib import Path
 
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.layouts import FoundCheckpoint
+from campaign.checkpoints.linked_saves import script_layout
 from campaign.frameworks import registry
 from campaign.node.trainer import protocol
 from campaign.node.trainer.protocol import AdapterEntry, AttemptSettings
 from campaign.policy.grace import grace_seconds
+from campaign.policy.start_checks import TRAININGS
 from campaign.spec.stage import START_FROM
 
 _MOST_LISTED = 10_000  # steps; Linux allows a variable 128 KiB
@@ -26,7 +28,6 @@ def trainer_variables(
         for source in reader.stage.inputs.values()
         if source.stage == run.name and source.step
     ]
-    periods = {source.step for source in sources if source.kind == "every"}
     settings: AttemptSettings = {
         "version": protocol.VERSION,
         "adapters": _adapters(run.stage.adapter),
@@ -36,7 +37,7 @@ def trainer_variables(
         "orders_saves": run.stage.checkpoints.ordered,
         "grace": grace_seconds(run.stage),
         "save_at": sorted({source.step or 0 for source in sources if source.kind == "checkpoint"}),
-        "save_every": sorted(filter(None, {*periods, run.stage.checkpoints.keep_every})),
+        "trains_again": bool(generation.warnings.get(TRAININGS)),
         "guard": run.stage.guard.enabled,
         # Steps that were only offered were read in the log, which may count otherwise than an adapter.
         "skip": [
@@ -48,6 +49,8 @@ def trainer_variables(
     }
     if resume:
         settings["resume_layout"] = resume.layout
+    if layout := script_layout(run):
+        settings["script_layout"] = layout
     if START_FROM in inputs:
         settings["start_from"] = str(inputs[START_FROM])
     if run.attempts and (generation.rollbacks or generation.set_aside):

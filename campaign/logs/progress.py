@@ -138,6 +138,11 @@ class ProgressReader:
             readings.append(self._heading)
         return True
 
+    @property
+    def names_epochs(self) -> bool:
+        """If so, the steps may count within each epoch."""
+        return self._epoch is not None
+
     def _note_epoch(self, block: str, start: int, end: int) -> None:
         """Follow the last mention of an epoch, such as `Epoch 3/50`, on a step's line or between two."""
         place = block.rfind("poch", start, end)

@@ -98,7 +98,10 @@ def classify_attempt(facts: AttemptFacts) -> AttemptResult:
         return AttemptResult(unfinished, counts=True)
     if code == 0 and diagnosis.cause == Cause.NONE:
         if facts.cut_short:
-            reason = "The command exited with 0, but its training had not come to its end."
+            reason = (
+                "The command exited with 0, but its training was cut short by an exception. If the script "
+                "means to end so, set `adapter: off`."
+            )
             return AttemptResult(Diagnosis("software", Cause.SOFTWARE, reason), counts=True)
         if facts.progressed:
             return AttemptResult(_no_fault(f"The command exited with 0 after progress, and {facts.missing}."))

@@ -14,7 +14,8 @@ NO_STEPS_BESIDE_SAVES_SECONDS = 30
 NO_SAVES_SECONDS = 300  # of training
 ANNOUNCED_SAVE_SECONDS = 30  # for a save that the trainer has spoken of to show in the folder
 FIRST_LOSSES = 5
-LASTING_TOPICS = ("branch", "resume")  # these still matter once the stage is done
+TRAININGS = "trainings"
+LASTING_TOPICS = ("branch", "resume", "shared folder", TRAININGS)  # these still matter once the stage is done
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,7 @@ class AttemptRunner:
         """One turn of the supervising loop."""
         exits = self._exits.so_far()
         self._pass_on_reports()
+        self._watch.progress.names_epochs |= self._output.names_epochs
         self._job.poll(self._watch.progress)
         if interruption := self._job.interruption(self._watch.progress):
             self._interrupt(interruption)
@@ -311,6 +312,7 @@ class AttemptRunner:
         if not clean:
             clean = processes.end_all(plan.attempt_id) and agents.machine.virtual
         self._output.close(writers_are_dead=clean)
+        self._watch.progress.names_epochs |= self._output.names_epochs
         self._pass_on_reports()
         agents.log_problems()
         try:

@@ -63,6 +63,10 @@ class OutputReader:
         return self._progress.announced
 
     @property
+    def names_epochs(self) -> bool:
+        return self._progress.names_epochs
+
+    @property
     def bar_advances(self) -> int:
         """How often the bar of an evaluation, an upload or the like has advanced."""
         return self._progress.bar_advances

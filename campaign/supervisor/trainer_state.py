@@ -32,6 +32,7 @@ class TrainerState:
     leaving: bool = False  # it has saved, and leaves as asked
     finished_at: float | None = None
     aside: str | None = None  # why the adapter does nothing more
+    warnings: dict[str, str] = field(default_factory=dict)  # by topic; empty if it holds no more
     has_norms: bool = False  # the last finite step came with its gradient norm
     not_finite_since: int | None = None  # the first of the latest steps in a row with such a loss or norm
     origins: tuple[tuple[int, str], ...] = ()  # each step and host at which a value went bad by itself
@@ -81,6 +82,8 @@ class TrainerState:
                 return [self._reading(int(report["step"]), None, None)]
         elif report["kind"] == "aside":
             self.aside, self.phase = str(report["why"]), None
+        elif report["kind"] == "warning":
+            self.warnings = self.warnings | {str(report["topic"])[:40]: str(report["text"])}
         elif report["kind"] == "not-finite":
             self.origins = (*self.origins, (int(report["step"]), str(report["host"])))[:_MOST_ORIGINS]
         elif report["kind"] == "rejected":

@@ -91,6 +91,10 @@ def test_the_scripts_own_saves_are_resumed_from_and_stay_as_it_meant_them(projec
     (out,) = project.dir.glob("**/out")
     assert sorted(path.name for path in out.iterdir()) == ["toy-50", "toy-60"]
     assert project.status()["warnings"] == []
+    project.cli("artifacts", "verify")
+    links = [path for path in (project.dir / "stages/train/checkpoints").iterdir() if path.is_symlink()]
+    assert {"toy-50", "toy-60"} <= {link.name for link in links} <= {"toy-40", "toy-50", "toy-60"}
+    assert not any(link.readlink().is_absolute() for link in links)  # so the project can be moved
 
 
 def test_a_torn_save_is_taken_out_of_the_way_of_a_script_that_resumes_by_itself(project, adapted):
@@ -147,8 +151,11 @@ def test_no_more_is_skipped_than_the_cap_allows(project, adapted):
 def test_two_stages_that_save_to_one_folder_never_resume_from_each_other(project, adapted):
     first = adapted("loop = Loop(40, save_every=10); loop.fit(newest(loop))", "first.py")
     body = "loop = Loop(25, save_every=5, on_step=at(12, die)); loop.fit(newest(loop))"
-    finish(project, first=first, train=adapted(body, after=["first"]))
-    assert steps(project)[40:] == [*range(1, 13), *range(11, 26)]
+    named = adapted("loop = Loop(45); loop.fit('out/toy-40')", "named.py", after=["train"])
+    status = finish(project, first=first, train=adapted(body, after=["first"]), named=named)
+    assert steps(project)[40:] == [*range(1, 13), *range(11, 26), *range(41, 46)]
+    (warning,) = status["warnings"]
+    assert warning.startswith("train: It was not resumed from out/toy-40")
     (out,) = project.dir.glob("**/out")
     assert sorted(path.name for path in out.iterdir()) == ["toy-10", "toy-20", "toy-30", "toy-40"]
 
@@ -184,6 +191,50 @@ def test_a_second_training_is_not_resumed_from_the_first(project, adapted):
     assert steps(project, folder="later") == [*range(1, 6), *range(1, 31)]
     assert "trains more than once" in told(project, "warning")[0]["reason"]
     assert project.stage()["step"] == 50
+
+
+def test_a_second_training_is_not_handed_the_ordered_save_of_the_first(project, adapted):
+    body = """
+Loop(30).fit()
+loop = Loop(10, "later", on_step=at(5, die))
+loop.fit(os.environ["CAMPAIGN_RESUME"] or None)
+"""
+    status = finish(project, train=adapted(body, checkpoints={"every": "0.1s"}))
+    assert status["stages"]["train"]["attempts"][1]["resumed_from"] > 0
+    assert project.result() == whole(10)
+    assert "trains more than once" in status["warnings"][0]
+
+
+@pytest.mark.parametrize("layout", ["auto", "marker"])
+def test_a_script_with_checkpoints_of_another_kind_is_handed_its_own(project, adapted, layout):
+    body = """
+def on_step(step):
+    if step == 10:
+        (folder := Path(os.environ["CAMPAIGN_CHECKPOINTS"], "step-10")).mkdir()
+        (folder / "mine.json").write_text(json.dumps([loop.step, loop.weight]))
+        (folder / ".complete").touch()
+    at(50, die)(step)
+loop = Loop(60, on_step=on_step)
+if resume := os.environ["CAMPAIGN_RESUME"]:
+    loop.step, loop.weight = json.loads(Path(resume, "mine.json").read_text())
+loop.fit()
+"""
+    status = finish(project, train=adapted(body, checkpoints={"every": "0.1s", "layout": layout}))
+    assert [attempt["resumed_from"] for attempt in status["stages"]["train"]["attempts"]] == [None, 10]
+    assert (project.result(), status["warnings"]) == (whole(60), [])
+
+
+def test_an_ordered_save_that_fails_is_told_of_and_is_not_taken_for_the_cause_of_a_crash(project, adapted):
+    body = """
+def full(path):
+    raise OSError(122, "Disk quota exceeded")
+loop = Loop(60, on_step=at(50, die))
+loop.write = full
+loop.fit()
+"""
+    finish(project, train=adapted(body, checkpoints={"every": "0.1s"}))
+    assert "Disk quota exceeded" in told(project, "warning")[0]["reason"]
+    assert project.result() == whole(60)
 
 
 def test_an_adapter_that_fails_steps_aside_once_and_the_log_takes_over(project, adapted):

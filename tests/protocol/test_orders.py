@@ -6,9 +6,11 @@ import os
 import random
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from campaign.node.trainer import schedule
 from campaign.node.trainer.job import TrainerJob
 
 TOTAL = 200
@@ -121,6 +123,16 @@ def test_every_step_is_reported_with_the_mean_loss_in_few_exchanges(attempt, rep
     rows = [row for report in reports.of_kind("steps") for row in report["rows"]]
     assert rows == [[step, None if step in (7, 8) else 2.5, None] for step in range(1, TOTAL + 1)]
     assert ranks.exchanges < TOTAL
+
+
+def test_one_slow_step_does_not_make_a_trainer_leave_early(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(schedule, "time", SimpleNamespace(time=lambda: now[0], monotonic=lambda: now[0]))
+    monkeypatch.setenv("CAMPAIGN_DEADLINE", "3600")
+    plan, gaps = schedule.SaveSchedule(None, None, leader=True), iter([1300, 10, 10, 1000])
+    while now[0] == 0 or not plan.should_stop():
+        now[0] += next(gaps, 10)
+    assert now[0] == 3580
 
 
 def test_a_nan_on_any_rank_shows(attempt, reports):

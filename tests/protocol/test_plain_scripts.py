@@ -44,6 +44,20 @@ def test_a_trainer_that_resumes_by_itself_makes_progress_and_is_not_said_to_star
     assert "step 0" not in project.notes()
 
 
+def test_steps_that_count_within_each_epoch_are_not_taken_for_a_start_from_step_0(project):
+    script = """
+import os, pathlib
+first = 2 if os.environ["CAMPAIGN_RESUME"] else 1
+for step in range(1, 21):
+    print(f"epoch {first} step {step} loss 1")
+if first == 1:
+    (folder := pathlib.Path(os.environ["CAMPAIGN_CHECKPOINTS"], "step-20")).mkdir()
+    (folder / "state").write_text("1"), (folder / ".complete").touch(), os._exit(1)
+pathlib.Path(os.environ["CAMPAIGN_OUTPUT_RESULT"]).write_text("{}")
+"""
+    assert run(project, script)["warnings"] == []
+
+
 def test_it_is_not_said_to_be_rolled_back_when_its_saves_are_out_of_reach(project):
     stage = run(project, RESUMES_BY_ITSELF, f"{project.root}/state 25", code=1)["stages"]["train"]
     assert "cannot be rolled back" in stage["reason"]

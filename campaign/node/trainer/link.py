@@ -90,3 +90,8 @@ class AgentLink:
 
 
 report = AgentLink().send
+
+
+def warn(topic: str, text: str) -> None:
+    """The job logs it, shows it in `status` and notifies. It is not taken for the cause of a failure."""
+    report({"kind": "warning", "topic": topic, "text": text})

@@ -47,7 +47,8 @@ class AttemptSettings(TypedDict, total=False):
     orders_saves: bool
     grace: float  # seconds before the deadline at which the trainer is asked to leave
     save_at: list[int]  # steps whose checkpoint another stage waits for
-    save_every: list[int]  # the same, as periods
+    script_layout: str  # of the checkpoints that the script itself makes in the stage's folder, if it does
+    trains_again: bool  # an earlier attempt has trained more than once
     guard: bool
     skip: list[list[int]]  # each a first and a last step
     replay: list[list[int]]
@@ -114,6 +115,14 @@ class AsideReport(TypedDict):
     why: str
 
 
+class WarningReport(TypedDict):
+    """Something that the user should be told. An empty text says that it holds no more."""
+
+    kind: Literal["warning"]
+    topic: str
+    text: str
+
+
 class NotFiniteReport(TypedDict):
     """A value went bad on this rank by itself, and not by way of another's."""
 
@@ -145,6 +154,7 @@ TrainerReport = Union[
     SavedReport,
     StepReport,
     AsideReport,
+    WarningReport,
     NotFiniteReport,
     RejectedReport,
     StorageWaitReport,

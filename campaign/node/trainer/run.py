@@ -11,9 +11,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .imports import preloadable
-from .link import debug, report, say
+from .link import debug, report, say, warn
 from .protocol import NOT_FINISHED, AttemptSettings, Capability, HelloReport, TrainerReport, spans
-from .saves import SaveFolders
+from .saves import SaveFolders, is_adapters_checkpoint
 from .schedule import SaveSchedule
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ EXCHANGE_SECONDS = 0.2  # between two exchanges of the ranks, each of which wait
 MOST_STEPS_UNEXCHANGED = 20
 UNSAVED_SECONDS = 60  # of training that are worth a save at the last step, in case the export fails
 RETRY_SECONDS = 10  # after a save that failed
+RETRY_RATIO = 10  # and so many times as long as it took, unless the trainer is to leave
 _MOST_METRICS = 200
 _TRAINED = "trained"  # in the attempt's folder: how many trainings have ended, and at which step
 
@@ -48,17 +49,20 @@ class TrainingRun:
         self._saved: int | None = None
         self._pending: list[tuple[int, Any, Any]] = []
         self._phase: str | None = None
+        self._failed_at = -math.inf  # when an ordered save last did
         self._is_finite = True  # the last step's loss and gradient norm
         self._good_saves: list[str] = []  # the script's last two, if they followed finite steps
         self._imported: list[str] = []
         with job.guard("prepare for training"):
             self._imported = preloadable(settings)
             self._read_earlier_trainings()
-            if self._number == 1:
+            # A script with checkpoints of another kind is handed those, and could not read the adapter's.
+            if self._number == 1 and settings.get("script_layout", job.name) == job.name:
                 self._folders = SaveFolders(settings, job.name, save_folder)
                 self.save_folder = self._folders.own
                 self._good_saves = [os.path.basename(path) for path in [self._folders.verified()] if path]
-                self.start_from = None if os.environ.get("CAMPAIGN_RESUME") else settings.get("start_from")
+            if self._number == 1 and not os.environ.get("CAMPAIGN_RESUME"):
+                self.start_from = settings.get("start_from")
 
     @property
     def is_first(self) -> bool:
@@ -84,6 +88,8 @@ class TrainingRun:
         if self._folders and not self._job.aside:
             with self._job.guard("choose a checkpoint"):
                 chosen = self._folders.choose(chosen, means_newest)
+        elif chosen and not self.is_first and is_adapters_checkpoint(chosen):
+            chosen = None  # the script has passed on `CAMPAIGN_RESUME`, which is of the first training
         if chosen:
             self.start_from = None
         return chosen
@@ -96,10 +102,10 @@ class TrainingRun:
         self._leader, self._add_up, self._total, self._saved = leader, add_up, total, step
         self._exchanging, self._exchange_at = True, step + 1
         self._last_exchange, self._saved_at, self._retry_at = (step, time.monotonic()), time.monotonic(), 0.0
-        orders_saves = self.is_first and self._settings.get("orders_saves")
-        self._can = [
-            each for each in can if (each != "save" or orders_saves) and (each != "resume" or self.is_first)
-        ]
+        withheld = ["resume", "save"] if self._folders is None else []
+        if not self._settings.get("orders_saves"):
+            withheld.append("save")
+        self._can = [each for each in can if each not in withheld]
         if self._job.aside:
             return
         if "save" in self._can or "leave" in self._can:
@@ -111,6 +117,9 @@ class TrainingRun:
             if self._folders.other_owner:
                 owner = self._folders.other_owner.rpartition("/")[0]
                 say(f"{self._folders.wanted} holds saves of {owner}, so these go to {self.save_folder}.")
+            if self._folders.passed_over:
+                text = f"It was not resumed from {self._folders.passed_over}, which another stage has saved."
+                warn("shared folder", f"{text} To start from that, name it among the inputs.")
         self._report(
             {
                 "kind": "hello",
@@ -151,9 +160,7 @@ class TrainingRun:
                 last = next(span[-1] for span in self._skips if self._offset + step in span)
                 say(f"Skipping the batches of steps {self._offset + step} to {last}.")
         self._pending.append((step, loss, grad_norm))
-        awaited = step in self._settings.get("save_at", ()) or any(
-            step % period == 0 for period in self._settings.get("save_every", ())
-        )
+        awaited = step in self._settings.get("save_at", ())
         if step < self._exchange_at and not awaited and step != self._total:
             return False
         return self._exchange(step, awaited)
@@ -182,10 +189,10 @@ class TrainingRun:
     def _wishes(self, step: int, awaited: bool) -> list[float]:
         """Whether this rank wants all to leave, and to save."""
         now = time.monotonic()
-        if self._schedule is None or now < self._retry_at:
+        if self._schedule is None or now < self._failed_at + RETRY_SECONDS:
             return [0.0, 0.0]
         at_end = step == self._total and now - self._saved_at > UNSAVED_SECONDS
-        due = awaited or at_end or self._schedule.interval_has_passed()
+        due = awaited or at_end or (self._schedule.interval_has_passed() and now >= self._retry_at)
         return [float(self._schedule.should_stop()), float(due and "save" in self._can)]
 
     def _steps_until_exchange(self, step: int) -> int:
@@ -210,34 +217,41 @@ class TrainingRun:
         `name` is the checkpoint's, in the framework's layout. A save that fails is tried again later.
         `spent` is the seconds that it has taken already, where `write` only links what has been written.
         """
+        began = time.monotonic()
         if step != self._saved and not self._write(step, name, write, spent):
-            self._retry_at = time.monotonic() + RETRY_SECONDS
+            self._failed_at = time.monotonic()
+            self._retry_at = self._failed_at + RETRY_RATIO * (self._failed_at - began)
         elif self._leaving:
             self.leave(step)
 
     def _write(self, step: int, name: str, write: Callable[[str], object], spent: float) -> bool:
         assert self._folders
-        began, path, failed = time.monotonic() - spent, self._folders.scratch(name), False
+        folders, began = self._folders, time.monotonic() - spent
+        path = folders.scratch(name)
         with self.phase("save"):
-            try:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                write(path)
-            except Exception as error:
-                failed = True
-                say(f"The save of step {step} failed, and training goes on: {type(error).__name__}: {error}")
-            failed = bool(self._add_up([float(failed)])[0])
-            try:
-                if self._leader and not failed:
-                    self._folders.commit(name)
-            except OSError as error:
-                failed = True
-                say(f"The save of step {step} could not be put in place, and training goes on: {error}")
-            if self._leader and failed:
-                self._folders.discard_unfinished()
-            if self._add_up([float(failed)])[0]:
-                return False
-        self._note_save(step, began)
-        return True
+            saved = (
+                self._on_all_ranks(step, lambda: os.makedirs(os.path.dirname(path), exist_ok=True))
+                and self._on_all_ranks(step, lambda: write(path))
+                and self._on_all_ranks(step, lambda: folders.commit(name) if self._leader else None)
+            )
+        if saved:
+            self._note_save(step, began)
+            if self._leader and self._failed_at > -math.inf:
+                warn("ordered save", "")
+        elif self._leader:
+            folders.discard_unfinished()
+        return saved
+
+    def _on_all_ranks(self, step: int, work: Callable[[], object]) -> bool:
+        """Whether one part of a save has gone well on every rank."""
+        failed = False
+        try:
+            work()
+        except Exception as error:
+            failed = True
+            say(f"The save of step {step} was not made, and training goes on.")
+            warn("ordered save", f"The save of step {step} failed: {type(error).__name__}: {error}"[:500])
+        return not self._add_up([float(failed)])[0]
 
     def leave(self, step: int) -> None:
         """End the process as not finished. It raises, so that the script's export does not run."""

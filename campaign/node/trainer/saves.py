@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
 import shutil
+import sys
 from collections.abc import Callable
 
 from .link import debug, say
@@ -29,6 +31,7 @@ class SaveFolders:
         self._settings, self._adapter = settings, adapter
         self._stage = os.environ["CAMPAIGN_CHECKPOINTS"]
         self._ordered = os.path.join(self._stage, ORDERED)
+        self.passed_over: str | None = None  # another stage's save, which the script would have loaded
         self.other_owner = self._claim(wanted) if wanted else None
         self.wanted, self.own = wanted, self._stage if self.other_owner else wanted
 
@@ -37,7 +40,7 @@ class SaveFolders:
         claims, owner = self._settings["claims"], self._settings["owner"]
         if is_within(folder, self._stage):
             return None
-        claim = os.path.join(claims, hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32])
+        claim = os.path.join(claims, hashlib.sha256(os.fsencode(_seen_from(claims, folder))).hexdigest()[:32])
         if not os.path.islink(claim):
             os.makedirs(claims, exist_ok=True)
             with contextlib.suppress(FileExistsError):  # another rank or stage was quicker
@@ -50,8 +53,8 @@ class SaveFolders:
         path = os.environ.get("CAMPAIGN_RESUME")
         if not path:
             return None
-        by_an_adapter = os.path.islink(path) or is_within(path, self._ordered)
-        return path if by_an_adapter or self._settings.get("resume_layout") == self._adapter else None
+        fits = self._settings.get("resume_layout") == self._adapter and not self._settings.get("trains_again")
+        return path if fits or is_adapters_checkpoint(path) else None
 
     def choose(self, named: str | None, means_newest: bool) -> str | None:
         """The script's choice stands, unless it only asks for the newest, or the job has removed it."""
@@ -62,8 +65,10 @@ class SaveFolders:
             return ours if ours or discarded_since else named
         if means_newest and ours:
             return ours
-        if means_newest and self.other_owner and self.wanted and is_within(named, self.wanted):
-            return None
+        is_anothers = self.other_owner and self.wanted and is_within(named, self.wanted)
+        if means_newest and is_anothers:
+            self.passed_over = None if _is_spelled_out(named) else named
+            return None if self.passed_over else named
         if means_newest and discarded_since and os.path.getmtime(named) > discarded_since:
             return None  # this stage wrote it, and the job has left nothing to resume from
         return named
@@ -72,12 +77,15 @@ class SaveFolders:
         """A new one is linked at once, so that the job finds it if it is torn."""
         if is_within(path, self._stage) or is_overwritten(path):
             return
-        target = os.path.abspath(path)
-        if os.path.lexists(path):
-            for entry in os.scandir(self._stage):
-                if entry.is_symlink() and os.readlink(entry.path) == target:
+        target = _seen_from(self._stage, path)
+        for entry in os.scandir(self._stage):
+            leads_to = os.readlink(entry.path) if entry.is_symlink() else None
+            is_sibling = leads_to and os.path.dirname(leads_to) == os.path.dirname(target)
+            # Its save is about to be overwritten, or the script has deleted it.
+            if leads_to == target or (is_sibling and not os.path.exists(entry.path)):
+                with contextlib.suppress(FileNotFoundError):  # the job removes these too
                     os.unlink(entry.path)
-        else:
+        if not os.path.lexists(path):
             self._link(target, name)
 
     def after_own_save(self, path: str, name: str) -> None:
@@ -89,7 +97,7 @@ class SaveFolders:
             _copy(path, scratch, shutil.copyfile)
             self.commit(name)
         else:
-            self._link(os.path.abspath(path), name)
+            self._link(_seen_from(self._stage, path), name)
 
     def outlast_retention(self, name: str) -> None:
         """Turn a link into the save itself, which the script may be about to delete for poisoned ones."""
@@ -126,6 +134,31 @@ class SaveFolders:
             debug(f"No unfinished save is left: {error}")
         except OSError as error:
             say(f"An unfinished save stays in {self._ordered}: {error}")
+
+
+def is_adapters_checkpoint(path: str) -> bool:
+    """Whether it is one of the stage's ordered saves, or its link to a save of the script's own."""
+    stage = os.environ["CAMPAIGN_CHECKPOINTS"]
+    is_link = os.path.islink(path) and is_within(os.path.dirname(path), stage)
+    return is_link or is_within(path, os.path.join(stage, ORDERED))
+
+
+def _seen_from(folder: str, path: str) -> str:
+    """Relative where both lie in the run directory, which may be moved or copied."""
+    run, real = os.environ.get("CAMPAIGN_DIR"), os.path.realpath(path)
+    is_inside = run and is_within(folder, run) and is_within(real, run)
+    return os.path.relpath(real, os.path.realpath(folder)) if is_inside else real
+
+
+def _is_spelled_out(path: str) -> bool:
+    """Whether the user has written this checkpoint's name, where the script might only have searched."""
+    texts = [*sys.argv, *(value for name, value in os.environ.items() if not name.startswith("CAMPAIGN_"))]
+    for file in (getattr(sys.modules["__main__"], "__file__", None) or "", *sys.argv[1:]):
+        if file.endswith((".py", ".yaml", ".yml", ".toml", ".json")) and os.path.isfile(file):
+            with open(file, errors="replace") as source:
+                texts.append(source.read(1 << 20))
+    name = re.compile(re.escape(os.path.basename(os.path.normpath(path))) + r"(?!\d)")
+    return any(map(name.search, texts))
 
 
 def is_overwritten(path: str) -> bool:

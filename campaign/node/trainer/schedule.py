@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import os
 import signal
@@ -39,6 +40,8 @@ class SaveSchedule:
         self._signalled = False
         self._handlers: dict[int, Any] = {}
         self.save_seconds = 0.0
+        self._last_step: float | None = None
+        self._gaps: collections.deque[float] = collections.deque(maxlen=5)
         self.restart()
 
     def listen(self) -> None:
@@ -55,7 +58,7 @@ class SaveSchedule:
 
     def restart(self) -> None:
         """Count from now: a checkpoint was just staged or loaded."""
-        self._last_save = self._last_step = time.monotonic()
+        self._last_save = time.monotonic()
 
     def expect(self, size: int) -> None:
         """Guess from its size how long a save will take. The guess is capped at 5% of the time left."""
@@ -83,8 +86,12 @@ class SaveSchedule:
     def should_stop(self) -> bool:
         """Call once a step: the time between calls tells whether another step and a save still fit."""
         now = time.monotonic()
-        needed = 2 * (now - self._last_step) + 2 * self.save_seconds + _EXIT_SECONDS
+        # The first step may compile, and any may be followed by an evaluation, so one gap says little.
+        if self._last_step is not None:
+            self._gaps.append(now - self._last_step)
         self._last_step = now
+        usual = sorted(self._gaps)[(len(self._gaps) - 1) // 2] if self._gaps else 0
+        needed = 2 * usual + 2 * self.save_seconds + _EXIT_SECONDS
         return (
             self._signalled
             or (self._deadline is not None and time.time() + needed >= self._deadline)

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .link import say
+from .link import warn
 from .protocol import Capability, read_settings
 from .run import AddUp
 from .saves import SaveFolders, is_overwritten, is_within
@@ -173,7 +173,8 @@ class ScriptLoop:
         if folder not in self._folders:
             self._folders.add(folder)
             if owner := SaveFolders(self._settings, self._job.name, folder).other_owner:
-                say(f"Warning: {folder} holds saves of {owner}, and the script saves there too.")
+                text = f"It saves into {folder}, as {owner.rpartition('/')[0]} does or did."
+                warn("shared folder", f"{text} It may resume from that run's files: give each a folder.")
 
     def _is_misnamed(self, path: str, named: int | None) -> bool:
         """In the stage's folder the name gives the step, so it must agree with ours. It may count from 0."""
