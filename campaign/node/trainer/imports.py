@@ -15,7 +15,8 @@ _WANT_TO_BE_FIRST = ("unsloth",)  # these patch a framework as it is imported
 
 def preloadable(settings: AttemptSettings) -> list[str]:
     """Those that a parent would import just as this process did. If one would differ, there are none."""
-    offered = [name for entry in settings.get("adapters", []) for name in entry.get("preload", [])]
+    in_use = (each for each in settings.get("adapters", []) if sys.modules.keys() & each["modules"])
+    offered = [name for entry in in_use for name in entry.get("preload", [])]
     imported = [name for name in dict.fromkeys(offered) if name in sys.modules]
     if any(name in sys.modules for name in _WANT_TO_BE_FIRST):
         return []
