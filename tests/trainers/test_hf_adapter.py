@@ -150,6 +150,13 @@ def test_a_nan_that_the_trainers_log_hides_is_reported(attempts):
     assert [step for step, loss, _ in attempts.rows() if math.isnan(loss)] == list(range(5, 13))
 
 
+def test_the_steps_before_a_crash_are_reported(attempts, monkeypatch):
+    monkeypatch.setattr(run_module.TrainingRun, "_steps_until_exchange", lambda *_: 20)
+    with pytest.raises(ZeroDivisionError):
+        attempts.train(lambda: new_trainer(callbacks=[During(6, lambda: 1 / 0)]))
+    assert (attempts.steps(), attempts.reported("finished")) == ([1, 2, 3, 4, 5], [])
+
+
 def test_a_skipped_step_uses_up_its_batches_and_changes_nothing(attempts):
     seen = {}
 
@@ -167,7 +174,7 @@ def test_a_skipped_step_uses_up_its_batches_and_changes_nothing(attempts):
     assert [before[0] for before in seen.values()] == data_and_rates
     assert seen[4][1] != seen[5][1] == seen[6][1] == seen[7][1] != seen[8][1]
     assert all(map(math.isfinite, weights(trainer)))
-    assert [report["step"] for report in attempts.reported("skipped")] == [5, 6]
+    assert [step for step, loss, _ in attempts.rows() if loss is None] == [5, 6]
 
 
 def test_a_loss_scalers_overflow_is_no_divergence_and_it_survives_a_skip(attempts):

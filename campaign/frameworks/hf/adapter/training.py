@@ -90,6 +90,7 @@ class FollowedTraining(TrainerCallback):
         trainer.add_callback(self)
         undo.callback(trainer.pop_callback, self)
         undo.callback(self._stop_skipping)
+        undo.callback(self._run.report_pending)  # the steps before an exception may tell its cause
 
     def choose_checkpoint(self, named: Any) -> Any:
         return self._start.choose_checkpoint(named)
