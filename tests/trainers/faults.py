@@ -72,9 +72,8 @@ def meet_faults(project, stage):
     until_traced(project, "stop")
     running = project.wait(lambda: (seen := project.stage())["loss"] is not None and seen, "a loss")
     control.stop(project.state(), ["train"], now=False)  # the command could start too slowly for the watchdog
-    until_ended(project, "train")
-    stopped = project.stage()
     project.wait(lambda: not project.live_jobs(), "the queue to empty")
+    stopped = project.stage()
 
     # The next job is just long enough to reach the step at which the trainer waits for its deadline.
     short = {"walltime": round(1.5 * start_up) + 40, "grace": 20, "watchdog": {"step": "off"}}
