@@ -12,6 +12,7 @@ from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.journal.curves import read_curve
 from campaign.journal.events import StageWarning, StepsAdvanced, TrainingBegan
 from campaign.logs.progress import Reading
+from campaign.node.trainer.saving import ORDERED_SAVE
 from campaign.policy import start_checks
 from campaign.policy.start_checks import FIRST_LOSSES, StartFacts
 from campaign.supervisor.watch import TrainingProgress
@@ -66,8 +67,8 @@ class StartMonitor:
             self._warn("adapter", aside or "")
         if trainer.run > 1:
             self._warn(start_checks.TRAININGS, _TRAINS_AGAIN)
-        if trainer.stalls and "ordered save" not in trainer.warnings:
-            self._warn("ordered save", "")
+        if trainer.stalls and ORDERED_SAVE not in trainer.warnings:
+            self._warn(ORDERED_SAVE, "")
         for topic, text in trainer.warnings.items():
             self._warn(topic, text)
         if len(self._losses) == FIRST_LOSSES and attempt.resumed_from is None and self._parent:

@@ -70,7 +70,7 @@ def attempt(tmp_path, monkeypatch, reports):
 
 
 def saved(tmp_path):
-    folder = tmp_path / "saved/ordered"
+    folder = tmp_path / "saved/_ordered"
     return sorted(str(path.relative_to(folder)) for path in folder.glob("*/*"))
 
 

@@ -516,7 +516,7 @@ def test_a_skipped_step_takes_its_batches_and_changes_nothing(stage):
 def test_a_branch_starts_with_the_parents_weights_and_nothing_else(stage, kind):
     stage.install()
     parent = stage.attempt(script()).lightning_module
-    source = (stage.folder / "stage").rename(stage.folder / "parent") / "ordered/step=15.ckpt"
+    source = (stage.folder / "stage").rename(stage.folder / "parent") / "_ordered/step=15.ckpt"
     if kind != "checkpoint":
         source = source.parents[1]
         torch.save(parent.state_dict(), source / "weights.pt")

@@ -14,7 +14,8 @@ from typing import Literal, TypedDict, Union
 
 VERSION = 1
 VARIABLE = "CAMPAIGN_TRAINER"
-ORDERED = "ordered"  # the folder, among a stage's checkpoints, of the saves that the job has ordered
+# The folder, among a stage's checkpoints, of the saves that the job has ordered. The Trainer pushes no `_*`.
+ORDERED = "_ordered"
 NOT_FINISHED = 75
 
 # What a trainer may say that it can do:

@@ -11,10 +11,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .imports import preloadable
-from .link import debug, report, say, warn
+from .link import report, say, warn
 from .protocol import NOT_FINISHED, AttemptSettings, Capability, HelloReport, TrainerReport, spans
 from .saves import SaveFolders, is_adapters_checkpoint
+from .saving import ORDERED_SAVE, AddUp, OwnSaves, write_ordered_save
 from .schedule import SaveSchedule
+from .trainings import earlier_trainings, note_training
 
 if TYPE_CHECKING:
     from .job import TrainerJob
@@ -25,9 +27,6 @@ UNSAVED_SECONDS = 60  # of training that are worth a save at the last step, in c
 RETRY_SECONDS = 10  # after a save that failed
 RETRY_RATIO = 10  # and so many times as long as it took, unless the trainer is to leave
 _MOST_METRICS = 200
-_TRAINED = "trained"  # in the attempt's folder: how many trainings have ended, and at which step
-
-AddUp = Callable[["list[float]"], "list[float]"]
 
 
 class TrainingRun:
@@ -51,16 +50,17 @@ class TrainingRun:
         self._phase: str | None = None
         self._failed_at = -math.inf  # when an ordered save last did
         self._is_finite = True  # the last step's loss and gradient norm
-        self._good_saves: list[str] = []  # the script's last two, if they followed finite steps
+        self._own_saves: OwnSaves | None = None
         self._imported: list[str] = []
         with job.guard("prepare for training"):
             self._imported = preloadable(settings)
-            self._read_earlier_trainings()
+            earlier, self._offset = earlier_trainings(settings["folder"])
+            self._number = earlier + 1
             # A script with checkpoints of another kind is handed those, and could not read the adapter's.
             if self._number == 1 and settings.get("script_layout", job.name) == job.name:
                 self._folders = SaveFolders(settings, job.name, save_folder)
                 self.save_folder = self._folders.own
-                self._good_saves = [os.path.basename(path) for path in [self._folders.verified()] if path]
+                self._own_saves = OwnSaves(self._folders)
             if self._number == 1 and not os.environ.get("CAMPAIGN_RESUME"):
                 self.start_from = settings.get("start_from")
 
@@ -217,41 +217,20 @@ class TrainingRun:
         `name` is the checkpoint's, in the framework's layout. A save that fails is tried again later.
         `spent` is the seconds that it has taken already, where `write` only links what has been written.
         """
-        began = time.monotonic()
-        if step != self._saved and not self._write(step, name, write, spent):
-            self._failed_at = time.monotonic()
-            self._retry_at = self._failed_at + RETRY_RATIO * (self._failed_at - began)
-        elif self._leaving:
-            self.leave(step)
-
-    def _write(self, step: int, name: str, write: Callable[[str], object], spent: float) -> bool:
-        assert self._folders
-        folders, began = self._folders, time.monotonic() - spent
-        path = folders.scratch(name)
-        with self.phase("save"):
-            saved = (
-                self._on_all_ranks(step, lambda: os.makedirs(os.path.dirname(path), exist_ok=True))
-                and self._on_all_ranks(step, lambda: write(path))
-                and self._on_all_ranks(step, lambda: folders.commit(name) if self._leader else None)
-            )
-        if saved:
-            self._note_save(step, began)
+        if step != self._saved:
+            assert self._folders
+            began = time.monotonic()
+            with self.phase("save"):
+                saved = write_ordered_save(self._folders, name, write, self._add_up, self._leader)
+            if not saved:
+                self._failed_at = time.monotonic()
+                self._retry_at = self._failed_at + RETRY_RATIO * (self._failed_at - began)
+                return
+            self._note_save(step, began - spent)
             if self._leader and self._failed_at > -math.inf:
-                warn("ordered save", "")
-        elif self._leader:
-            folders.discard_unfinished()
-        return saved
-
-    def _on_all_ranks(self, step: int, work: Callable[[], object]) -> bool:
-        """Whether one part of a save has gone well on every rank."""
-        failed = False
-        try:
-            work()
-        except Exception as error:
-            failed = True
-            say(f"The save of step {step} was not made, and training goes on.")
-            warn("ordered save", f"The save of step {step} failed: {type(error).__name__}: {error}"[:500])
-        return not self._add_up([float(failed)])[0]
+                warn(ORDERED_SAVE, "")
+        if self._leaving:
+            self.leave(step)
 
     def leave(self, step: int) -> None:
         """End the process as not finished. It raises, so that the script's export does not run."""
@@ -270,39 +249,21 @@ class TrainingRun:
         `spent` is as for `save`.
         """
         began = time.monotonic() - spent
-        folders = self._folders if self._leader and not self._job.aside else None
-        if folders and "resume" in self._can:  # a script that resumes by itself would not find a copy
-            self._keep_last_good_save(folders, name)
-        linked = folders is None or self._try(folders.before_own_save, os.fspath(path), name)
+        own = self._own_saves if self._leader and not self._job.aside else None
+        if own and "resume" in self._can:  # a script that resumes by itself would not find a copy
+            self._note_values(self._read_pending())
+            own.keep_last_good(name, self._is_finite)
+        linked = own is None or own.begin(os.fspath(path), name)
         with self.phase("save"):
             yield
-            linked = folders is None or (self._try(folders.after_own_save, os.fspath(path), name) and linked)
+            linked = own is None or (own.end(os.fspath(path), name) and linked)
         if linked:
             self._note_save(step, began)
         self._saved = step  # the same on every rank
 
-    def _keep_last_good_save(self, folders: SaveFolders, name: str) -> None:
-        """The guard needs some steps to be sure of a NaN, in which the script may rotate its saves out."""
-        self._note_values(self._read_pending())
-        if self._is_finite:
-            self._good_saves = [*self._good_saves[-1:], name]
-        else:
-            for good in self._good_saves:  # the later one may be of the very update that went wrong
-                self._try(folders.outlast_retention, good)
-            self._good_saves = []
-
     def _note_values(self, rows: list[tuple[int, float | None, float | None]]) -> None:
         for _, *values in rows[-1:]:
             self._is_finite = all(value is None or math.isfinite(value) for value in values)
-
-    @staticmethod
-    def _try(link: Callable[..., None], path: str, *name: str) -> bool:
-        try:
-            link(path, *name)
-        except OSError as error:
-            say(f"{path} could not be added to the stage's checkpoints: {error}")
-            return False
-        return True
 
     def _note_save(self, step: int, began: float) -> None:
         self._saved, self._saved_at = step, time.monotonic()
@@ -349,38 +310,17 @@ class TrainingRun:
         self.report_pending()
         self._report({"kind": "finished", "step": self._offset + step})
         self._close()
-        ended = _ended[self._settings["folder"]] = f"{self._number} {self._offset + step}"
-        if self._leader:  # for the command's next program
-            with self._job.guard("note the end of training"), open(self._trained_file, "w") as file:
-                file.write(ended)
+        with self._job.guard("note the end of training"):
+            note_training(self._settings["folder"], self._number, self._offset + step, self._leader)
 
     def _close(self) -> None:
         self._exchanging = False
         if self._schedule:
             self._schedule.close()
 
-    @property
-    def _trained_file(self) -> str:
-        return os.path.join(self._settings["folder"], _TRAINED)
-
-    def _read_earlier_trainings(self) -> None:
-        ended = _ended.get(self._settings["folder"])
-        try:
-            if ended is None:
-                with open(self._trained_file) as file:
-                    ended = file.read()
-        except FileNotFoundError:
-            debug("This is the attempt's first training.")
-        else:
-            count, self._offset = map(int, ended.split() or (1, 0))
-            self._number = count + 1
-
     def _report(self, message: TrainerReport) -> None:
         if self._leader and not self._job.aside:
             report(message)
-
-
-_ended: dict[str, str] = {}  # what this process has written to each attempt's `_TRAINED`
 
 
 def _number(value: Any) -> float | None:

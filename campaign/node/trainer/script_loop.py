@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any
 
 from .link import warn
 from .protocol import Capability, read_settings
-from .run import AddUp
 from .saves import SaveFolders, is_overwritten, is_within
+from .saving import AddUp
 
 if TYPE_CHECKING:
     from .job import TrainerJob
