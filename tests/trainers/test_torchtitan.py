@@ -157,7 +157,7 @@ def test_with_checkpointing_disabled_the_job_saves_and_resumes(configured):
 def test_background_saves_are_committed_once_written(configured):
     project = configured.project
     assert configured.steps("background", attempt=2) == [5, 6, 7, 8]
-    assert 4 in project.state().history.stage("background").checkpoints
+    assert project.stage("background")["attempts"][1]["resumed_from"] == 4
     assert names(project.root / "background/checkpoint") == ["step-4", "step-8"]
 
 
