@@ -181,6 +181,7 @@ class AttemptMonitor:
             progress.step,
             self.saving,
             self._saves.grew_at,
+            is_trainer=progress.trainer.name is not None,
         )
         if expired := grace.expired(now, seen, self._conditions.signalled.is_set(), found.kind == "walltime"):
             log.debug("Ending the command, as %s.", expired)

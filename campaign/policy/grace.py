@@ -36,6 +36,7 @@ class CommandActivity:
     step: int | None = None  # the last one logged
     saving: bool = False
     save_grew_at: float | None = None
+    is_trainer: bool = False  # it has said so
 
 
 class GracePeriod:
@@ -73,9 +74,7 @@ class GracePeriod:
     def _length(self, seen: CommandActivity) -> float:
         if self._stage.grace is not None:
             return self._stage.grace
-        trains = (
-            seen.newest_checkpoint is not None or seen.saving or seen.step is not None or self._stage.recipe
-        )
+        trains = seen.newest_checkpoint is not None or seen.saving or seen.step is not None or seen.is_trainer
         return max(grace_seconds(self._stage), SHORTEST_FOR_A_TRAINER) if trains else UNRESPONSIVE_SECONDS
 
     def _has_saved_and_trains_on(self, now: float, seen: CommandActivity) -> bool:

@@ -65,6 +65,8 @@ class SaveFolders:
             return ours if ours or discarded_since else named
         if means_newest and ours:
             return ours
+        if means_newest and "start_from" in self._settings and not _is_spelled_out(named):
+            return None  # a branch starts from the parent that its lineage names
         is_anothers = self.other_owner and self.wanted and is_within(named, self.wanted)
         if means_newest and is_anothers:
             self.passed_over = None if _is_spelled_out(named) else named
