@@ -18,11 +18,12 @@ from campaign.journal.layout import RunDir
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.node.threads import start_thread
+from campaign.spec.stage import Notify
 
 HOOK_SECONDS = 15  # and so the longest that a job outstays its work
 
 # Whoever wants to hear of the second also hears of the first.
-_ALSO_SENT_WITH = {"stalled": "failed", "warning": "failed", "accepted": "rollback"}
+_ALSO_SENT_WITH = {"stalled": "failed", "accepted": "rollback"}
 _DETAILS = (
     "reason",
     "job",
@@ -70,7 +71,8 @@ def _notification_for(event: events.Event) -> str | None:
 def notify(run: RunDir, version: StageVersion, name: str, details: Record) -> None:
     """Call the stage's hooks in the background, if they want this event. It needs no storage."""
     hooks = version.stage.notify
-    if name not in hooks.on and _ALSO_SENT_WITH.get(name) not in hooks.on:
+    wants_all = set(hooks.on) >= set(Notify().on)  # a stage stores the default as a list of names
+    if not (wants_all or name in hooks.on or _ALSO_SENT_WITH.get(name) in hooks.on):
         return
     subject = f"{details['host']} is excluded" if name == "excluded" else f"{version.stage.name}: {name}"
     message = {

@@ -5,7 +5,7 @@ import json
 import threading
 
 from campaign.chain import notify
-from campaign.journal.events import StageFailure
+from campaign.journal.events import StageFailure, StageWarning
 from tests.support.campaigns import toy
 
 
@@ -48,3 +48,19 @@ def test_a_hook_that_hangs_holds_nothing_up_and_is_ended(project, monkeypatch, c
     delivery.join()
     assert "did not finish" in caplog.text
     assert not project.processes()
+
+
+def test_a_hook_for_failures_alone_gets_no_warning(project):
+    told = project.root / "told"
+    hooks = {"all": {}, "failures": {"on": ["failed"]}, "warnings": {"on": ["warning"]}}
+    command = f"echo $CAMPAIGN_STAGE $CAMPAIGN_EVENT >> {told}"
+    project.write(
+        {name: {"command": "true", "notify": {"command": command, **on}} for name, on in hooks.items()}
+    )
+    project.run()
+    state, before = project.state(), set(threading.enumerate())
+    for version in state.plans.stages.values():
+        notify.announce(state, version, StageWarning(topic="steps", reason="x"))
+    for delivery in set(threading.enumerate()) - before:
+        delivery.join()
+    assert sorted(told.read_text().splitlines()) == ["all finished", "all warning", "warnings warning"]
