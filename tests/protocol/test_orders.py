@@ -135,6 +135,11 @@ def test_one_slow_step_does_not_make_a_trainer_leave_early(monkeypatch):
     assert now[0] == 3580
 
 
+def test_a_quick_first_step_does_not_put_off_the_next_look_for_orders(attempt, tmp_path):
+    ((step, code, _),) = Ranks(1).train(lambda rank, step, job: step == 2 and stop(tmp_path))
+    assert (step <= 3, code) == (True, 75)
+
+
 def test_a_nan_on_any_rank_shows(attempt, reports):
     Ranks(2).train(loss=lambda rank: [1.0, math.nan][rank])
     assert math.isnan(reports.of_kind("steps")[0]["rows"][0][1])

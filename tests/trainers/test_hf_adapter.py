@@ -470,7 +470,7 @@ def test_an_ordered_save_that_fails_leaves_training_as_before(attempts, capfd):
             raise OSError("No space left on device")
 
     trainer = attempts.train(lambda: new_trainer(kind=Full, callbacks=[During(5, attempts.stop_file.touch)]))
-    assert "The save of step 5 failed" in capfd.readouterr().err
+    assert "checkpoint-5 was not saved" in capfd.readouterr().err
     assert (attempts.saves(), trainer.args.output_dir) == ({}, "out")
     assert weights(trainer) == weights(undisturbed())
 

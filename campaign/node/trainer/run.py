@@ -196,10 +196,12 @@ class TrainingRun:
         return [float(self._schedule.should_stop()), float(due and "save" in self._can)]
 
     def _steps_until_exchange(self, step: int) -> int:
+        """At most twice as many as last time, since one short step, such as the first, says little."""
         (then_step, then), now = self._last_exchange, time.monotonic()
         self._last_exchange = (step, now)
-        seconds_a_step = max(1e-6, (now - then) / max(1, step - then_step))
-        return min(MOST_STEPS_UNEXCHANGED, math.ceil(EXCHANGE_SECONDS / seconds_a_step))
+        steps = max(1, step - then_step)
+        seconds_a_step = max(1e-6, (now - then) / steps)
+        return min(MOST_STEPS_UNEXCHANGED, 2 * steps, math.ceil(EXCHANGE_SECONDS / seconds_a_step))
 
     def _read_pending(self) -> list[tuple[int, float | None, float | None]]:
         with self._job.guard("read the loss"):
