@@ -23,14 +23,15 @@ def write_ordered_save(
         lambda: folders.commit(name) if leader else None,
     ]
     for part in parts:
-        failed = False
+        failure = ""
         try:
             part()
         except Exception as error:
-            failed = True
-            say(f"{name} was not saved, and training goes on.")
-            warn(ORDERED_SAVE, f"{name} could not be saved: {type(error).__name__}: {error}"[:500])
-        if add_up([float(failed)])[0]:
+            failure = f"{type(error).__name__}: {error}"
+        if add_up([float(bool(failure))])[0]:  # it raises if the cause is a rank that has died
+            if failure:
+                say(f"{name} was not saved, and training goes on.")
+                warn(ORDERED_SAVE, f"{name} could not be saved: {failure}"[:500])
             if leader:
                 folders.discard_unfinished()
             return False
