@@ -76,6 +76,7 @@ def met(request, tmp_path_factory):
 
 def test_progress_is_seen(met):
     met.check_progress()
+    assert ("reward" in met.project.stage()["metrics"]) == (met.trainer == "grpo")
 
 
 def test_a_kill_is_resumed_from_the_scripts_last_save(met):
