@@ -155,8 +155,9 @@ def _seen_from(folder: str, path: str) -> str:
 def _is_spelled_out(path: str) -> bool:
     """Whether the user has written this checkpoint's name, where the script might only have searched."""
     texts = [*sys.argv, *(value for name, value in os.environ.items() if not name.startswith("CAMPAIGN_"))]
-    for file in (getattr(sys.modules["__main__"], "__file__", None) or "", *sys.argv[1:]):
-        if file.endswith((".py", ".yaml", ".yml", ".toml", ".json")) and os.path.isfile(file):
+    configs = [word for word in sys.argv[1:] if word.endswith((".yaml", ".yml", ".toml", ".json"))]
+    for file in (getattr(sys.modules["__main__"], "__file__", None) or "", *configs):
+        if os.path.isfile(file):
             with open(file, errors="replace") as source:
                 texts.append(source.read(1 << 20))
     name = re.compile(re.escape(os.path.basename(os.path.normpath(path))) + r"(?!\d)")
