@@ -192,8 +192,7 @@ class LossMonitor:
         run, generation = self._run, self._run.generation
         earlier = [old.event for old in generation.rollbacks if old.event.last_command >= run.last_continue]
         can_replay, can_skip = (each in trainer.can and not trainer.aside for each in ("replay", "skip"))
-        spans = [old.event.skip for old in generation.rollbacks if old.event.skip]
-        skips_left = run.stage.guard.max_skipped - len({s for a, b in spans for s in range(a, b + 1)})
+        skips_left = run.stage.guard.max_skipped - len(generation.skipped_steps)
         most = run.stage.guard.rollbacks
         plan = plan_rollback(found, earlier, self._checkpoints, most, can_replay, can_skip, skips_left)
         if saves_are_unseen(generation, run.attempts):

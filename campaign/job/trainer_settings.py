@@ -21,7 +21,6 @@ def trainer_variables(
     run: StageRun, folder: Path, inputs: Mapping[str, Path], resume: FoundCheckpoint | None
 ) -> dict[str, str]:
     generation, replay = run.generation, run.generation.open_replay
-    skips = [old.event.skip for old in generation.rollbacks if old.event.skip]
     sources = [
         source
         for reader in run.state.plans.stages.values()
@@ -55,8 +54,7 @@ def trainer_variables(
         settings["start_from"] = str(inputs[START_FROM])
     if run.attempts and (generation.rollbacks or generation.set_aside):
         settings["discarded_since"] = run.attempts[0].started
-    steps = sorted({step for first, last in skips for step in range(first, last + 1)})
-    to_come = [step for step in steps if step > (resume.step if resume else 0)]
+    to_come = sorted(step for step in generation.skipped_steps if step > (resume.step if resume else 0))
     return {
         protocol.VARIABLE: json.dumps(settings),
         "CAMPAIGN_SKIP_STEPS": " ".join(map(str, to_come[:_MOST_LISTED])),

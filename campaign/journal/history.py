@@ -92,6 +92,12 @@ class Generation:
     done: StageDone | None = None
     drilled: Mapping[int, str] = field(default_factory=dict)  # index of the fault to the host that took it
 
+    @property
+    def skipped_steps(self) -> set[int]:
+        """Those that its rollbacks have left out, or have offered to leave out."""
+        spans = (old.event.skip for old in self.rollbacks if old.event.skip)
+        return {step for first, last in spans for step in range(first, last + 1)}
+
 
 @dataclass(frozen=True)
 class StageHistory:

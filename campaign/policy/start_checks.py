@@ -32,7 +32,6 @@ class StartFacts:
     training_for: float = 0
     sees_saves: bool = False
     save_announced: float | None = None
-    run: int = 1
 
 
 def check_steps(facts: StartFacts, earlier: Sequence[AttemptRecord]) -> str | None:

@@ -24,7 +24,6 @@ class TrainerState:
     counts: bool = False  # it counts the updates of the script's own loop, and knows no total
     total: int | None = None
     step: int | None = None
-    saves_in: str | None = None  # the folder of the script's own saves
     imported: tuple[str, ...] = ()  # modules that a warm parent could preload for it
     phase: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # the latest of each
@@ -101,7 +100,6 @@ class TrainerState:
         if "step" in hello and run == 1 and self.resumed_at is None:
             self.resumed_at = int(hello["step"])
         self.total = hello.get("total", self.total)
-        self.saves_in = hello.get("saves_in", self.saves_in)
         self.counts = hello.get("counts", self.counts)
         self.imported = tuple(hello.get("imported", self.imported))
         self.name, self.run, self.can = name, run, self.can | can

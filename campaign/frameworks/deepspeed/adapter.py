@@ -64,7 +64,7 @@ class EngineAdapter:
             name: getattr(engine_class, name) for name in hooks
         }  # nothing is wrapped if one is missing
         for name, hook in hooks.items():
-            setattr(engine_class, name, self._through(hook, originals[name]))
+            setattr(engine_class, name, self._loop.hooked(originals[name], hook, self._engines))
         create = engine_class.__init__
 
         @functools.wraps(create)
@@ -74,15 +74,6 @@ class EngineAdapter:
                 self._add(engine)
 
         engine_class.__init__ = __init__
-
-    def _through(self, hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def method(engine: Any, *args: Any, **kwargs: Any) -> Any:
-            if engine in self._engines:
-                return hook(original, engine, *args, **kwargs)
-            return original(engine, *args, **kwargs)
-
-        return method
 
     def _add(self, engine: Any) -> None:
         if getattr(engine, "basic_optimizer", None) is None or self._job.is_driven(_BUILDS_ENGINES):

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .link import warn
@@ -53,6 +54,20 @@ class ScriptLoop:
         self._folders: set[str] = set()  # that the script has saved into
         self._following = self._resumes = self._asked = self._just_saved = False
         self._counts_otherwise = False
+
+    @staticmethod
+    def hooked(
+        original: Callable[..., Any], hook: Callable[..., Any], followed: Container[Any]
+    ) -> Callable[..., Any]:
+        """A method that calls `hook(original, ...)` for the engines in `followed`, and else the original."""
+
+        @functools.wraps(original)
+        def method(engine: Any, *args: Any, **kwargs: Any) -> Any:
+            if engine in followed:
+                return hook(original, engine, *args, **kwargs)
+            return original(engine, *args, **kwargs)
+
+        return method
 
     def loaded(self, path: str | None, step: int | None, named: int | None) -> None:
         """The script has loaded `path`, or found nothing to load. `step` is None if it is not known.

@@ -43,7 +43,7 @@ class AcceleratorAdapter:
         originals = {name: getattr(accelerator_class, name) for name in hooks}
         create, step = accelerator_class.__init__, optimizer_class.step
         for name, hook in hooks.items():
-            setattr(accelerator_class, name, self._through(hook, originals[name]))
+            setattr(accelerator_class, name, self._loop.hooked(originals[name], hook, self._candidates))
 
         @functools.wraps(create)
         def __init__(accelerator: Any, *args: Any, **kwargs: Any) -> None:
@@ -56,15 +56,6 @@ class AcceleratorAdapter:
             return self._step(step, optimizer, *args, **kwargs)
 
         accelerator_class.__init__, optimizer_class.step = __init__, counted_step
-
-    def _through(self, hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def method(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-            if accelerator in self._candidates:
-                return hook(original, accelerator, *args, **kwargs)
-            return original(accelerator, *args, **kwargs)
-
-        return method
 
     def _add(self, accelerator: Any) -> None:
         if self._job.is_driven() or accelerator.distributed_type in _NOT_FOLLOWED:
