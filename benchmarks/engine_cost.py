@@ -14,8 +14,9 @@ import accelerate
 import deepspeed
 import torch
 
+from benchmarks.adapter_setup import pose_as_job
 from campaign.frameworks import registry
-from campaign.node.trainer import loader, protocol, run
+from campaign.node.trainer import loader, run
 
 STEPS, ROUNDS = 50, 40
 BATCH = torch.ones(4, 4)
@@ -58,10 +59,7 @@ def install_adapters(names: list[str], folder: str) -> None:
         for name, adapter in registry.adapters().items()
         if name in names
     ]
-    settings = {"version": protocol.VERSION, "adapters": adapters, "owner": "train/1", "folder": folder}
-    os.environ[protocol.VARIABLE] = json.dumps(settings)
-    os.environ.update(CAMPAIGN_ATTEMPT="1", CAMPAIGN_CHECKPOINTS=folder, CAMPAIGN_STOP_FILE=f"{folder}/stop")
-    run.MOST_STEPS_UNEXCHANGED = 1  # as with steps of real length
+    pose_as_job(folder, adapters=adapters)
     loader.watch_imports()
 
 

@@ -5,7 +5,8 @@ import random
 from dataclasses import replace
 
 from campaign.base.diagnosis import Cause
-from campaign.forecast.assumptions import DEVICE_ERROR, Assumptions
+from campaign.forecast.abilities import KINDS, Abilities
+from campaign.forecast.assumptions import BUSY_HANG, DEVICE_ERROR, Assumptions
 from campaign.forecast.shapes import with_advised_spares
 from campaign.forecast.simulation import Scenario, simulate
 from campaign.policy.interval import optimal_interval
@@ -47,7 +48,7 @@ def against_oracle(drift, worst_mtbf, runs, live=True):
     stage = Stage(name="drift", site=site, nodes=nodes, spares=nodes, walltime=DAY)
     given = Assumptions(nodes * worst_mtbf, save=5.4, lemon_share=0, drift=lambda time: drift(time / work))
     told = Scenario(stage, work, given, oracle=lambda time: worst_mtbf / drift(time / work))
-    auto = Scenario(stage, work, replace(given, follows_live=live))
+    auto = Scenario(stage, work, replace(given, trainer=Abilities("live" if live else "launch")))
     ours, best = (simulate(scenario, seed=0, attempts=10**6, runs=runs) for scenario in (auto, told))
     return (
         sum(ours.losses.values()) / sum(best.losses.values()),
@@ -77,7 +78,21 @@ def against_blind_swaps(nodes, runs):
     return [simulate(scenario, seed=0, attempts=10**6, runs=runs) for scenario in scenarios]
 
 
+def with_slow_hangs(kind, runs):
+    """Goodput on 10,624 nodes if hangs that look busy only spin, and if they all look like work."""
+    given = Assumptions(3 * YEAR, save=5.4, trainer=KINDS[kind])
+    stage = with_advised_spares(Stage(name="train", nodes=10624, walltime=DAY), given.node_mtbf)
+    looping = replace(BUSY_HANG, symptom="loop")
+    slow = replace(
+        given, mix=tuple((looping if each is BUSY_HANG else each, share) for each, share in given.mix)
+    )
+    return [simulate(Scenario(stage, 30 * DAY, each), 0, 10**6, runs).goodput for each in (given, slow)]
+
+
 def main():
+    for kind in ("ordered", "replicas"):
+        quick, slow = with_slow_hangs(kind, runs=10)
+        print(f"10624 nodes, {kind}: goodput {quick:.2%}; if busy hangs take 30 minutes {slow:.2%}")
     for mtbf, save, restart in ((2.47 * HOUR, 5.4, 120), (12.8 * HOUR, 300, 600), (HOUR, 300, 600)):
         error = against_daly(mtbf, save, restart, failures=30_000) - 1
         print(f"Daly: MTBF {mtbf / HOUR:g}h, save {save}s, restart {restart}s: {error:+.2%}")

@@ -4,7 +4,8 @@ import math
 import random
 from collections.abc import Callable, Iterable
 
-from campaign.guard.watcher import GuardVerdict, LossGuard
+from campaign.guard.verdict import GuardVerdict
+from campaign.guard.watcher import LossGuard
 from campaign.spec.stage import GuardSettings
 
 Shape = Callable[[float, int], float]  # the loss, from the healthy one and the steps since the onset

@@ -60,6 +60,22 @@ def wedge(project, stack):
     ] and seconds <= 75, f"relaunched after {seconds:.0f} s, blamed {first['blame']}"
 
 
+def spin(project, stack, fault):
+    """The victims spin in a native thread and report nothing pending, as under XCCL."""
+    slurm = stack.enter_context(slurm_cluster(CLUSTER_SLURMD_TIMEOUT="300"))
+    stack.callback(project.close)
+    project.use(slurm.env)
+    trainer = toy(f"--gloo --spin --pace 0.1 --until /nowhere {fault}", nodes=3, spares=1)
+    project.start({"train": trainer}, site="slurm")
+    project.wait(lambda: project.trace("fault"), "the fault")
+    project.wait(lambda: len(project.stage()["attempts"]) > 1, "the relaunch", timeout=300)
+    first, second = project.stage()["attempts"]
+    struck = project.trace("fault")[0]
+    seconds = second["started"] - struck["time"]
+    right = first["blame"] == [struck["host"]] and struck["host"] not in second["hosts"]
+    return right and seconds <= 180, f"relaunched after {seconds:.0f} s, blamed {first['blame']}"
+
+
 def stay_healthy(project, stack, command):
     stack.callback(project.close)
     project.write({"train": toy(nodes=2) | {"command": command}})
@@ -74,6 +90,11 @@ SCENARIOS = {
     "head": functools.partial(lose_node, fault="kill-node", host="sl1", spares=1, target=120),
     "no-spare": functools.partial(lose_node, fault="kill-node", host="sl2", spares=0, target=120),
     "wedge": wedge,
+    "victims-spin": functools.partial(spin, fault="--fault hang:33:rank=1"),
+    "culprit-spins": functools.partial(spin, fault="--fault spin:33:rank=1"),
+    "culprit-loops": functools.partial(spin, fault="--fault loop:33:rank=1"),
+    "culprit-has-gil": functools.partial(spin, fault="--fault spin-gil:33:rank=1"),
+    "victim-has-gil": functools.partial(spin, fault="--fault spin:33:rank=1 --gil 2:33"),
     "slow-start": functools.partial(stay_healthy, command="sleep $((90 * RANK)); python toy.py --gloo"),
     "first-save": functools.partial(
         stay_healthy, command="python toy.py --gloo --every 20 --fault save:20:rank=0"

@@ -50,7 +50,7 @@ def _elastic(program, *flags):
     return commands
 
 
-def _campaign_run(site="local", **keys):
+def campaign_run(site="local", **keys):
     def commands(folder):
         stage = {"command": COMMAND, "ranks_per_node": 2, **keys}
         (folder / "bench.yaml").write_text(json.dumps({"site": site, "stages": {"train": stage}}))
@@ -65,12 +65,10 @@ def _campaign_launch(*flags):
 
 BARE = Contestant("no launcher", lambda _: [["env", f"RANK={rank}", "python", *SCRIPT] for rank in (0, 1)])
 ON_SLURM = {
-    "slurm-cold": Contestant(
-        "campaign run on Slurm, cold", _campaign_run("slurm", nodes=2, ranks_per_node=1)
-    ),
+    "slurm-cold": Contestant("campaign run on Slurm, cold", campaign_run("slurm", nodes=2, ranks_per_node=1)),
     "slurm-warm": Contestant(
         "campaign run on Slurm, warm",
-        _campaign_run("slurm", nodes=2, ranks_per_node=1, restart="warm"),
+        campaign_run("slurm", nodes=2, ranks_per_node=1, restart="warm"),
         kills=15,
     ),
 }
@@ -83,8 +81,8 @@ def contestants():
         "torchrun-best": Contestant(
             "torchrun, best", _elastic(torchrun, "--monitor-interval=0.01"), own_store, 7
         ),
-        "warm": Contestant("campaign run, warm", _campaign_run(restart="warm"), kills=21),
-        "cold": Contestant("campaign run, cold", _campaign_run(), kills=7),
+        "warm": Contestant("campaign run, warm", campaign_run(restart="warm"), kills=21),
+        "cold": Contestant("campaign run, cold", campaign_run(), kills=7),
         "launch-warm": Contestant("campaign launch, warm", _campaign_launch("--restart", "warm"), kills=21),
         "launch-cold": Contestant("campaign launch, cold", _campaign_launch(), kills=3),
     }
@@ -97,7 +95,8 @@ def contestants():
         # Its pause doubles with each failure and has no setting, so only first failures count: its best.
         command = [program, "launch", "-n", "2", "--retries", "9", "--", "python", *SCRIPT]
         mpi = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "WANDB_MODE": "disabled"}
-        found["ezpz"] = Contestant("ezpz, defaults and best", lambda _: [command], mpi, kills=1, runs=3)
+        env = mpi | {"SLURM_CONF": os.devnull}  # it calls sacct, which would ask DNS for a controller
+        found["ezpz"] = Contestant("ezpz, defaults and best", lambda _: [command], env, kills=1, runs=3)
     return found
 
 
@@ -109,10 +108,10 @@ class Stamp(NamedTuple):
 
 
 class Run:
-    def __init__(self, contestant, env=()):
+    def __init__(self, contestant, env=(), trainer=TRAINER):
         self.folder = Path(tempfile.mkdtemp(prefix="bench-"))
         self.stamps = []
-        shutil.copy(TRAINER, self.folder)
+        shutil.copy(trainer, self.folder / TRAINER.name)
         (self.folder / "stamps").touch()
         self._unread = open(self.folder / "stamps", "rb")  # noqa: SIM115
         self._env = {

@@ -8,8 +8,6 @@ It runs torchtitan's own loop with the forward and backward passes left out, as 
 difference. No agent listens, so the reports are encoded and not sent.
 """
 
-import json
-import os
 import tempfile
 import time
 
@@ -20,8 +18,8 @@ import tiny_llama
 import torch
 from torchtitan.distributed import utils
 
+from benchmarks.adapter_setup import pose_as_job
 from campaign.frameworks.torchtitan.adapter.loop import TitanLoop
-from campaign.node.trainer import protocol, run
 from campaign.node.trainer.job import TrainerJob
 
 STEPS = 1000
@@ -29,15 +27,7 @@ STEPS = 1000
 
 def main():
     folder = tempfile.mkdtemp()
-    settings = {
-        "version": protocol.VERSION,
-        "folder": folder,
-        "claims": folder,
-        "owner": "a",
-        "orders_saves": True,
-    }
-    os.environ.update({protocol.VARIABLE: json.dumps(settings), "CAMPAIGN_CHECKPOINTS": folder})
-    run.MOST_STEPS_UNEXCHANGED = 1
+    pose_as_job(folder)
     config = tiny_llama.pretrain()
     config.training.steps, config.dump_folder, config.checkpointer.load_only = STEPS, folder, True
     trainer = config.build()

@@ -12,11 +12,21 @@ from tests.support.trainer_reports import ReportSink
 
 # Tests start hundreds of interpreters, which should not each compile the package.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Nor should each job start a process for TensorBoard. Its own tests ask for it.
+os.environ["CAMPAIGN_TENSORBOARD"] = "off"
 # A shell's background job ignores SIGINT, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """Keeps the tests' campaigns out of the user's own list."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""python -m benchmarks.soak [--faults 100] [--seed 1] [--only WORD...] [--folder DIR]
+"""python -m benchmarks.soak [--faults 200] [--seed 1] [--only WORD...] [--folder DIR] [--beside DIR]
 
 Needs root and gcc. The seed fixes the order of the faults; where each lands in a step is left to the machine.
 Each run has a cluster of its own, so runs with different seeds are independent, and their faults add up.
@@ -7,6 +7,7 @@ Each run has a cluster of its own, so runs with different seeds are independent,
 import argparse
 import contextlib
 import random
+import shlex
 import shutil
 import signal
 import statistics
@@ -22,10 +23,14 @@ from benchmarks.soak.faults import FAULTS, schedule
 from benchmarks.soak.scene import PATIENCE_SECONDS, STEPS_A_FAULT, Period, Scene
 from benchmarks.soak.verdict import judge_so_far, judge_the_end, weights
 from benchmarks.soak.witness import Witness
+from campaign.journal.layout import RunDir
+from campaign.journal.state import State
+from campaign.report.status import current_status
 from tests.support.campaigns import Project
 from tests.support.cluster import slurm_cluster
 from tests.support.faulty_storage import FaultyStorage, build_library
 
+TRAINER = Path(__file__).with_name("trainer.py")
 WORLD = 2
 REPORT_EVERY = 10  # faults
 SECONDS_A_FAULT = 90  # bounds the whole
@@ -38,8 +43,9 @@ def stages(faults):
         "walltime": "70s",  # about as long as the faults let a job live
         "exclude_for": "20s",  # the soak mends a node at once, and has few
         "watchdog": {"node": "6s", "step": "10s"},
-        "checkpoints": {"every": "1s", "keep": 4},
-        "env": {"OMP_NUM_THREADS": "1"},
+        # The steps are so short that the save on failure and the mirror have to be asked for.
+        "checkpoints": {"every": "1s", "keep": 4, "on_failure": True},
+        "env": {"OMP_NUM_THREADS": "1", "CAMPAIGN_MIRROR_SECONDS": "0.1"},
     }
     found = {
         "data": {
@@ -48,10 +54,22 @@ def stages(faults):
             "outputs": dict.fromkeys(("pretrain", "sft", "grpo", "test"), "dataset"),
         }
     }
+    found["trainer"] = {
+        "command": f"python {shlex.quote(str(TRAINER))} {STEPS_A_FAULT['trainer'] * faults}",
+        "outputs": {"hf": {"type": "hf-checkpoint", "from": "out/final"}},
+        "preload": ["transformers.trainer", "transformers.models.llama.modeling_llama"],
+        **shared,
+    }
     model = {}
-    for name, steps in STEPS_A_FAULT.items():
-        inputs = {"data": f"data.{name}", **model}
-        found[name] = {"recipe": name, "inputs": inputs, "with": {"steps": steps * faults}, **shared}
+    for name in ("pretrain", "sft", "grpo"):
+        has_replicas = name != "sft"  # which keeps a mirror
+        found[name] = {
+            "recipe": name,
+            "inputs": {"data": f"data.{name}", **model},
+            "with": {"steps": STEPS_A_FAULT[name] * faults, "shards": 1 if has_replicas else WORLD},
+            "after": "trainer",
+            **shared,
+        }
         model = {"model": f"{name}.hf"}
     return found
 
@@ -67,7 +85,7 @@ def inject(scene, witness, deck):
         print(f"{fault.began - began:5.0f} s  {len(scene.struck) + 1:3}/{count} {fault.name} ({where})")
         scene.struck.append(fault)
         if not (struck := FAULTS[fault.name].strike(scene)):
-            deck.insert(1, scene.struck.pop().name)
+            deck.insert(len(deck) if scene.stage == "trainer" else 1, scene.struck.pop().name)
         training = scene.await_progress()
         fault.ended = time.time()
         if struck and deck and len(scene.struck) % REPORT_EVERY == 0:
@@ -88,12 +106,17 @@ def report(scene, findings):
         f"{len(scene.struck)} faults, {len(attempts)} attempts, {len({a.job for a in attempts})} jobs, "
         f"of which {sum(a.cause == 'walltime' for a in attempts)} reached their walltime"
     )
+    tried = [a for a in attempts if a.failure_save_seconds is not None]
+    print(f"{sum(a.failure_save_step is not None for a in tried)} of {len(tried)} saves on failure were made")
     for claim, wrong in findings.items():
         print(f"{'FAILED' if wrong else 'ok':<6} {claim}", *wrong, sep="\n         ")
     print()
 
 
 def undisturbed_weights(folder, faults):
+    if folder.exists():
+        return weights(current_status(State(RunDir(folder / "project" / "runs" / "demo"))))
+    folder.mkdir()
     with pytest.MonkeyPatch.context() as patch, contextlib.closing(Project(folder, patch)) as project:
         project.write(stages(faults))
         return weights(project.run())
@@ -114,11 +137,10 @@ def small_disk(project):
         subprocess.run(["umount", "--lazy", runs], check=True)
 
 
-def soak(folder, faults, kinds, seed):
-    for part in ("undisturbed", "disturbed"):
-        (folder / part).mkdir(parents=True)
+def soak(folder, faults, kinds, seed, beside):
+    (folder / "disturbed").mkdir(parents=True)
     began = time.monotonic()
-    expected = undisturbed_weights(folder / "undisturbed", faults)
+    expected = undisturbed_weights((beside or folder) / "undisturbed", faults)
     print(f"The undisturbed run took {time.monotonic() - began:.0f} s.")
     with contextlib.ExitStack() as stack:
         project = Project(folder / "disturbed", stack.enter_context(pytest.MonkeyPatch.context()))
@@ -157,10 +179,11 @@ def soak(folder, faults, kinds, seed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", nargs="+", default=[""], help="the kinds with one of these in their name")
     parser.add_argument("--folder", type=Path, help="where the run directories are left")
+    parser.add_argument("--beside", type=Path, help="an earlier folder of as many faults, to compare with")
     given = parser.parse_args()
     kinds = [name for name in FAULTS if any(word in name for word in given.only)]
     if not kinds:
@@ -171,4 +194,4 @@ if __name__ == "__main__":
     )  # which still reports, and takes the cluster down
     folder = (given.folder or Path(tempfile.mkdtemp(prefix="soak-"))).resolve()
     print(f"The run directories are under {folder}.")
-    sys.exit(soak(folder, given.faults, kinds, given.seed))
+    sys.exit(soak(folder, given.faults, kinds, given.seed, given.beside))

@@ -18,6 +18,7 @@ from benchmarks.soak.witness import ranks_of
 
 OUTAGE_SECONDS = 8
 STALL_SECONDS = 14  # longer than the watchdog's limits for a node and for a step
+REPAIR_SECONDS = 120  # after which a lost node is put back, even if no attempt has followed
 LATENCY_SECONDS = 0.005
 
 
@@ -47,7 +48,8 @@ def _lose(scene, verb, hosts):
     scene.absences += absences
     for host in hosts:
         scene.slurm.do(verb, host)
-    scene.await_next_attempt()
+    with contextlib.suppress(AssertionError):  # too few nodes may be left for a job to start
+        scene.await_next_attempt(REPAIR_SECONDS)
     for absence in absences:
         threading.Thread(target=_revive, args=(scene.slurm, absence), daemon=True).start()
     return True
@@ -116,6 +118,7 @@ def tear_a_checkpoint(scene):
         rank.suspend()
     state = scene.project.state()
     folder = state.run.checkpoint_folder(state.plans.stages[scene.stage])
+    # A Trainer's checkpoints have no checksums of their own, so one torn before its commit would go unseen.
     whole = sorted((path.parent for path in folder.glob("step-*/.complete")), key=lambda p: int(p.name[5:]))
     if torn := len(whole) > 2:
         scene.damaged.add((scene.stage, int(whole[-1].name[5:])))

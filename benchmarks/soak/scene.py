@@ -10,7 +10,7 @@ from tests.support.campaigns import Project
 from tests.support.cluster import Cluster
 from tests.support.faulty_storage import FaultyStorage
 
-STEPS_A_FAULT = {"pretrain": 12, "sft": 12, "grpo": 6}  # so that faults strike all three
+STEPS_A_FAULT = {"trainer": 20, "pretrain": 12, "sft": 12, "grpo": 4}  # so that faults strike all
 PATIENCE_SECONDS = 600  # for progress after a fault
 
 
@@ -43,7 +43,7 @@ class Scene:
         """Those of the job, the head first."""
         return self.project.state().slots(self.stage)[self.attempt.slot - 1].outcome_record["hosts"]
 
-    def await_next_attempt(self):
+    def await_next_attempt(self, seconds=PATIENCE_SECONDS):
         state = self.project.state()
 
         def moved_on():
@@ -51,7 +51,7 @@ class Scene:
             attempts = state.history.stage(self.stage).attempts
             return len(attempts) > self.attempt.number or not state.status(self.stage).can_go_on
 
-        self.project.wait(moved_on, "the next attempt", PATIENCE_SECONDS)
+        self.project.wait(moved_on, "the next attempt", seconds)
 
     def await_progress(self):
         """Until a running attempt commits another checkpoint. False at the campaign's end."""

@@ -93,13 +93,15 @@ def judge_so_far(scene, witness):
 def judge_the_end(scene, undisturbed):
     project, status = scene.project, scene.project.status()
     reasons = [f"{name}: {stage['reason']}" for name, stage in status["stages"].items() if stage["reason"]]
-    verified = project.cli("artifacts", "verify", code=None)
+    # One that a fault tore stays where it is, if the survivors saved a later step and none resumed from it.
+    torn = {f"{stage}@{step}" for stage, step in scene.damaged}
+    damaged = project.json("artifacts", "verify", code=None)["damaged"]
     found = weights(status)
     return {
         "it finished with no person": [] if status["state"] == "done" else [status["state"], *reasons],
         "the weights are bit-identical": [
             name for name in undisturbed if found.get(name) != undisturbed[name]
         ],
-        "every artifact verifies": [verified.stdout] if verified.returncode else [],
+        "every artifact that no fault tore verifies": [each for each in damaged if each["ref"] not in torn],
         "no job or process is left": [*scene.slurm.queue("PENDING,RUNNING,COMPLETING"), *project.processes()],
     }

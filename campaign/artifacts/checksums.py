@@ -1,6 +1,7 @@
 """Sizes and hashes of an artifact's files."""
 
 import itertools
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -65,17 +66,14 @@ class LocalHasher:
 
     @retrying
     def hash_parts(self, parts: Sequence[FilePart]) -> list[str]:
-        if sum(part.length for part in parts) <= _BLOCK and len(parts) <= _READERS:
+        is_small = sum(part.length for part in parts) <= _BLOCK and len(parts) <= _READERS
+        if is_small or not threading.main_thread().is_alive():  # no pool starts while Python exits
             return [hash_part(part) for part in parts]
         with ThreadPoolExecutor(_READERS, "hash") as pool:
             return list(pool.map(hash_part, parts))
 
 
 LOCAL_HASHER = LocalHasher()
-
-
-def sum_file(path: Path) -> FileSum:
-    return sum_files(path, ["."])["."]
 
 
 def file_names(root: Path) -> list[str]:

@@ -56,9 +56,10 @@ def companions_of(checkpoint: Path, manifest: Record | None) -> list[Path]:
     return [checkpoint.with_name(name) for name in sorted(names)]
 
 
-def damaged_companion(checkpoint: Path, manifest: Record, hasher: Hasher = LOCAL_HASHER) -> str | None:
-    sums = manifest.get(COMPANIONS)
-    return find_damage(checkpoint.parent, sums, hasher=hasher) if sums else None
+def manifest_damage(path: Path, manifest: Record, hasher: Hasher = LOCAL_HASHER) -> str | None:
+    """How an artifact or its companions differ from the manifest, if they do. Reads every byte."""
+    damage, beside = find_damage(path, manifest["files"], hasher=hasher), manifest.get(COMPANIONS)
+    return damage or (find_damage(path.parent, beside, hasher=hasher) if beside else None)
 
 
 def make_durable(root: Path) -> None:

@@ -20,11 +20,11 @@ def is_weights(file: PurePath) -> bool:
 class Artifact:
     """A committed output. It can stand wherever a path can."""
 
-    type: ClassVar[str]
+    type: ClassVar[str]  # its name in a campaign file, such as `hf-checkpoint`
 
-    path: Path
-    stage: str | None = None
-    step: int | None = None
+    path: Path  # of the file or folder
+    stage: str | None = None  # that made it
+    step: int | None = None  # the training step that it is from, if that is known
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", Path(self.path))
@@ -37,6 +37,7 @@ class Artifact:
 
     @property
     def name(self) -> str:
+        """The last part of its path."""
         return self.path.name
 
     @retrying
@@ -53,6 +54,8 @@ class Artifact:
 
 
 class File(Artifact):
+    """A single file, of any contents."""
+
     type = "file"
 
     def _type_flaw(self) -> str | None:
@@ -60,6 +63,8 @@ class File(Artifact):
 
 
 class Directory(Artifact):
+    """A folder that is not empty."""
+
     type = "directory"
 
     def _type_flaw(self) -> str | None:
@@ -78,6 +83,7 @@ class Metrics(File):
     type = "metrics"
 
     def read(self) -> Any:
+        """The parsed JSON."""
         return json.loads(self.path.read_bytes())
 
     def _type_flaw(self) -> str | None:

@@ -1,1 +1,1 @@
-"""Errors, durable writes and text decoding, shared by every layer."""
+"""Errors, time, durable writes, storage outages and text, shared by every layer."""

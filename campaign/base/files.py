@@ -1,4 +1,4 @@
-"""Looks at the file system that never take an I/O error for a missing file, as `Path.glob` does.
+"""Reads of the file system that, unlike `Path.glob`, never take an I/O error for a missing file.
 
 In a job, each waits out a storage outage (see `storage.py`).
 """

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from campaign.base import clock
+from campaign.node.diagnostics import LEVEL_VARIABLE
 
 NOTE_PREFIX = "[campaign] "
-LEVEL_VARIABLE = "CAMPAIGN_LOG_LEVEL"
 
 MOST_BYTES_HELD = 1 << 20  # while the log cannot be written; what comes after them is lost
 REOPEN_SECONDS = 1
@@ -82,15 +82,11 @@ def _open(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
 
-def _write_all(descriptor: int, data: bytes) -> None:
-    left = memoryview(data)
-    while left:
-        left = left[os.write(descriptor, left) :]
-
-
 def _try_to_write(descriptor: int, data: bytes) -> None:
     with contextlib.suppress(OSError):  # there is nowhere left to report it
-        _write_all(descriptor, data)
+        left = memoryview(data)
+        while left:
+            left = left[os.write(descriptor, left) :]
 
 
 @contextlib.contextmanager

@@ -1,16 +1,56 @@
-"""Works out which permission bits a copy may have, so that nobody can read it who cannot read the original.
+"""Permission bits: what this user may do, what a team needs, and what a copy may have.
 
+Nobody is to read a copy who cannot read the original.
 A file is also guarded by the folders above it, and a copy in another place may belong to another group.
 Access control lists are not read: where one grants more, the copy is only the more private.
 """
 
+import logging
 import os
 import stat
 from pathlib import Path
 
-from campaign.base.storage import retrying
+from campaign.base.files import entries_in, status_of
+from campaign.base.storage import optional, retrying
 
 _READ, _ENTER = stat.S_IROTH, stat.S_IXOTH
+
+log = logging.getLogger(__name__)
+
+
+def is_forbidden(path: Path, access: int = os.R_OK) -> bool:
+    """Whether permissions deny this access, at the path or above it. A path that is not there is free."""
+    try:
+        status = status_of(path)
+    except PermissionError as error:
+        log.debug("A folder above %s is closed: %s", path, error)
+        return True
+    if status is None:
+        return False
+    return not os.access(path, access | os.X_OK if stat.S_ISDIR(status.st_mode) else access)
+
+
+def share_with_group(path: Path, umask: int) -> None:
+    """Where the umask lets the group write, give the group what it would have from an ordinary file.
+
+    safetensors, `mkstemp` and `mkdtemp` make private files whatever the umask, and a teammate could neither
+    resume from such a checkpoint nor prune it. Links are not followed.
+    """
+    if not umask & stat.S_IRWXG:
+        with optional(f"open {path} to the group"):
+            _share(path)
+
+
+def _share(path: Path) -> None:
+    status = status_of(path, follow_symlinks=False)
+    if status is None or stat.S_ISLNK(status.st_mode):
+        return
+    is_folder = stat.S_ISDIR(status.st_mode)
+    wanted = stat.S_IRWXG if is_folder else stat.S_IRGRP
+    if status.st_mode & wanted != wanted and status.st_uid == os.getuid():
+        path.chmod(status.st_mode | wanted)
+    for entry in entries_in(path) if is_folder else ():
+        _share(Path(entry.path))
 
 
 @retrying

@@ -37,3 +37,10 @@ def read_text(path: Path) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}:{line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def format_rate(per_second: float, unit: str) -> str:
+    """Such as `23.5 GB/s`."""
+    prefixes = ("", "k", "M", "G", "T", "P")
+    power = sum(per_second >= 999.5 * 1000**below for below in range(len(prefixes) - 1))
+    return f"{per_second / 1000**power:.3g} {prefixes[power]}{unit}/s"

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from campaign.base.files import exists
+from campaign.chain.job_setup import UNDO_PREFIX
+from campaign.chain.network import network_variables
 from campaign.journal.layout import RunDir
 from campaign.journal.stage_version import StageVersion
 from campaign.node import call
@@ -61,11 +63,15 @@ def stage_environment(run: RunDir, version: StageVersion) -> dict[str, str]:
     defaults = {"PYTHONUNBUFFERED": "1"}
     if stage.site.is_local:
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        defaults["OMP_WAIT_POLICY"] = "PASSIVE"  # the cores are shared, so idle threads must not spin on them
     if stage.site.is_local or stage.ranks_per_node > 1:
         defaults |= {"OMP_NUM_THREADS": "1"} if stage.nodes * stage.ranks_per_node > 1 else {}
+    elif cpus := os.environ.get(stage.site.scheduler_plugin.cpus_variable or ""):
+        defaults["OMP_NUM_THREADS"] = cpus  # a rank that has the node to itself keeps the scheduler's count
     env = {name: value for name, value in defaults.items() if name not in os.environ}
+    env |= {name: "" for name in os.environ if name.startswith(UNDO_PREFIX)}  # they can hold secrets
     env["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-    env |= stage.env
+    env |= stage.env | network_variables(stage, earlier_site="site" in version.predates)
     if path := env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
         frozen = (
             _frozen(entry, Path(version.folder), workdir(run, version)) for entry in path.split(os.pathsep)

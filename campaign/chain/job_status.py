@@ -11,7 +11,9 @@ import psutil
 
 from campaign.base import clock
 from campaign.base.disk import Record
+from campaign.base.files import exists
 from campaign.base.storage import retrying
+from campaign.chain.teams import if_hidden
 from campaign.journal.layout import RunDir
 from campaign.journal.slots import JobSlot
 from campaign_providers.clients import scheduler_client
@@ -34,10 +36,8 @@ def this_process() -> Record:
     return {"host": socket.gethostname(), "pid": os.getpid(), "since": psutil.Process().create_time()}
 
 
-def _still_submitting(slot: JobSlot) -> bool:
-    claimer = slot.intent["claimer"]
-    if slot.submission or abs(clock.now() - slot.intent["time"]) > SUBMISSION_SECONDS:
-        return False
+def may_be_alive(claimer: Record) -> bool:
+    """For what `this_process` has returned. One on another host may always be."""
     if claimer["host"] != socket.gethostname():
         return True
     try:
@@ -45,6 +45,22 @@ def _still_submitting(slot: JobSlot) -> bool:
         return bool(abs(process.create_time() - claimer["since"]) < 2 and process.status() != "zombie")
     except psutil.Error:
         return False
+
+
+def _still_submitting(slot: JobSlot) -> bool:
+    if slot.submission or abs(clock.now() - slot.intent["time"]) > SUBMISSION_SECONDS:
+        return False
+    return may_be_alive(slot.intent["claimer"])
+
+
+def job_of(slot: JobSlot, jobs: JobStates) -> JobInfo:
+    """`jobs` may be a little old: a slot that it lacks is taken to be as the disk says."""
+    known = jobs.get((slot.stage, slot.number))
+    if slot.ending is not None:
+        return slot.ended_job()
+    if known is None or (known.state == "queued" and slot.outcome == "started"):
+        return JobInfo(slot.job or "", "running" if slot.outcome == "started" else "queued")
+    return known
 
 
 @retrying
@@ -70,13 +86,13 @@ def query_jobs(
     for batch in batches.values():
         answers = scheduler_of(run, batch[0]).status([slot.job or "" for slot in batch])
         for slot in batch:
-            info = answers[slot.job or ""]
+            info = if_hidden(run, slot, answers[slot.job or ""])
             if info.name not in (None, slot.name):  # the id has gone to a stranger's job
                 info = JobInfo(info.id, "ended")
             found[slot.stage, slot.number] = info
     if record_ended:
         try:
-            _record_ended([slot for batch in batches.values() for slot in batch], slots, found)
+            _record_ended(run, [slot for batch in batches.values() for slot in batch], slots, found)
         except PermissionError as error:  # a teammate may look without the right to write here
             log.debug("Cannot record which jobs have ended: %s", error)
     return found
@@ -91,12 +107,12 @@ def _has_ended(slot: JobSlot, own: JobSlot | None) -> bool:
     return slot.ending is not None or bool(own and own.stage == slot.stage and own.number > slot.number)
 
 
-def _record_ended(asked: list[JobSlot], slots: Sequence[JobSlot], found: JobStates) -> None:
+def _record_ended(run: RunDir, asked: list[JobSlot], slots: Sequence[JobSlot], found: JobStates) -> None:
     for slot in asked:
         info = found[slot.stage, slot.number]
         if info.state != "ended":
             continue
-        # A successor that vanishes while its predecessor runs costs none of the retry budget.
+        # A successor that vanishes while its predecessor runs counts against no retry limit.
         covered = any(
             old.stage == slot.stage
             and old.number < slot.number
@@ -104,6 +120,13 @@ def _record_ended(asked: list[JobSlot], slots: Sequence[JobSlot], found: JobStat
             for old in slots
         )
         slot.set_outcome("withdrawn" if covered else "lost")
+        slot.record_usage(
+            nodes=info.nodes,
+            started=info.started,
+            ended=info.ended,
+            noticed=clock.now(),
+            logged=slot.outcome == "started" or exists(run.scheduler_log(slot.stage, slot.number)),
+        )
         slot.record_ending(ending=info.ending, exit_code=info.exit_code, reason=info.reason)
 
 

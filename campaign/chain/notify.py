@@ -6,13 +6,17 @@ import json
 import logging
 import os
 import signal
+import socket
+import string
 import subprocess
 from collections.abc import Callable
+from pathlib import Path
 
 from campaign.base import clock
-from campaign.base.disk import Record
+from campaign.base.disk import Record, make_folder, write_record
 from campaign.base.storage import optional
 from campaign.chain.environment import as_argv, shared_workdir, stage_environment
+from campaign.chain.hook_environment import missing_variables, with_frozen_path
 from campaign.journal import events
 from campaign.journal.layout import RunDir
 from campaign.journal.stage_version import StageVersion
@@ -23,7 +27,8 @@ from campaign.spec.stage import Notify
 HOOK_SECONDS = 15  # and so the longest that a job outstays its work
 
 # Whoever wants to hear of the second also hears of the first.
-_ALSO_SENT_WITH = {"stalled": "failed", "accepted": "rollback"}
+_ALSO_SENT_WITH = {"stalled": "failed", "budget": "failed", "accepted": "rollback"}
+_NEED_A_PERSON = ("failed", "budget")
 _DETAILS = (
     "reason",
     "job",
@@ -70,12 +75,40 @@ def _notification_for(event: events.Event) -> str | None:
 
 def notify(run: RunDir, version: StageVersion, name: str, details: Record) -> None:
     """Call the stage's hooks in the background, if they want this event. It needs no storage."""
+    if hooks := hooks_for(version, name):
+        message = message_for(run, version, name, details)
+        for key, hook in hooks.items():
+            on_result = functools.partial(_note_delivery, unheard_mark(run, version, name, key))
+            send_in_background(hook, run, version, message, on_result if name in _NEED_A_PERSON else None)
+
+
+def unheard_mark(run: RunDir, version: StageVersion, event: str, hook: str) -> Path:
+    """Names the host from which the hook failed to hear of the stage's last such event, if it did."""
+    return run.stalls / version.stage.name / f"unheard-{event}-{hook}.json"
+
+
+def _note_delivery(mark: Path, sent: bool) -> None:
+    with optional("record whether the hook was reached"):
+        if sent:
+            mark.unlink(missing_ok=True)
+        else:
+            make_folder(mark.parent)
+            write_record(mark, {"host": socket.gethostname()})
+
+
+def hooks_for(version: StageVersion, name: str) -> dict[str, Hook]:
+    """Those of the stage's hooks that want this event, by their keys."""
     hooks = version.stage.notify
     wants_all = set(hooks.on) >= set(Notify().on)  # a stage stores the default as a list of names
     if not (wants_all or name in hooks.on or _ALSO_SENT_WITH.get(name) in hooks.on):
-        return
+        return {}
+    known = (("command", hooks.command, _run_command), ("webhook", hooks.webhook, _call_webhook))
+    return {key: hook for key, given, hook in known if given}
+
+
+def message_for(run: RunDir, version: StageVersion, name: str, details: Record) -> Record:
     subject = f"{details['host']} is excluded" if name == "excluded" else f"{version.stage.name}: {name}"
-    message = {
+    return {
         "version": 1,
         "event": name,
         "campaign": run.name,
@@ -85,18 +118,29 @@ def notify(run: RunDir, version: StageVersion, name: str, details: Record) -> No
         "text": f"{run.name}: {subject}. {details.get('reason') or details.get('warning', '')}".strip(),
         **details,
     }
-    for wanted, hook in ((hooks.command, _run_command), (hooks.webhook, _call_webhook)):
-        if wanted:
-            start_thread(
-                "notification", functools.partial(_deliver, hook, run, version, message), daemon=False
-            )
 
 
-def _deliver(hook: Hook, run: RunDir, version: StageVersion, message: Record) -> None:
-    try:
-        hook(run, version, message)
-    except Exception as error:  # whatever the hook does, it is only worth a line
-        log.warning("The hook for `%s` failed: %s", message["event"], error)
+def send_in_background(
+    hook: Hook,
+    run: RunDir,
+    version: StageVersion,
+    message: Record,
+    on_result: Callable[[bool], None] | None = None,
+) -> None:
+    """The process does not exit before the hook has ended."""
+
+    def deliver() -> None:
+        try:
+            hook(run, version, message)
+        except Exception as error:  # whatever the hook does, it is only worth a line
+            log.warning("The hook for `%s` failed: %s", message["event"], error)
+            sent = False
+        else:
+            sent = True
+        if on_result:
+            on_result(sent)
+
+    start_thread("notification", deliver, daemon=False)
 
 
 def _run_command(run: RunDir, version: StageVersion, message: Record) -> None:
@@ -105,6 +149,8 @@ def _run_command(run: RunDir, version: StageVersion, message: Record) -> None:
         env |= stage_environment(run, version)
         os.listdir(shared_workdir(run, version))
         cwd = str(shared_workdir(run, version))
+    env = missing_variables(version) | env
+    env["PATH"] = with_frozen_path(env.get("PATH", os.defpath), version)
     env["CAMPAIGN_EVENT"] = message["event"]
     argv = as_argv(version.stage.notify.command or ())
     with subprocess.Popen(argv, cwd=cwd, env=env, stdin=subprocess.PIPE, stdout=2, process_group=0) as hook:
@@ -123,6 +169,8 @@ def _call_webhook(run: RunDir, version: StageVersion, message: Record) -> None:
     import urllib.request
 
     url, errors = os.path.expandvars(version.stage.notify.webhook or ""), []
+    if "$" in url:
+        url = string.Template(url).safe_substitute(missing_variables(version))
 
     def send() -> None:
         try:

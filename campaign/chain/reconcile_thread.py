@@ -2,9 +2,11 @@
 
 import logging
 import threading
+from collections.abc import Callable
 
 from campaign.base import clock
 from campaign.base.storage import StorageUnavailable
+from campaign.chain.job_status import JobStates
 from campaign.chain.reconcile import reconcile
 from campaign.journal.slots import JobSlot
 from campaign.journal.state import State
@@ -19,9 +21,11 @@ log = logging.getLogger(__name__)
 class ReconcileThread:
     """Reconciles the queue on request and every two minutes, and sooner after a failure."""
 
-    def __init__(self, state: State, own: JobSlot) -> None:
+    def __init__(
+        self, state: State, own: JobSlot, on_answer: Callable[[JobStates], None] = lambda jobs: None
+    ) -> None:
         self.has_successor = False  # as of the last round
-        self._state, self._own = state, own
+        self._state, self._own, self._on_answer = state, own, on_answer
         self._requested = threading.Event()
         self._closing = False
         self._logged: set[str] = set()
@@ -51,6 +55,7 @@ class ReconcileThread:
 
     def _reconcile(self) -> None:
         result = reconcile(self._state, own=self._own, patient=True)
+        self._on_answer(result.jobs)
         for slot in result.submitted:
             whose = "its successor" if slot.stage == self._own.stage else f"the first of {slot.stage}"
             log.info("Queued job %s, %s.", slot.job, whose)

@@ -1,6 +1,7 @@
 """One version of a stage in one campaign: what it has done so far, and a way to add to its journal."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from campaign.chain.notify import announce
@@ -20,10 +21,12 @@ class StageRun:
     version: StageVersion
     slot: int | None = None
     job: str | None = None
+    short_walltime: float | None = None  # of a job that a budget has made too short for the usual grace
 
-    @property
+    @cached_property
     def stage(self) -> Stage:
-        return self.version.stage
+        stage = self.version.stage
+        return stage.model_copy(update={"walltime": self.short_walltime}) if self.short_walltime else stage
 
     @property
     def name(self) -> str:
@@ -43,7 +46,7 @@ class StageRun:
 
     @property
     def last_continue(self) -> int:
-        """The command by which a person last continued the stage. Budgets count from there."""
+        """The command by which a person last continued the stage. Retry limits count from there."""
         return self.state.commands.number("continue", self.name)
 
     @property

@@ -9,33 +9,28 @@ from campaign.artifacts.checksums import total_size
 from campaign.artifacts.manifest import COMPANIONS, describe, write_manifest
 from campaign.artifacts.types import TYPES
 from campaign.base import clock
-from campaign.base.disk import RECORD, Record, remove
-from campaign.base.files import exists, status_of
+from campaign.base.disk import RECORD, Record
+from campaign.base.files import status_of
+from campaign.base.permissions import share_with_group
 from campaign.base.polling import poll_interval
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints import layouts
-from campaign.checkpoints.held_copies import CannotHold, hold_checkpoint, withdraw_copy
+from campaign.checkpoints.committed_saves import CommittedSaves
+from campaign.checkpoints.held_copies import CannotHold, hold_checkpoint
 from campaign.checkpoints.layouts import FolderScan, FoundCheckpoint
-from campaign.checkpoints.linked_saves import deleted_by_script
 from campaign.checkpoints.logged_steps import LoggedSteps
 from campaign.checkpoints.overwritten import Copier, is_overwritten
-from campaign.checkpoints.retention import awaited_steps, is_being_pruned, prune
+from campaign.checkpoints.retention import awaited_steps, prune
 from campaign.checkpoints.stage_scan import StageScanner
 from campaign.checkpoints.unrecognised import UnrecognisedSaves
 from campaign.checkpoints.verification import CannotCheck, Fingerprint, Verifier, fingerprint
-from campaign.journal.events import (
-    CheckpointCommitted,
-    CheckpointLost,
-    CheckpointsCleared,
-)
+from campaign.journal.events import CheckpointCommitted, CheckpointsCleared
 from campaign.journal.lease import Lease, Superseded
 from campaign.journal.provenance import provenance
 from campaign.node.threads import report_failure, start_thread
 
 LONGEST_PAUSE_SECONDS = 3  # between two looks at a folder in which nothing happens
 GUESS_SECONDS = 3  # for a save in a known layout to follow the first plain file, and show it an export
-STALL_SECONDS = 120  # for which the newest plain save is watched for growth after its commit
-LINK_SECONDS = 60  # between two looks whether the saves that are linked to are still there
 UNSEEN_SECONDS = 120  # for which an attempt may have gone on saving after its job was last seen
 
 log = logging.getLogger(__name__)
@@ -44,11 +39,12 @@ log = logging.getLogger(__name__)
 class CheckpointCommitter:
     """Serves one attempt: on the main thread before and after it, and on its own while the ranks run.
 
-    A committed checkpoint is not looked into again, except to see whether the newest is being rewritten.
+    `CommittedSaves` follows a checkpoint from its commit on.
     """
 
     def __init__(self, run: StageRun, lease: Lease, verifier: Verifier, input_lineage: Record) -> None:
         self.commits = 0
+        self.saved_on_failure: int | None = None  # the step that the surviving ranks are saving
         self.saving = False  # the newest checkpoint is half written
         self._run, self._lease, self._verifier, self._input_lineage = run, lease, verifier, input_lineage
         self._folder, self.scanner = run.checkpoint_folder, StageScanner(run)
@@ -56,19 +52,17 @@ class CheckpointCommitter:
         self._lease_taken = status_of(lease.folder / RECORD)  # for a time on the file system's own clock
         self._inherited = dict(run.generation.checkpoints)
         self._trusted_until: Callable[[], int | None] = lambda: None
-        self._seals: dict[int, tuple[FoundCheckpoint, int]] = {}  # by step, with when each was completed
+        self._committed = CommittedSaves(run, lease, self.scanner)
         self._unsettled: dict[Path, Fingerprint] = {}
         self._rejected: dict[Path, tuple[Fingerprint, str]] = {}
         self.steps = LoggedSteps(run)
         self.unrecognised = UnrecognisedSaves(run, self.scanner.lister, self.steps)
         self.copier = Copier(run, lease, self.steps) if is_overwritten(run) else None
         self._guess_from: float | None = None
-        self._open_ended: tuple[FoundCheckpoint, int, float] | None = None  # with its size and a time limit
         self._seen: list[FoundCheckpoint] = []
         self._changed_at = clock.monotonic()
         self._wake, self._closing = threading.Event(), False
         self._started = False
-        self._links_due, self._commits_looked_after = 0.0, 0
 
     def start(self, trusted_until: Callable[[], int | None], first: Callable[[], None]) -> None:
         """Commit in the background from now on, after doing `first` there.
@@ -97,12 +91,17 @@ class CheckpointCommitter:
         self.stop()
         began = self._lease_taken
         for step, name in self._inherited.items():
-            if began and step > (first_step or 0) and self._run.generation.checkpoints.get(step) == name:
-                self._commit_if_rewritten(step, True, since=began.st_mtime_ns)
+            if step <= (first_step or 0) or self._run.generation.checkpoints.get(step) != name:
+                continue
+            if began and (again := self._committed.rewritten(step, began.st_mtime_ns)):
+                self._commit(again, ranks_stopped=True)
         self.commit_new(ranks_stopped=True)
 
     def _watch(self, first: Callable[[], None]) -> None:
-        work: Callable[[], object] = first
+        def commit() -> None:
+            self.commit_new(ranks_stopped=False)
+
+        work = first
         while not self._closing:
             began = clock.monotonic()
             try:
@@ -111,15 +110,12 @@ class CheckpointCommitter:
                 return
             except Exception as error:
                 report_failure("checkpoints", error)
-            work, now = self._commit_while_running, clock.monotonic()
+            work, now = commit, clock.monotonic()
             pause = poll_interval(now - self._changed_at, 0.1, LONGEST_PAUSE_SECONDS)
             if began > self._changed_at:  # nothing was committed, so the time went on looking
                 pause = max(pause, min(30, 10 * (now - began)))
             clock.wait(self._wake, pause)
             self._wake.clear()
-
-    def _commit_while_running(self) -> None:
-        self.commit_new(ranks_stopped=False)
 
     def commit_new(self, ranks_stopped: bool) -> FolderScan:
         """Commit every whole checkpoint that is new, and prune. Returns what lay there before."""
@@ -135,19 +131,22 @@ class CheckpointCommitter:
         last = scan.others[-1] if scan.others else None
         self.saving = bool(last and last.flaw and (not newest or last.step > newest.step))
         self.saving |= bool(self.copier and self.copier.flaw)
-        self._withdraw_guesses(scan)
-        self._commit_if_grown(ranks_stopped)
-        if newest and self._started:
-            self._commit_if_rewritten(newest.step, ranks_stopped)
+        self._committed.withdraw_guesses(scan)
+        if again := self._committed.grown(ranks_stopped):
+            self._commit(again, ranks_stopped)
+        if newest and self._started and (again := self._committed.rewritten(newest.step)):
+            self._commit(again, ranks_stopped)
         for checkpoint in scan.others:
             if not checkpoint.flaw and self._is_new(checkpoint):
                 self._commit(checkpoint, ranks_stopped)
-        self._record_deleted(scan)
-        if ranks_stopped or self.commits > commits or clock.monotonic() > self._links_due:
-            self._drop_dead_links()
+        self._committed.record_deleted(scan)
+        self._committed.drop_dead_links(ranks_stopped)
         if self._started:  # before that, the guard has not had its say
             self._clear_doubts()
-        self._notice_unrecognised(scan.others, ranks_stopped)
+        if self.copier and self.copier.flaw:
+            self.unrecognised.look_at_original(self.copier)
+        else:
+            self.unrecognised.look(scan.others, ranks_stopped)
         if self.commits > commits:
             prune(run, guard_doubts=self._trusted_until() is not None if self._started else None)
         return scan
@@ -174,49 +173,6 @@ class CheckpointCommitter:
         was_pruned = loss and loss.pruned and checkpoint.step < max(generation.checkpoints, default=0)
         return checkpoint.step not in generation.checkpoints and not was_pruned
 
-    def _commit_if_rewritten(self, step: int, ranks_stopped: bool, since: int | None = None) -> None:
-        """A trainer may save a step twice. What it writes last then changes, which damage does not do."""
-        known, sealed = self._seals.get(step, (None, since))
-        known = known or self.scanner.judge_committed(step)
-        status = status_of(known.seal) if known and known.seal != known.path else None
-        if known is None or status is None:
-            if known:
-                self._seals.setdefault(step, (known, sealed or 0))
-        elif sealed is None:
-            self._seals[step] = (known, status.st_mtime_ns)
-        elif status.st_mtime_ns > sealed and (again := self.scanner.judge_committed(step)) and not again.flaw:
-            self._commit(again, ranks_stopped)
-
-    def _commit_if_grown(self, ranks_stopped: bool) -> None:
-        """A plain save has no end that we can be sure of, so a trainer that stalled may add to it."""
-        if self._open_ended is None:
-            return
-        known, size, until = self._open_ended
-        if not ranks_stopped and clock.monotonic() > until:
-            return
-        try:
-            files = fingerprint(known.path, known.companions)
-        except FileNotFoundError as error:
-            log.debug("The trainer has deleted %s: %s", known.path.name, error)
-            files = frozenset()
-        again = self.scanner.judge_committed(known.step)
-        has_grown = again != known or sum(file_size for _, file_size, *_ in files) > size
-        if again and again.is_plain and not again.flaw and has_grown:
-            self._commit(again, ranks_stopped)
-
-    def _withdraw_guesses(self, scan: FolderScan) -> None:
-        """Files that we took for checkpoints, and that the scan no longer counts, stay where they are."""
-        run, generation = self._run, self._run.generation
-        for step in generation.checkpoints.keys() & generation.guessed:
-            name = generation.checkpoints[step]
-            if name in scan.unlisted and exists(self._folder / name):
-                self._lease.check()
-                remove(run.manifest_file(step))
-                withdraw_copy(run, step)
-                run.record(CheckpointLost(step=step, reason="it is no checkpoint after all", mistaken=True))
-                self._seals.pop(step, None)
-                self._open_ended = None
-
     def _has_settled(self, checkpoint: FoundCheckpoint, files: Fingerprint) -> bool:
         """Without a marker, other ranks may still be writing when the first has finished."""
         if checkpoint.layout == layouts.MARKER or checkpoint.copy_of:
@@ -231,6 +187,8 @@ class CheckpointCommitter:
 
     def _commit(self, checkpoint: FoundCheckpoint, ranks_stopped: bool) -> None:
         path = checkpoint.path
+        for member in (path, *checkpoint.companions):
+            share_with_group(member, self._run.dir.umask)
         try:
             seal, files = status_of(checkpoint.seal), fingerprint(path, checkpoint.companions)
             if seal is None or self._rejected.get(path, (None, ""))[0] == files:
@@ -258,12 +216,8 @@ class CheckpointCommitter:
         manifest = describe(artifact, own, made_by) | ({COMPANIONS: beside} if beside else {})
         self._record(checkpoint, manifest, seal.st_mtime)
         if checkpoint.is_plain and not checkpoint.copy_of and self._started:
-            self._open_ended = (
-                checkpoint,
-                total_size(own) + total_size(beside),
-                clock.monotonic() + STALL_SECONDS,
-            )
-        self._seals[checkpoint.step] = (checkpoint, seal.st_mtime_ns)
+            self._committed.watch_growth(checkpoint, total_size(own) + total_size(beside))
+        self._committed.add(checkpoint, seal.st_mtime_ns)
         self._rejected.pop(path, None)
         self._unsettled.pop(path, None)
         self.commits, self._changed_at = self.commits + 1, clock.monotonic()
@@ -288,6 +242,8 @@ class CheckpointCommitter:
                 adopted=not self._was_written_by_this_stage(copy.written_at if copy else sealed_at),
                 guessed=checkpoint.layout == layouts.GUESSED,
                 repeated=bool(copy and copy.repeated),
+                on_failure=step == self.saved_on_failure,
+                trained_for=self.steps.seconds,
             )
         )
         if awaited or awaited_steps(run, [step]):
@@ -300,49 +256,17 @@ class CheckpointCommitter:
         """What is written while our ranks run is ours. So is what the last attempt left uncommitted."""
         if self._started:
             return self._lease_taken is None or sealed_at >= self._lease_taken.st_mtime - 1
-        for last in self._run.attempts[-1:]:
-            return (
-                last.started
-                <= sealed_at
-                <= (last.ended or last.started) + (UNSEEN_SECONDS if last.cut_off else 0)
-            )
-        return False
-
-    def _record_deleted(self, scan: FolderScan) -> None:
-        """A folder that is missing as a whole may only be unmounted, so it says nothing of what it held."""
-        if not scan.unlisted or not exists(self._folder):
-            return
-        for step, name in self._run.generation.checkpoints.items():
-            path = self._folder / name
-            if name in scan.unlisted and not is_being_pruned(path) and not exists(path):
-                self._lease.check()
-                self._run.state.refresh()  # somebody's prune may have recorded it
-                if step in self._run.generation.checkpoints:
-                    self._run.record(CheckpointLost(step=step, reason="it was deleted"))
-
-    def _drop_dead_links(self) -> None:
-        """A script's retention may run a little after its save, so there is one more look soon after."""
-        is_first_look = self._commits_looked_after != self.commits
-        self._links_due = clock.monotonic() + (LONGEST_PAUSE_SECONDS if is_first_look else LINK_SECONDS)
-        self._commits_looked_after = self.commits
-        for step in deleted_by_script(self._run):
-            link = self._folder / self._run.generation.checkpoints[step]
-            self._lease.check()
-            self._run.record(CheckpointLost(step=step, reason="it was deleted"))
-            remove(link)
+        if not self._run.attempts:
+            return False
+        last = self._run.attempts[-1]
+        ended = (last.ended or last.started) + (UNSEEN_SECONDS if last.cut_off else 0)
+        return last.started <= sealed_at <= ended
 
     def _is_doubted(self, step: int) -> bool:
         return (until := self._trusted_until()) is not None and step > until
 
     def _clear_doubts(self) -> None:
-        if steps := tuple(
-            step for step in sorted(self._run.generation.doubted) if not self._is_doubted(step)
-        ):
+        doubted = sorted(self._run.generation.doubted)
+        if steps := tuple(step for step in doubted if not self._is_doubted(step)):
             self._lease.check()
             self._run.record(CheckpointsCleared(steps=steps))
-
-    def _notice_unrecognised(self, found: list[FoundCheckpoint], ranks_stopped: bool) -> None:
-        if self.copier and self.copier.flaw:
-            self.unrecognised.look_at_original(self.copier)
-        else:
-            self.unrecognised.look(found, ranks_stopped)

@@ -70,9 +70,10 @@ def claim_folder(state: State, stage: Stage, interrupted: Callable[[], bool]) ->
                 state.keep_claim(claims, last, record)
                 return
             _wait_for(other, stage, give_up, interrupted)
-            if interrupted() or claims.claim(last + 1, record):
-                if not interrupted():
-                    state.keep_claim(claims, last + 1, record)
+            if interrupted():
+                return
+            if claims.claim(last + 1, record):
+                state.keep_claim(claims, last + 1, record)
                 _wait_for(other, stage, give_up, interrupted)
                 return
     except PermissionError as error:  # the folder's parent is not ours to write in

@@ -1,14 +1,13 @@
 """Our copies of checkpoints that are pinned or read, kept because other trainers delete their own."""
 
 import logging
-import os
 from pathlib import Path
 
-from campaign.artifacts.checksums import LOCAL_HASHER, Hasher, find_damage
+from campaign.artifacts.checksums import LOCAL_HASHER, Hasher
 from campaign.artifacts.manifest import (
     companions_of,
-    damaged_companion,
     make_durable,
+    manifest_damage,
     manifest_path,
     read_manifest,
     write_manifest,
@@ -63,9 +62,7 @@ def _copy_into(folder: Path, original: Path, manifest_file: Path, hasher: Hasher
             make_durable(scratch / member.name)
         if manifest is None:
             log.warning("The manifest of %s is lost, so its copy cannot be checked.", original)
-        elif damage := find_damage(duplicate, manifest["files"], hasher=hasher) or damaged_companion(
-            duplicate, manifest, hasher
-        ):
+        elif damage := manifest_damage(duplicate, manifest, hasher):
             raise CannotHold(f"{original} is damaged: {damage}.")
         else:
             write_manifest(manifest_path(duplicate), manifest)
@@ -137,7 +134,7 @@ def clear_unfinished_copies(state: State) -> None:
 
 
 def _last_change(folder: Path) -> float:
-    statuses: list[os.stat_result | None] = [status_of(path) for path in (folder, *files_under(folder))]
+    statuses = [status_of(path) for path in (folder, *files_under(folder))]
     return max((status.st_ctime for status in statuses if status), default=clock.now())
 
 

@@ -31,9 +31,6 @@ MARKER = "marker"
 GUESSED = "(guessed)"
 DECLARED = "(declared)"
 _DEPTH = 4  # Lightning's default is lightning_logs/version_0/checkpoints/
-_ALIAS = re.compile(r"(checkpoint[-_])?(last|latest)(-v\d+)?(\.ckpt|\.pth?)?|on_exception(-v\d+)?\.ckpt")
-_REQUEUE_SAVE = re.compile(r"hpc_ckpt_\d+\.ckpt")  # under Slurm, Lightning loads it before any other
-_NEWEST = re.compile(r"(?<![a-z])(last|latest)(?![a-z])")
 
 
 @dataclass(frozen=True, order=True)
@@ -77,20 +74,15 @@ class FolderScan(NamedTuple):
     unlisted: set[str]  # the committed paths that were not seen
 
 
-def scan(folder: Path, layout: str = AUTO) -> list[FoundCheckpoint]:
-    """The main series of checkpoints under `folder`, oldest first. Reads names and small text files only."""
-    return scan_around(folder, layout, {}).others
-
-
 @retrying
-def scan_around(
+def scan(
     folder: Path,
     layout: str,
     committed: Mapping[int, str],
     own_series: Collection[str] = (),
     is_foreign: Callable[[Path], bool] = lambda claimed: True,
 ) -> FolderScan:
-    """As `scan`, but the `committed` paths are taken for whole and cost no call to the file system.
+    """Reads names and small text files only. The `committed` paths are taken for whole, and not looked at.
 
     `own_series` count even beside a shallower one. `is_foreign` is asked about each folder that has a claim.
     """
@@ -127,7 +119,7 @@ class _Search(NamedTuple):
 
 
 def judge_committed(path: Path, step: int, layout: str = AUTO) -> FoundCheckpoint | None:
-    """Look into a checkpoint that `scan_around` passed over. None if it has gone.
+    """Look into a checkpoint that `scan` passed over. None if it has gone.
 
     It was whole once, so it stands for its own predecessor.
     """
@@ -196,10 +188,7 @@ def _look_inside(folder: Path, depth: int, search: _Search) -> Iterator[Checkpoi
 
 @retrying
 def judge(
-    candidate: CheckpointCandidate,
-    layout: str = AUTO,
-    previous: Path | None = None,
-    series_has_markers: bool = False,
+    candidate: CheckpointCandidate, layout: str, previous: Path | None, series_has_markers: bool = False
 ) -> FoundCheckpoint | None:
     """Whether one candidate is whole. None if it has gone, as trainers delete their old checkpoints.
 
@@ -248,43 +237,3 @@ def layout_by_contents(path: Path) -> str | None:
     named = candidate.layouts if (candidate := _by_name(path, names)) else ()
     fitting = (name for name, layout in registry.layouts().items() if layout.free_names or name in named)
     return next((name for name in fitting if registry.layouts()[name].recognises(names)), None)
-
-
-def point_at(checkpoint: FoundCheckpoint) -> None:
-    """Make a trainer that follows its own pointer resume from this checkpoint."""
-    if not checkpoint.is_plain:
-        registry.find_layout(checkpoint.layout).point_at(
-            checkpoint.original or checkpoint.path, checkpoint.step
-        )
-
-
-def point_at_nothing(removed: FoundCheckpoint) -> None:
-    """Delete the pointer beside a checkpoint that was the last one there."""
-    if not removed.is_plain:
-        registry.find_layout(removed.layout).point_at_nothing(removed.original or removed.path)
-
-
-@retrying
-def aliases(checkpoint: FoundCheckpoint, root: Path) -> list[Path]:
-    """Such as Lightning's `last.ckpt`: what a trainer takes for the newest, by a name that holds no step."""
-    if checkpoint.copy_of:
-        return []
-    found = [
-        Path(entry.path)
-        for entry in entries_in(checkpoint.path.parent)
-        if _is_alias(entry.name, checkpoint)
-        and ("." in entry.name or entry.is_symlink() or is_folder_entry(entry))
-    ]
-    for folder in checkpoint.path.parents if checkpoint.layout == "lightning" else ():
-        if folder.is_relative_to(root):
-            found += [folder / name for name in names_in(folder) if _REQUEUE_SAVE.fullmatch(name)]
-    return sorted(found)
-
-
-def _is_alias(name: str, checkpoint: FoundCheckpoint) -> bool:
-    """Beside `ckpt_100.pt`, `ckpt_last.pt`, `latest_ckpt.pt` and `ckpt.pt` are aliases too."""
-    if _ALIAS.fullmatch(name):
-        return True
-    says_newest = _NEWEST.search(name) or name.startswith(("ckpt.", "checkpoint."))
-    same_words = re.findall("[a-z]+", _NEWEST.sub("", name)) == re.findall("[a-z]+", checkpoint.path.name)
-    return checkpoint.is_plain and bool(says_newest) and same_words and not re.search(r"\d", name)

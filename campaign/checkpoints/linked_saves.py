@@ -13,7 +13,7 @@ from campaign.checkpoints import layouts
 from campaign.checkpoints.removal import SET_ASIDE_FOLDER, move_aside
 from campaign.checkpoints.series import is_ordered
 
-_SHELF_PREFIX = f"{SET_ASIDE_FOLDER}-"  # and the name of the script's folder, beside which it lies
+_ASIDE_PREFIX = f"{SET_ASIDE_FOLDER}-"  # and the name of the script's folder, beside which it lies
 
 
 def _link_status(path: Path) -> os.stat_result | None:
@@ -43,11 +43,11 @@ def move_linked_save(link: Path) -> Path:
     """The script would find the save by itself. It goes beside its folder, which may be pushed to a hub."""
     save = link.resolve()
     try:
-        place = move_aside(save, save.parent.with_name(_SHELF_PREFIX + save.parent.name))
+        place = move_aside(save, save.parent.with_name(_ASIDE_PREFIX + save.parent.name))
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EXDEV, errno.EROFS):
             raise
-        place = move_aside(save, save.parent / _SHELF_PREFIX)
+        place = move_aside(save, save.parent / _ASIDE_PREFIX)
     remove(link)
     return place
 
@@ -55,10 +55,10 @@ def move_linked_save(link: Path) -> Path:
 @retrying
 def put_back_linked_save(place: Path, link: Path) -> bool:
     """Undo `move_linked_save`. False if it was not what set this one aside."""
-    shelf = place.parent.resolve()
-    if not shelf.name.startswith(_SHELF_PREFIX):
+    aside = place.parent.resolve()
+    if not aside.name.startswith(_ASIDE_PREFIX):
         return False
-    save = shelf.parent / shelf.name.removeprefix(_SHELF_PREFIX) / place.name
+    save = aside.parent / aside.name.removeprefix(_ASIDE_PREFIX) / place.name
     if not _link_status(link):
         link.symlink_to(os.path.relpath(save, link.parent.resolve()))
     rename(place, save)

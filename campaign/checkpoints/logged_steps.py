@@ -35,6 +35,12 @@ class LoggedSteps:
         if loss is not None and len(first) < 10 and not (first and first[-1].step == step):
             first.append(point)
 
+    @property
+    def seconds(self) -> float:
+        """From the first step that is remembered to the last."""
+        points = self._points
+        return round(points[-1].time - points[0].time, 1) if points else 0
+
     def all(self) -> list[tuple[float, int]]:
         """Each time and step, oldest first."""
         if self._points is None:

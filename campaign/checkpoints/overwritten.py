@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from campaign.artifacts.checksums import LOCAL_HASHER, Hasher, find_damage
-from campaign.artifacts.manifest import damaged_companion, make_durable, read_manifest
+from campaign.artifacts.checksums import LOCAL_HASHER, Hasher
+from campaign.artifacts.manifest import make_durable, manifest_damage, read_manifest
 from campaign.base import clock
 from campaign.base.disk import (
     Record,
@@ -34,7 +34,7 @@ from campaign.checkpoints.logged_steps import LoggedSteps, step_at
 from campaign.checkpoints.plain_names import PlainSave
 from campaign.checkpoints.plain_saves import by_marker, files_of, judge_saves, less_than
 from campaign.checkpoints.removal import COPIES_FOLDER
-from campaign.checkpoints.retention import set_aside
+from campaign.checkpoints.set_aside import set_aside
 from campaign.checkpoints.truncation import plain_damage, shows_its_end
 from campaign.journal.lease import Lease
 from campaign.spec.checkpoint_pattern import CheckpointPattern, has_step
@@ -137,9 +137,7 @@ class Copies:
         if (note.get("step"), note.get("files")) != (found.step, self.stamps(originals)):
             return False
         original = found.copy_of or self.root
-        return manifest is None or not (
-            find_damage(original, manifest["files"], hasher=hasher) or damaged_companion(original, manifest)
-        )
+        return manifest is None or not manifest_damage(original, manifest, hasher)
 
     def read_note(self) -> Record:
         return read_record(self.folder / _NOTE) or {}

@@ -124,10 +124,5 @@ def less_than(members: Sequence[Path], earlier: Sequence[Path]) -> str | None:
     if len(files) < len(before):
         return "it has fewer files than the save before"
     size, size_before = (sum(file.stat().st_size for file in each) for each in (files, before))
-    if (
-        size_before >= SMALLEST_COMPARED
-        and size < SHRUNK * size_before
-        and not all(map(shows_its_end, files))
-    ):
-        return "it is smaller than the save before"
-    return None
+    has_shrunk = size_before >= SMALLEST_COMPARED and size < SHRUNK * size_before
+    return "it is smaller than the save before" if has_shrunk and not all(map(shows_its_end, files)) else None

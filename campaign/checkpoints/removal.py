@@ -1,6 +1,7 @@
 """The two ways in which a checkpoint leaves its place: deleted, or set aside. Trainers use them too."""
 
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 from campaign.base.disk import make_folder, remove, rename, scratch_name, sync
@@ -26,19 +27,22 @@ def finish_deletions(folder: Path) -> None:
             remove(folder / name)
 
 
-def move_aside(path: Path, shelf: Path, name: str | None = None) -> Path:
-    """Move a checkpoint into `shelf`, where no trainer looks, and over nothing. Returns where it lies."""
-    name = name or path.name
-    make_folder(shelf)
-    names = itertools.chain([name], (f"{name}.{turn}" for turn in itertools.count(2)))
-    place = next(shelf / each for each in names if not status_of(shelf / each, follow_symlinks=False))
+def move_aside(path: Path, aside: Path, name: str | None = None) -> Path:
+    """Move a checkpoint into the folder `aside`, under a name that is free there. Returns where it lies."""
+    make_folder(aside)
+    names = _numbered(name or path.name)
+    place = next(aside / each for each in names if not status_of(aside / each, follow_symlinks=False))
     rename(path, place)
     sync(path.parent)
     return place
 
 
-def last_set_aside(shelf: Path, name: str) -> Path | None:
+def last_set_aside(aside: Path, name: str) -> Path | None:
     """Where `move_aside` last put something of this name."""
-    names = itertools.chain([name], (f"{name}.{turn}" for turn in itertools.count(2)))
-    taken = list(itertools.takewhile(names_in(shelf).__contains__, names))
-    return shelf / taken[-1] if taken else None
+    taken = list(itertools.takewhile(names_in(aside).__contains__, _numbered(name)))
+    return aside / taken[-1] if taken else None
+
+
+def _numbered(name: str) -> Iterator[str]:
+    """NAME, NAME.2, NAME.3 and so on."""
+    return itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))

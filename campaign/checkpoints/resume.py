@@ -3,8 +3,8 @@
 import logging
 from dataclasses import replace
 
-from campaign.artifacts.manifest import companions_of, read_manifest
-from campaign.base.disk import make_folder, rename
+from campaign.artifacts.manifest import read_manifest
+from campaign.base.disk import make_folder
 from campaign.base.errors import CampaignError
 from campaign.base.files import exists, status_of
 from campaign.base.storage_check import await_storage
@@ -12,12 +12,13 @@ from campaign.chain.stage_run import StageRun
 from campaign.checkpoints import layouts
 from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.layouts import FoundCheckpoint
-from campaign.checkpoints.linked_saves import put_back_linked_save, script_layout
+from campaign.checkpoints.linked_saves import script_layout
 from campaign.checkpoints.overwritten import Copier
-from campaign.checkpoints.removal import last_set_aside
-from campaign.checkpoints.retention import finish_pruning, set_aside
-from campaign.checkpoints.rollback import carry_out_rollback, replace_aliases
+from campaign.checkpoints.pointers import point_at, point_at_nothing, replace_aliases
+from campaign.checkpoints.retention import finish_pruning
+from campaign.checkpoints.rollback import carry_out_rollback
 from campaign.checkpoints.series import is_ordered
+from campaign.checkpoints.set_aside import put_aside
 from campaign.checkpoints.truncation import visible_damage
 from campaign.checkpoints.verification import Verifier
 from campaign.journal.lease import Lease
@@ -44,32 +45,6 @@ def make_checkpoint_folder(run: StageRun) -> None:
     make_folder(run.checkpoint_folder)
 
 
-def put_aside(run: StageRun, lease: Lease, found: FoundCheckpoint, why: str, proven: bool = True) -> None:
-    lease.check()
-    place = set_aside(run, found.step, found.path, why, proven, found.companions)
-    log.warning("Set %s aside, because %s. It now lies in %s.", found.path.name, why, place)
-
-
-def put_back(run: StageRun, lease: Lease) -> None:
-    """Return what was last set aside only because it would not load, as an older one does not either."""
-    for last in run.generation.set_aside[-1:]:
-        if (
-            last.unproven
-            and last.place
-            and exists(run.dir.path / last.place)
-            and last.step > max(run.generation.checkpoints, default=0)
-        ):
-            lease.check()
-            place, path = run.dir.path / last.place, run.checkpoint_folder / last.unproven
-            make_folder(path.parent)
-            for companion in companions_of(path, read_manifest(run.manifest_file(last.step))):
-                if shelved := last_set_aside(place.parent, companion.name):
-                    rename(shelved, companion)
-            if not put_back_linked_save(place, path):
-                rename(place, path)
-            log.warning("Put %s back, since an older checkpoint does not load either.", last.unproven)
-
-
 def prepare_resume(
     run: StageRun, lease: Lease, committer: CheckpointCommitter, verifier: Verifier
 ) -> FoundCheckpoint | None:
@@ -81,7 +56,7 @@ def prepare_resume(
         while found := committer.scanner.everything():  # a copy of the best one would take their place
             for old in found:
                 put_aside(run, lease, old, _EARLIER_RUN)
-                layouts.point_at_nothing(old)
+                point_at_nothing(old)
         if committer.copier:
             committer.copier.copies.put_back(lease, None, _EARLIER_RUN)
     carry_out_rollback(run, lease)
@@ -109,18 +84,19 @@ def prepare_resume(
         if save.name in judged:
             put_aside(run, lease, judged[save.name], why)
             if choice.resume is None:
-                layouts.point_at_nothing(judged[save.name])
+                point_at_nothing(judged[save.name])
     resume = judged[choice.resume.name] if choice.resume else None
     if committer.copier:
         _prepare_original(run, lease, committer.copier, resume, verifier)
     if resume is None:
         return None
-    layouts.point_at(resume)
+    point_at(resume)
     if choice.set_aside:
         replace_aliases(run, list(judged.values()), resume, "it may be of a checkpoint that was set aside")
     if resume.step in run.generation.adopted:
         count = len(run.generation.adopted & run.generation.checkpoints.keys())
-        log.info("Adopting the %d in %s that this stage did not write. They are never pruned.", count, folder)
+        what = "the checkpoint" if count == 1 else f"the {count} checkpoints"
+        log.info("Adopting %s in %s that this stage did not write. Those are never pruned.", what, folder)
     return resume
 
 
@@ -209,6 +185,8 @@ def _remedy(run: StageRun, judged: dict[str, FoundCheckpoint]) -> str:
     if unmarked and run.generation.highest is None:
         first = (
             f"have the trainer write `.complete` last in each folder of {run.checkpoint_folder}, "
+            "name the file that it does write last with checkpoints.marker, "
             "declare its saves with checkpoints.pattern"
         )
-    return f"{first}, or pass `--rerun {run.name}` to start afresh"
+    aside = ", which sets what is there aside" if run.stage.checkpoints.path else ""
+    return f"{first}, or pass `--rerun {run.name}` to start afresh{aside}"

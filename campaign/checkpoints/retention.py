@@ -1,4 +1,4 @@
-"""Pruning a stage's checkpoints and setting bad ones aside. `policy/retention.py` decides what may go."""
+"""Prunes a stage's checkpoints. `policy/retention.py` decides what may go."""
 
 import logging
 from collections.abc import Iterable
@@ -8,12 +8,12 @@ from pathlib import Path
 from campaign.artifacts.checksums import find_damage
 from campaign.artifacts.manifest import companions_of, read_manifest
 from campaign.base.disk import remove, rename
-from campaign.base.files import exists, names_in, status_of
+from campaign.base.files import exists, names_in
 from campaign.chain.stage_run import StageRun
-from campaign.checkpoints.linked_saves import is_linked_save, move_linked_save
-from campaign.checkpoints.removal import SET_ASIDE_FOLDER, delete_checkpoint, finish_deletions, move_aside
+from campaign.checkpoints.linked_saves import is_linked_save
+from campaign.checkpoints.removal import delete_checkpoint, finish_deletions
 from campaign.checkpoints.series import is_ordered, series_of
-from campaign.journal.events import CheckpointLost, CheckpointTorn
+from campaign.journal.events import CheckpointLost
 from campaign.journal.folder_owners import owner_above
 from campaign.journal.losses import may_have_been_pinned
 from campaign.journal.progress_file import read_progress
@@ -128,10 +128,8 @@ def _is_claimed_by_another(run: StageRun, folder: Path) -> bool:
 
 def _is_in_place(run: StageRun, step: int) -> bool:
     """Whether every file of a committed checkpoint is there, at its size."""
-    manifest, path = (
-        read_manifest(run.manifest_file(step)),
-        run.checkpoint_folder / run.generation.checkpoints[step],
-    )
+    manifest = read_manifest(run.manifest_file(step))
+    path = run.checkpoint_folder / run.generation.checkpoints[step]
     return manifest is not None and exists(path) and not find_damage(path, manifest["files"], read=False)
 
 
@@ -188,21 +186,3 @@ def finish_pruning(run: StageRun) -> None:
                 rename(folder / name, path)
             elif not _is_claimed_by_another(run, folder):
                 delete_checkpoint(folder / name)
-
-
-def set_aside(
-    run: StageRun, step: int, path: Path, why: str, proven: bool = True, companions: Iterable[Path] = ()
-) -> Path:
-    """Move a checkpoint where no trainer looks, and record that. It is never deleted."""
-    folder = run.checkpoint_folder
-    shelf = folder / SET_ASIDE_FOLDER if run.stage.checkpoints.path else run.dir.set_aside(run.name)
-    for companion in companions:  # first, so that after a kill the checkpoint is found again
-        if status_of(companion, follow_symlinks=False):
-            move_aside(companion, shelf)
-    place = move_linked_save(path) if is_linked_save(run, path) else move_aside(path, shelf)
-    name, where = path.relative_to(folder).as_posix(), run.dir.shorten(place)
-    if run.generation.checkpoints.get(step) == name:
-        run.record(CheckpointLost(step=step, reason=why, place=where, unproven=None if proven else name))
-    else:
-        run.record(CheckpointTorn(step=step, reason=why, place=where))
-    return place

@@ -1,23 +1,18 @@
 """Carrying out a rollback, and ordering one by hand. `policy/rollback.py` decides how far the guard's go."""
 
 import logging
-import os
 from collections.abc import Callable
-from pathlib import Path
 
-from campaign.base.disk import copy, rename, scratch_name
 from campaign.base.errors import BadInput
-from campaign.base.files import is_folder
-from campaign.base.storage import retrying
 from campaign.chain.job_status import query_jobs
 from campaign.chain.stage_run import StageRun
 from campaign.chain.takeover import holder_of
-from campaign.checkpoints import layouts
 from campaign.checkpoints.held_copies import withdraw_copy
 from campaign.checkpoints.layouts import FoundCheckpoint
 from campaign.checkpoints.linked_saves import deleted_by_script
 from campaign.checkpoints.overwritten import Copies, is_overwritten
-from campaign.checkpoints.retention import set_aside
+from campaign.checkpoints.pointers import point_at, point_at_nothing, replace_aliases
+from campaign.checkpoints.set_aside import set_aside
 from campaign.checkpoints.stage_scan import StageScanner
 from campaign.journal.commands import append_command, current_user
 from campaign.journal.events import RollbackCompleted, RollbackOrdered
@@ -48,44 +43,14 @@ def carry_out_rollback(run: StageRun, lease: Lease, say: Callable[[str], None] =
         run, [*found, *later], kept[-1] if kept else None, "it may be from after the rollback", say
     )
     for newest in (each for each in kept if each.step == kept[-1].step):  # a trainer may keep two series
-        layouts.point_at(newest)
+        point_at(newest)
     for removed in later if not kept else ():
-        layouts.point_at_nothing(removed)
+        point_at_nothing(removed)
     if is_overwritten(run):
         Copies(run).put_back(lease, kept[-1].step if kept else None, why)
     for step in generation.rollbacks[-1].steps:
         withdraw_copy(run, step)
     run.record(RollbackCompleted(count=len(generation.rollbacks)))
-
-
-def replace_aliases(
-    run: StageRun,
-    found: list[FoundCheckpoint],
-    good: FoundCheckpoint | None,
-    why: str,
-    say: Callable[[str], None] = log.info,
-) -> None:
-    """Make names such as `last.ckpt` stand for `good`, since a trainer may resume from them."""
-    for neighbour in {checkpoint.path.parent: checkpoint for checkpoint in found}.values():
-        for alias in layouts.aliases(neighbour, run.checkpoint_folder):
-            replacement = _replacement(alias, good.path) if good else None  # first, since a copy takes long
-            place = set_aside(run, max(each.step for each in found), alias, why)
-            if replacement:
-                rename(replacement, alias)
-            say(f"Set {alias.name} aside, in {place}.")
-
-
-@retrying
-def _replacement(alias: Path, good: Path) -> Path | None:
-    """A link for a link, and otherwise a copy, since the trainer will overwrite it."""
-    scratch = scratch_name(alias)
-    if alias.is_symlink():
-        scratch.symlink_to(os.path.relpath(good, alias.parent))
-    elif is_folder(alias) == is_folder(good):
-        copy(good, scratch)
-    else:
-        return None
-    return scratch
 
 
 def order_rollback(run: StageRun, step: int) -> int | None:

@@ -109,7 +109,7 @@ class StageScanner:
         run, generation = self._run, self._run.generation
         others = {*generation.adopted, *generation.guessed}
         own = {series_of(name) for step, name in generation.checkpoints.items() if step not in others}
-        return layouts.scan_around(
+        return layouts.scan(
             run.checkpoint_folder, run.stage.checkpoints.layout, committed, own, self._is_foreign
         )
 

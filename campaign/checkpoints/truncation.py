@@ -14,12 +14,11 @@ from campaign.checkpoints.nan_scan import read_header
 
 _NEVER_EMPTY = {".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".npy", ".npz", ".pkl", ".json"}
 _ARCHIVES = {".pt", ".pth", ".ckpt", ".bin", ".npz", ".pkl"}
-_ZIP_START = b"PK\x03\x04"
 _ZIP_END_BYTES = 22
 _LONGEST_ZIP_COMMENT = 65535
 _LARGEST_PARSED = 64 << 20  # bytes of JSON or of a pickle
 _HEADS = {
-    "zip": re.compile(re.escape(_ZIP_START)),
+    "zip": re.compile(b"PK\x03\x04"),
     "safetensors": re.compile(rb".{4}\x00{4}\{", re.DOTALL),
     "pickle": re.compile(rb"\x80[\x02-\x05][(\]}c\x8a\x95]"),
     "JSON": re.compile(rb'(\{\s*"|\[)[\s!-~]*\Z'),
@@ -39,20 +38,22 @@ def visible_damage(checkpoint: Path, previous: Path | None) -> str | None:
             was_full = namesake is not None and is_file(namesake) and namesake.stat().st_size > 0
             if was_full or file.suffix in _NEVER_EMPTY or file.name == ".metadata":
                 return f"{file.name} is empty"
-        elif _cut_short(file, size):
+        elif (kind := _format_with_length(file)) and _cut_short(file, kind, size):
             return f"{file.name} is cut short"
     return None
 
 
 def states_its_length(file: Path) -> bool:
-    """Whether it is a zip or safetensors file, of which `visible_damage` can tell if it is cut short."""
-    with open(file, "rb") as stream:
-        head = stream.read(9)
-    return (file.suffix in _ARCHIVES and head.startswith(_ZIP_START)) or _is_safetensors(file, head)
+    """Whether `visible_damage` can tell if it is cut short."""
+    return _format_with_length(file) is not None
 
 
-def _is_safetensors(file: Path, head: bytes) -> bool:
-    return file.suffix == ".safetensors" and head[8:] == b"{" and not any(head[4:8])
+def _format_with_length(file: Path) -> str | None:
+    """`zip` or `safetensors`, if both its suffix and its first bytes say so."""
+    if file.suffix not in _ARCHIVES and file.suffix != ".safetensors":
+        return None
+    kind = _format_of(file)
+    return kind if kind == "zip" or (kind, file.suffix) == ("safetensors", ".safetensors") else None
 
 
 def _has_zip_directory(stream: BinaryIO, size: int) -> bool:
@@ -62,20 +63,9 @@ def _has_zip_directory(stream: BinaryIO, size: int) -> bool:
     return 0 <= tail.rfind(b"PK\x05\x06") <= len(tail) - _ZIP_END_BYTES
 
 
-def _cut_short(file: Path, size: int) -> bool:
-    if file.suffix not in _ARCHIVES and file.suffix != ".safetensors":
-        return False
+def _cut_short(file: Path, kind: str, size: int) -> bool:
     with open(file, "rb") as stream:
-        head = stream.read(9)
-        if head.startswith(_ZIP_START):
-            return not _has_zip_directory(stream, size)
-        if not _is_safetensors(file, head):
-            return False
-        try:
-            start, tensors = read_header(stream)
-        except ValueError:
-            return True
-        return size < start + max((end for _, _, end in tensors.values()), default=0)
+        return not _reaches_its_end(stream, kind, size)
 
 
 def _format_of(file: Path) -> str | None:
@@ -106,8 +96,7 @@ def plain_damage(file: Path, earlier: Path | None) -> str | None:
     if kind is None:
         before = _format_of(earlier) if earlier and had_bytes and size <= _LARGEST_PARSED else None
         return f"{file.name} is no {before} file, as the one before was" if before else None
-    with open(file, "rb") as stream:
-        return None if _reaches_its_end(stream, kind, size) else f"{file.name} is cut short"
+    return f"{file.name} is cut short" if _cut_short(file, kind, size) else None
 
 
 def _reaches_its_end(stream: BinaryIO, kind: str, size: int) -> bool:

@@ -62,13 +62,13 @@ class UnrecognisedSaves:
         self._never_whole |= {each.step for each in found if each.flaw}
         if found and all(each.flaw for each in found):
             if len(self._never_whole) > 1 or self._went_on_after(found[0]):
-                self.record(found[0].path, f"cannot be resumed from, as {found[0].flaw}", stray=False)
+                self._record(found[0].path, f"cannot be resumed from, as {found[0].flaw}", stray=False)
         elif found or generation.unrecognised or "save" in self._run.attempts[-1].can:
             return
         elif stray := self._find_stray(ranks_stopped):
             pattern = self._run.stage.checkpoints.pattern
             why = f"the pattern {pattern} does not match it" if pattern else "is in no known layout"
-            self.record(stray, f"looks like a save, and {why}", stray=True)
+            self._record(stray, f"looks like a save, and {why}", stray=True)
 
     def look_at_original(self, copier: Copier) -> None:
         """For a checkpoint that is overwritten, and is not whole now."""
@@ -76,9 +76,9 @@ class UnrecognisedSaves:
         went_on = logged and logged[-1][0] - copier.written_at > WENT_ON_SECONDS
         if went_on and copier.lacks_marker and not (generation.committed_at or generation.unrecognised):
             path = self._lister.root / (self._run.stage.checkpoints.pattern or "")
-            self.record(path, f"cannot be resumed from, as {copier.flaw}", stray=False)
+            self._record(path, f"cannot be resumed from, as {copier.flaw}", stray=False)
 
-    def record(self, path: Path, what: str, stray: bool) -> None:
+    def _record(self, path: Path, what: str, stray: bool) -> None:
         name = path.relative_to(self._lister.root).as_posix()
         self._run.record(CheckpointsUnrecognised(reason=f"{name} {what}", path=name, stray=stray))
         log.warning("No checkpoint has become whole so far: %s %s.", name, what)
@@ -107,13 +107,10 @@ class UnrecognisedSaves:
             if is_folder_entry(entry) or not self._looks_like_a_save(path):
                 continue
             status = status_of(path)
+            if not status or not status.st_size or not since <= status.st_mtime <= until:
+                continue
             try:
-                if (
-                    status
-                    and status.st_size
-                    and since <= status.st_mtime <= until
-                    and not plain_damage(path, None)
-                ):
+                if not plain_damage(path, None):
                     return path
             except (FileNotFoundError, PermissionError) as error:
                 log.debug("Passing over %s: %s", path, error)

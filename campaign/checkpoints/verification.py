@@ -19,7 +19,7 @@ from campaign.artifacts.checksums import (
     sum_files,
     total_size,
 )
-from campaign.artifacts.manifest import COMPANIONS, companions_of, damaged_companion, make_durable
+from campaign.artifacts.manifest import COMPANIONS, companions_of, make_durable, manifest_damage
 from campaign.base import clock, liveness
 from campaign.base.disk import Record, read_record
 from campaign.base.errors import CampaignError
@@ -96,7 +96,7 @@ class Verifier:
             return None
         if size > ALWAYS_READ_BYTES and self._last_read == (path, files):
             return None
-        damage = find_damage(path, sums, hasher=self.hasher) or damaged_companion(path, manifest, self.hasher)
+        damage = manifest_damage(path, manifest, self.hasher)
         self._last_read = None if damage else (path, files)
         return damage
 

@@ -43,7 +43,9 @@ def _select(state: "State", names: list[str] | None) -> list["Entry"]:
     known, chosen = entries(state), []
     for name in names or ():
         if name in state.plans.stages:
-            chosen += [entry for entry in known if entry.stage == name]
+            chosen += [
+                entry for entry in known if entry.stage in (name, *state.plans.stages[name].stage.variants)
+            ]
         else:
             chosen.append(resolve(state, name, known))
     return chosen if names else known
@@ -168,7 +170,9 @@ def prune(
     state, as_json = _open(context, directory, as_json)
     gone: list[str] = []
     copies: list[str] = []
-    for run in [StageRun(state, state.stage_named(name)) for name in stages or state.plans.stages]:
+    named = [state.stage_named(name).stage for name in stages or state.plans.stages]
+    names = dict.fromkeys(each for stage in named for each in stage.variants or [stage.name])
+    for run in [StageRun(state, state.stage_named(name)) for name in names]:
         if not dry_run:
             cleanup.clear_leftovers(run)
         gone += (
@@ -208,10 +212,23 @@ def lineage(
             say(f"  {key:<9} {text}")
 
 
+def _choice_facts(name: str, choice: dict[str, Any]) -> list[tuple[str, str]]:
+    chooser = f", by job {choice['job']}" if choice["job"] else ""
+    return [
+        ("chose", f"{choice['winner']} for {name}{chooser}"),
+        *(
+            ("among", f"{each['stage']}: {'none, as ' + each['reason'] if each['reason'] else each['value']}")
+            for each in choice["candidates"]
+        ),
+    ]
+
+
 def _facts(made: dict[str, Any]) -> list[tuple[str, str]]:
     body = made["recipe"] or made["function"] or made["command"]
     facts = [
         *(("from", f"{parent['input']} <- {parent['location']}") for parent in made["parents"]),
+        *(fact for name, choice in made.get("choices", {}).items() for fact in _choice_facts(name, choice)),
+        ("variant", ", ".join(f"{key}={value}" for key, value in made.get("variant", {}).items())),
         ("ran", body if isinstance(body, str) else " ".join(body)),
         ("with", json.dumps(made["arguments"]) if made["arguments"] else ""),
         ("code", " ".join(f"{key} {value}" for key, value in made["code"].items() if value)),

@@ -10,41 +10,45 @@ from campaign.cli.printing import print_json, say
 
 
 def doctor(
+    context: typer.Context,
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="Try the site of this campaign file.")
+        Path | None, typer.Argument(metavar="[FILE]", help="Try this campaign file's site and Python.")
     ] = None,
     site: Annotated[
         str | None, typer.Option(help="A built-in site or a site file; by default the one found.")
     ] = None,
     profile: options.Profile = None,
     overrides: options.Set = None,
-    nodes: Annotated[int, typer.Option(min=1, help="Two or more also try the network between them.")] = 1,
+    nodes: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            help="Two also try the network and a swap. "
+            "If left out, two are taken on a site that is known to have them.",
+        ),
+    ] = 1,
+    min_bandwidth: Annotated[
+        float, typer.Option(min=0, metavar="GB/S", help="Fail if an all-reduce over the nodes is slower.")
+    ] = 0,
     timeout: Annotated[str, typer.Option(metavar="DURATION", help="How long to wait for the queue.")] = "30m",
     directory: Annotated[
         Path | None, typer.Option("--dir", help="A folder that compute nodes see; by default here.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Try a site with a tiny chain of two jobs, and report what works. Exits 1 if anything does not."""
+    """Try a site's whole stack with two short jobs, and report what works. Exits 1 if anything does not."""
     from campaign.base.durations import parse_duration
-    from campaign.doctor import examine
+    from campaign.doctor.examine import examine
+    from campaign.doctor.stage import DoctorOptions
+    from campaign.doctor.verdict import verdict_lines
 
-    seconds = parse_duration(timeout)
-    report = examine(
-        file,
-        site,
-        profile,
-        overrides or [],
-        nodes,
-        seconds,
-        directory or Path(),
-        lambda line: say(line, as_json),
-    )
+    source = context.get_parameter_source("nodes")
+    given = None if source is None or source.name == "DEFAULT" else nodes
+    asked = DoctorOptions(file, site, profile, overrides or (), given, min_bandwidth * 1e9)
+    verdict = examine(asked, parse_duration(timeout), directory or Path(), lambda line: say(line, as_json))
     if as_json:
-        print_json(report)
+        print_json(verdict)
     else:
-        for check in report["checks"]:
-            word = {True: "ok", False: "FAILED", None: "not tried"}[check["ok"]]
-            detail = f": {check['detail']}" if check["detail"] else ""
-            say(f"{word:<9} {check['name']}{detail}")
-    raise typer.Exit(int(not report["ok"]))
+        for line in verdict_lines(verdict):
+            say(line)
+    raise typer.Exit(int(not verdict["ok"]))

@@ -10,7 +10,7 @@ import typer
 from campaign.base.disk import Record
 from campaign.chain.reconcile import reconcile
 from campaign.cli.printing import say
-from campaign.cli.view import attempt_line, progress_text, stage_table
+from campaign.cli.view import attempt_line, attention_lines, progress_text, stage_table
 from campaign.journal.state import State
 from campaign.report.status import SETTLED, current_status, describe
 
@@ -75,7 +75,7 @@ def _display(state: State, first: Record, as_json: bool) -> Iterator[Callable[[R
 
 
 class _ChangePrinter:
-    """Prints each attempt's end and each warning once; with `every_change`, states and progress too."""
+    """Prints each attempt's end, alarm and warning once; with `every_change`, states and progress too."""
 
     def __init__(
         self, state: State, first: Record, say_line: Callable[[str], None], every_change: bool
@@ -88,6 +88,7 @@ class _ChangePrinter:
             if a["action"]
         }
         self._warned: set[str] = set()
+        self._attention: list[str] = []
         self._last: dict[str, tuple[object, str, float]] = {}
         self._seen: dict[str, tuple[tuple[str, str], float]] = {}
 
@@ -102,6 +103,10 @@ class _ChangePrinter:
                     self._say(f"{time.strftime('%H:%M:%S')} {name}: {attempt_line(attempt)}")
             if self._every_change:
                 self._show_stage(name, stage)
+        earlier, self._attention = self._attention, attention_lines(status)
+        for line in self._attention:
+            if line not in earlier and status["state"] not in SETTLED:
+                self._say(f"{time.strftime('%H:%M:%S')} {line}")
         for warning in status["warnings"]:
             if warning not in self._warned:
                 self._warned.add(warning)

@@ -31,7 +31,7 @@ def logs(
         """By job; of each, first what its script printed."""
         found = [
             path
-            for name in (stage, *state.plans.runs_of(stage))
+            for name in state.plans.members_of(stage)
             for path in state.run.log(name, 0).parent.glob("job-*")
         ]
         return sorted(found, key=lambda path: (path.parent, path.stem, path.suffix == ".log"))

@@ -5,13 +5,14 @@ import io
 import logging
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import campaign
 from campaign.base.errors import CampaignError
-from campaign.base.job_log import LEVEL_VARIABLE, logging_to
+from campaign.base.job_log import logging_to
 from campaign.cli import (
     artifacts,
     branch,
@@ -22,6 +23,7 @@ from campaign.cli import (
     hosts,
     init,
     launch,
+    listing,
     logs,
     printing,
     remote,
@@ -33,13 +35,34 @@ from campaign.cli import (
     status,
     stop,
 )
-from campaign.node.diagnostics import ignoring
+from campaign.node.diagnostics import LEVEL_VARIABLE, ignoring
 from campaign_providers.jobs import SchedulerError
 from campaign_providers.registry import PluginError
 
 log = logging.getLogger(__name__)
 
+GROUPS = {
+    "Start": ("init", "check", "doctor", "forecast", "run"),
+    "Follow": ("status", "list", "logs", "explain", "report"),
+    "Step in": ("stop", "branch", "rollback", "hosts", "artifacts"),
+    "Other tools": ("launch", "remote", "replay", "schema"),
+}
+
+
+class GroupedCommands(TyperGroup):
+    """Lists the commands under the headings of `GROUPS`, each with its first sentence."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for heading, names in GROUPS.items():
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names]
+                )
+
+
 app = typer.Typer(
+    cls=GroupedCommands,
     help="Run a training campaign as chains of jobs that recover by themselves.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -63,6 +86,7 @@ for command in (
     schema.schema,
 ):
     app.command()(command)
+app.command("list")(listing.list_campaigns)
 app.add_typer(artifacts.app, name="artifacts")
 app.add_typer(hosts.app, name="hosts")
 app.add_typer(remote.app, name="remote")

@@ -39,6 +39,7 @@ def only_campaign(folder: Path) -> Path:
 
 
 def open_campaign(directory: Path | None, needs_plans: bool = True) -> "State":
+    from campaign.journal.index import add_to_index
     from campaign.journal.layout import RunDir
     from campaign.journal.state import State
 
@@ -47,8 +48,11 @@ def open_campaign(directory: Path | None, needs_plans: bool = True) -> "State":
         run.expect(run.name)
     except PermissionError:
         raise BadInput(f"you may not read {run.path}: its owner can open it with chmod") from None
-    if run.path.stat().st_uid != os.getuid():  # the owner's jobs have to read what a teammate writes here
-        os.umask(0o002)
+    is_owner = run.path.stat().st_uid == os.getuid()
+    # The owner's jobs have to read what a teammate writes here, whichever group that belongs to.
+    os.umask(run.umask if is_owner else 0o002)
+    if is_owner:
+        add_to_index(run)
     state = State(run)
     if needs_plans:
         state.plans.require_whole()

@@ -23,7 +23,7 @@ def report(
     directory: options.Dir = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write one self-contained HTML page: timeline, loss curves, lineage, hosts and node-hours."""
+    """Write one self-contained HTML page: timeline, metrics, lineage, hosts and node-hours."""
     from campaign.report.summary import summarize
 
     state = options.open_campaign(directory)
@@ -31,9 +31,7 @@ def report(
         print_json(summarize(state))
         return
     if importlib.util.find_spec("jinja2") is None:
-        raise CampaignError(
-            "the page needs Jinja2: pip install 'parsl-campaign[report]'. `--json` works without it"
-        )
+        raise CampaignError("the page needs Jinja2: pip install jinja2. `--json` works without it")
     from campaign.report.page.render import render
 
     path = output or state.run.path

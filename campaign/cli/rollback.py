@@ -22,7 +22,7 @@ def rollback(
     from campaign.checkpoints.rollback import order_rollback, roll_back_if_idle
 
     state = options.open_campaign(directory)
-    run = StageRun(state, state.stage_named(stage))
+    run = StageRun(state, state.running_stage(stage))
     resume = order_rollback(run, to)
     steps, give_up, pause = run.generation.rollbacks[-1].steps, time.monotonic() + LONGEST_WAIT_SECONDS, 0.1
     while run.generation.pending_rollback is not None and time.monotonic() < give_up:

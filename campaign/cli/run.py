@@ -1,7 +1,9 @@
 """`campaign run`: freeze a campaign file, queue its jobs, and follow them."""
 
+import os
+import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
@@ -10,6 +12,7 @@ from campaign.cli import options
 from campaign.cli.printing import say
 
 if TYPE_CHECKING:
+    from campaign.chain.reconcile import ReconcileResult
     from campaign.journal.state import State
 
 
@@ -33,6 +36,10 @@ def run(
     ] = False,
     directory: options.Dir = None,
     as_json: options.Json = False,
+    quiet: Annotated[
+        bool,
+        typer.Option("--quiet", help="With --repair: print, and exit 1, only for a new need of attention."),
+    ] = False,
 ) -> None:
     """Start a campaign, reattach to it, or continue it after a stop or a failure. Ctrl-C only detaches."""
     from campaign.chain.reconcile import reconcile
@@ -43,11 +50,19 @@ def run(
 
     if repair and (update or rerun):
         raise BadInput("--repair changes nothing, so it does not go with --update or --rerun")
+    if quiet and (as_json or not repair):
+        raise BadInput("--quiet is for a timer, so it needs --repair and does not go with --json")
     state = _started_campaign(file, profile, overrides or [], directory, as_json) if repair else None
+    if quiet and state is None:  # a timer does not know the --profile and --set that the user meant
+        raise BadInput(f"{file} has not been started yet: use `campaign run` first")
     state = state or _apply_file(file, profile, overrides or [], directory, update, rerun or [], as_json)
+    if repair:
+        _find_clients(state)
     for line in advance_transfers(state):
         say(line, as_json)
-    report = reconcile(state)
+    report = reconcile(state, repair=repair)
+    if quiet:
+        _finish_quietly(state, report)
     for slot in report.submitted:
         say(f"Queued job {slot.job} for {slot.stage}.", as_json)
     for stage, error in report.errors.items():
@@ -56,6 +71,26 @@ def run(
     if not (detach or repair):
         status = follow(state, status, as_json)
     finish(status, as_json)
+
+
+def _find_clients(state: "State") -> None:
+    """Cron's PATH often lacks the scheduler's clients, which the PATH of the first `run` had."""
+    from campaign.chain.hook_environment import with_frozen_path
+
+    for version in state.plans.stages.values():
+        command = version.stage.site.scheduler_plugin.submit_command
+        if command and not shutil.which(command):
+            os.environ["PATH"] = with_frozen_path(os.environ.get("PATH", os.defpath), version)
+
+
+def _finish_quietly(state: "State", report: "ReconcileResult") -> NoReturn:
+    """Cron mails whatever is printed, and scrontab a failure, so each episode causes one mail."""
+    from campaign.chain.stalls import is_news
+
+    news = {name: alarm for name, alarm in report.alarms.items() if is_news(state.run, name, "output", alarm)}
+    for name, alarm in news.items():
+        say(f"{name} in {state.run.path} needs attention: {alarm.reason}")
+    raise typer.Exit(int(bool(news)))
 
 
 def _started_campaign(

@@ -18,17 +18,16 @@ def status(
     directory: options.Dir = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show where a campaign stands. Exits 1 if it has failed, is stopped or has stalled."""
+    """Show where a campaign stands. Exits 1 if it has failed, is stopped, or needs attention."""
     from campaign.cli.view import print_status
-    from campaign.report.status import SETTLED, ask_scheduler, describe
+    from campaign.report.status import SETTLED, ask_and_report, describe
 
     state = options.open_campaign(directory)
-    jobs, asked, shown = ask_scheduler(state), time.monotonic(), None
+    jobs, asked, shown = ask_and_report(state), time.monotonic(), None
     report = describe(state, jobs)
     while watch and report["state"] not in SETTLED:
-        changes = [
-            (stage["state"], stage["step"], len(stage["attempts"])) for stage in report["stages"].values()
-        ]
+        stages = report["stages"].values()
+        changes = [report["attention"], *((s["state"], s["step"], len(s["attempts"])) for s in stages)]
         if sys.stdout.isatty() and not as_json:
             print("\x1b[H\x1b[J", end="")
             print_status(report)
@@ -38,9 +37,9 @@ def status(
         time.sleep(WATCH_SECONDS)
         state.refresh()
         if time.monotonic() - asked > QUEUE_SECONDS:
-            jobs, asked = ask_scheduler(state), time.monotonic()
+            jobs, asked = ask_and_report(state), time.monotonic()
         report = describe(state, jobs)
-    finish(describe(state, ask_scheduler(state)) if watch else report, as_json)
+    finish(describe(state, ask_and_report(state)) if watch else report, as_json)
 
 
 def finish(report: dict[str, Any], as_json: bool) -> NoReturn:
@@ -50,4 +49,9 @@ def finish(report: dict[str, Any], as_json: bool) -> NoReturn:
         print_json(report)
     else:
         print_status(report)
-    raise typer.Exit(int(report["state"] in ("failed", "stopped", "stalled")))
+    raise typer.Exit(exit_code(report))
+
+
+def exit_code(report: dict[str, Any]) -> int:
+    """A site that runs an earlier release reports no `attention`."""
+    return int(report["state"] in ("failed", "stopped", "stalled") or bool(report.get("attention")))

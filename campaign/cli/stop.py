@@ -21,28 +21,31 @@ def stop(
 ) -> None:
     """End the chain after a last checkpoint. `campaign run` continues it."""
     from campaign.chain import control
+    from campaign.chain.teams import other_user
     from campaign.policy.grace import grace_seconds
     from campaign.report.status import current_status
 
     state = options.open_campaign(directory, needs_plans=False)
-    chosen = [state.stage_named(name).stage for name in stages or state.plans.stages]
+    names = [member for name in stages or state.plans.stages for member in state.plans.members_of(name)]
+    chosen = [state.stage_named(name).stage for name in names]
     live = control.stop(state, stages or None, now)
     began, pause = time.monotonic(), 0.1
     timeout = SLACK_SECONDS / 3 if now else SLACK_SECONDS + max(map(grace_seconds, chosen), default=0)
     if wait and not now and any(slot.outcome == "started" for slot, _ in live):
         say("Waiting for a last checkpoint. The stop holds even if you press Ctrl-C.", as_json)
-    while live and (wait or now) and time.monotonic() - began < timeout:
+    while control.will_leave_soon(live) and (wait or now) and time.monotonic() - began < timeout:
         pause = min(1.5 * pause, 5)
         time.sleep(pause)
         overdue = now and time.monotonic() - began > NOTICE_SECONDS
         live = control.clear_queue(state, stages or None, cancel_running=overdue)
-        if all(info.state == "unknown" for _, info in live) or (overdue and not wait):
+        # A teammate's job may only be hidden, and then its end shows on the disk.
+        is_silent = all(info.state == "unknown" and not other_user(slot.folder) for slot, info in live)
+        if is_silent or (overdue and not wait):
             break
     for slot, info in live:
-        say(
-            f"Job {slot.job or slot.name} of {slot.stage} is still {info.state}; it will see the stop.",
-            as_json,
-        )
+        whose = f", which only {user} can cancel," if (user := other_user(slot.folder)) else ""
+        job = f"Job {slot.job or slot.name} of {slot.stage}{whose}"
+        say(f"{job} is still {info.state}; it will see the stop.", as_json)
     if as_json:
         print_json(current_status(state))
     else:

@@ -1,16 +1,22 @@
 """Everything that a forecast takes as given. Times are in seconds."""
 
+import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from campaign.base.diagnosis import Cause, Scope
-from campaign.base.durations import format_duration
-from campaign.policy.interval import ASSUMED_NODE_MTBF, ASSUMED_SAVE_SECONDS
+from campaign.forecast.abilities import KINDS, Abilities
+from campaign.forecast.trace import Trace
+from campaign.policy.interval import ASSUMED_NODE_MTBF, ASSUMED_SAVE_SECONDS, COVERED_SHARE
 from campaign.spec.site import Site
 
-# How a failure shows: an exit, missing heartbeats, idle ranks, or a rank that burns CPU without progress.
-Symptom = Literal["exit", "silence", "stall", "spin"]
+BARRIER_SECONDS = 0.005  # in each step, with a save on failure: the most that it may take of a 1 s step
+OWN_INTERVAL = 3600  # of a trainer that takes no advice, until it is known
+
+# How a failure shows: an exit, missing heartbeats, idle ranks, a rank that burns CPU without progress, or
+# one whose stack or I/O moves too, as if it worked.
+Symptom = Literal["exit", "silence", "stall", "spin", "loop"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ FABRIC_HANG = FailureKind("hangs that name nobody", "fabric", Cause.UNEXPLAINED,
 
 @dataclass(frozen=True)
 class Assumptions:
-    """The failure rates and costs of the simulated machine. `describe` puts them into words."""
+    """The failure rates and costs of the simulated machine."""
 
     node_mtbf: float = ASSUMED_NODE_MTBF
     save: float = ASSUMED_SAVE_SECONDS  # for which training stalls
@@ -41,7 +47,11 @@ class Assumptions:
     step: float = 5
     queue_wait: float = 3600  # the mean
     attention: float = 8 * 3600  # until a person continues a stage that the policy has stopped
-    follows_live: bool = True  # False for a trainer that reads the advised interval only as it starts
+
+    trainer: Abilities = KINDS["ordered"]
+    own_interval: float | None = None  # of a trainer that takes no advice; None if it is not known
+    failure_save: float | None = None  # from a failure's detection to the commit; None is as long as `save`
+    covered: float = COVERED_SHARE  # of failures, whose work a failure save or a mirror keeps if it can
 
     mix: tuple[tuple[FailureKind, float], ...] = (
         (DEAD_NODE, 0.2),
@@ -59,6 +69,7 @@ class Assumptions:
     lemon_factor: float = 500  # times a sound node's failure rate
     # After so much running time, the share of the failure rate that is in force: from 0 to 1.
     drift: Callable[[float], float] | None = None
+    trace: Trace | None = None  # gives the times and hosts of the failures
 
     @classmethod
     def of_site(cls, site: Site) -> "Assumptions":
@@ -67,20 +78,13 @@ class Assumptions:
             return cls(node_mtbf, restart=10, job_start=0, step=1, queue_wait=0)
         return cls(node_mtbf)
 
-    def describe(self) -> list[str]:
-        span = format_duration
-        return [
-            f"A node fails once in {span(self.node_mtbf)} of running, at random.",
-            f"Failures are {', '.join(f'{share:.0%} {kind.name}' for kind, share in self.mix)}.",
-            f"{self.burst_chance:.0%} of failures set off {self.burst_size} more, about "
-            f"{span(self.burst_gap)} apart; the MTBF includes these.",
-            f"On top of that, {self.lemon_share:.2%} of nodes are lemons, which fail {self.lemon_factor:g} "
-            "times as often and come back in every job until they are excluded.",
-            f"A save stalls training for {span(self.save)}, and a step takes {span(self.step)}.",
-            f"A restart takes {span(self.restart)}, and a new job {span(self.job_start)} more.",
-            f"A job waits {span(self.queue_wait)} in the queue on average, whatever its shape, and gets "
-            "no excluded host.",
-            f"If the policy stops a stage, a person continues it after {span(self.attention)}.",
-            "Diagnoses are right. Bugs, divergence, storage errors, preemption, maintenance and failures "
-            "of idle spares are left out.",
-        ]
+    def replaying(self, trace: Trace) -> "Assumptions":
+        """The trace has its own bursts and lemons."""
+        return replace(self, trace=trace, node_mtbf=trace.node_mtbf, burst_chance=0, lemon_share=0)
+
+    def draw_kind(self, chance: random.Random) -> FailureKind:
+        return chance.choices([kind for kind, _ in self.mix], [share for _, share in self.mix])[0]
+
+    @property
+    def failure_save_seconds(self) -> float:
+        return self.save if self.failure_save is None else self.failure_save

@@ -12,7 +12,7 @@ from campaign.forecast.assumptions import Assumptions, FailureKind
 class Failure(NamedTuple):
     after: float  # seconds into the attempt
     kind: FailureKind
-    host: str
+    hosts: tuple[str, ...]
 
 
 class FailureSource:
@@ -25,7 +25,6 @@ class FailureSource:
         self.clock = 0.0
         self._given = given
         self._chance, self._lemon_chance = random.Random(f"{seed} sound"), random.Random(f"{seed} lemons")
-        self._kinds, self._shares = zip(*given.mix, strict=True)
         self._rate = nodes / given.node_mtbf / (1 + given.burst_chance * given.burst_size)
         self._drawn_until = 0.0
         self._coming: list[tuple[float, float, FailureKind]] = []  # when, where in the job, what
@@ -38,8 +37,8 @@ class FailureSource:
         chance, rate = self._lemon_chance, len(lemons) * self._given.lemon_factor / self._given.node_mtbf
         sooner = chance.expovariate(rate) if rate else math.inf
         if sooner < time - self.clock:
-            return Failure(sooner, self._kind(chance), chance.choice(lemons))
-        return Failure(max(0, time - self.clock), kind, active[int(place * len(active))])
+            return Failure(sooner, self._given.draw_kind(chance), (chance.choice(lemons),))
+        return Failure(max(0, time - self.clock), kind, (active[int(place * len(active))],))
 
     def advance(self, seconds: float) -> None:
         """An attempt has run this long; a failure that it reached is spent."""
@@ -54,9 +53,5 @@ class FailureSource:
             return
         is_burst = chance.random() < given.burst_chance
         for _ in range(1 + given.burst_size if is_burst else 1):
-            heapq.heappush(self._coming, (time, chance.random(), self._kind(chance)))
+            heapq.heappush(self._coming, (time, chance.random(), given.draw_kind(chance)))
             time += chance.expovariate(1 / given.burst_gap)
-
-    def _kind(self, chance: random.Random) -> FailureKind:
-        kind: FailureKind = chance.choices(self._kinds, self._shares)[0]
-        return kind

@@ -12,6 +12,15 @@ from campaign.spec.stage import Stage
 FORGOTTEN = 0.01  # suspicion that is no longer worth tracking
 
 
+def host_name(number: int) -> str:
+    """Hosts are numbered in the order in which they are handed out."""
+    return f"n{number}"
+
+
+def host_number(name: str) -> int:
+    return int(name[1:])
+
+
 class SimulatedHosts:
     """Stands in for the scheduler and the journal. The jobs' own `NodePool` picks the hosts that train."""
 
@@ -33,7 +42,7 @@ class SimulatedHosts:
         """A new job gets the last one's hosts, and new ones for those that were excluded."""
         hosts = list(itertools.filterfalse(self._excluded.__contains__, self.pool.hosts))
         while len(hosts) < self._stage.nodes + self._stage.spares:
-            hosts.append(f"n{next(self._numbers)}")
+            hosts.append(host_name(next(self._numbers)))
             if self._chance.random() < self._lemon_share:
                 self._lemons.append(hosts[-1])
         self.pool, self._excluded = NodePool(hosts), set()

@@ -1,6 +1,6 @@
 """From the command line's words to the stages that are simulated. Bad input raises `BadInput`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,15 @@ class JobShape:
     def __post_init__(self) -> None:
         if self.nodes is not None and not 1 <= self.nodes <= MOST_NODES:
             raise BadInput(f"--nodes must be from 1 to {MOST_NODES:,}, not {self.nodes}")
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What a run has shown of one stage."""
+
+    stage: Stage  # as it last trained
+    costs: Mapping[str, float]  # by their names in `Assumptions`
+    can: tuple[str, ...]  # what its trainer said
 
 
 def read_duration(flag: str, typed: str | None, least: float = 1) -> float | None:

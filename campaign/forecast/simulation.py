@@ -1,21 +1,25 @@
 """One stage's chain of jobs, in simulated time. Every decision is the real policy's."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from campaign.base.diagnosis import Cause, Diagnosis
-from campaign.forecast.assumptions import Assumptions
+from campaign.forecast.assumptions import BARRIER_SECONDS, OWN_INTERVAL, Assumptions
 from campaign.forecast.detection import DetectionDelay
 from campaign.forecast.failures import Failure, FailureSource
 from campaign.forecast.hosts import SimulatedHosts
+from campaign.forecast.replay import TraceReplay
 from campaign.forecast.trainer import AttemptBounds, TimeSpent, train
 from campaign.journal.history import AttemptRecord
+from campaign.journal.progress_rule import ENOUGH_SECONDS, ENOUGH_STEPS
+from campaign.node.trainer.update_barrier import MOST_COST
 from campaign.policy import recovery
-from campaign.policy.budget import NoProgressJob, retry_budget_exceeded
+from campaign.policy.failure_save import time_allowed
 from campaign.policy.grace import grace_seconds
-from campaign.policy.interval import FailureRate, interval_for
+from campaign.policy.interval import SAVES_A_JOB, FailureRate, interval_for, mirror_period
 from campaign.policy.recovery import Decision, Situation
+from campaign.policy.retry_limits import NoProgressJob, retry_limit_reached
 from campaign.spec.stage import Stage
 
 REMEMBERED = 32  # attempts up to the last progress; the policy needs only the latest few
@@ -32,6 +36,30 @@ class Scenario:
     given: Assumptions
     decide: Callable[[Diagnosis, Situation], Decision] = recovery.decide
     oracle: Callable[[float], float] | None = None  # the MTBF after so much running time
+
+    def interval(self, mtbf: float) -> float:
+        """Seconds between the trainer's periodic saves, at this MTBF."""
+        stage, given = self.stage, self.given
+        if given.trainer.interval != "own":
+            return interval_for(stage, mtbf, given.save, given.trainer.can, given.covered)
+        return self.known_interval or min(OWN_INTERVAL, stage.walltime / SAVES_A_JOB)
+
+    @property
+    def mirror_period(self) -> float:
+        return mirror_period(self.stage, self.given.save)
+
+    @property
+    def upkeep(self) -> float:
+        """The share of training time that goes to being ready for a failure."""
+        given = self.given
+        if given.trainer.on_failure == "mirror":
+            return given.save / (self.mirror_period + given.save)
+        return min(BARRIER_SECONDS / given.step, MOST_COST) if given.trainer.on_failure else 0
+
+    @property
+    def known_interval(self) -> float | None:
+        every = self.stage.checkpoints.every
+        return self.given.own_interval or (None if every == "auto" else every)
 
 
 @dataclass
@@ -75,6 +103,12 @@ def simulate(scenario: Scenario, seed: int, attempts: int, runs: int) -> Totals:
     return totals
 
 
+def has_partners(lost: Sequence[str], active: Sequence[str]) -> bool:
+    """Whether two of the hosts held each other's state, as those do that are half the job apart."""
+    places = {active.index(host) for host in lost} if len(lost) > 1 else set()
+    return any((place + len(active) // 2) % len(active) in places for place in places)
+
+
 class _SimulatedChain:
     """One run of a stage: it queues jobs, runs attempts, applies the policy and adds to `totals`."""
 
@@ -82,13 +116,19 @@ class _SimulatedChain:
         self.scenario, self.totals, self.most_attempts = scenario, totals, most_attempts
         self.stage, self.given = stage, given = scenario.stage, scenario.given
         self.hosts = SimulatedHosts(stage, given.lemon_share, seed)
-        self.source = FailureSource(given, stage.nodes, seed)
+        self.source = (
+            TraceReplay(given, given.trace, stage.walltime, seed)
+            if given.trace
+            else FailureSource(given, stage.nodes, seed)
+        )
         self.detection = DetectionDelay(stage, given)
         self.rate = FailureRate(stage.site.node_mtbf)
         self.queue = random.Random(f"{seed} queue")
+        self.chance = random.Random(f"{seed} trainer")
         self.history: list[AttemptRecord] = []
         self.without_progress: list[NoProgressJob] = []
         self.saved = 0.0  # of the work
+        self.mirrored = 0.0  # more of it, in the nodes' memory alone; counted as lost until it is saved
         self.deadline = 0.0  # on the clock of allocated time
 
     @property
@@ -107,7 +147,7 @@ class _SimulatedChain:
                 self.without_progress.append(
                     NoProgressJob(self.history[-1].cause == Cause.WALLTIME, decision.reason)
                 )
-            reason = retry_budget_exceeded(self.without_progress, self.stage)
+            reason = retry_limit_reached(self.without_progress, self.stage)
             if decision.action == "stop":
                 reason = decision.reason
             if reason:
@@ -122,6 +162,7 @@ class _SimulatedChain:
         """Returns the decision with which the job leaves."""
         self.totals.jobs += 1
         self.hosts.allocate()
+        self.mirrored = 0
         self.deadline = self.totals.allocated + self.stage.walltime
         head, delay = self.hosts.pool.hosts[0], self.given.job_start
         while True:
@@ -137,15 +178,18 @@ class _SimulatedChain:
     def _advice(self, running: float) -> float:
         oracle = self.scenario.oracle
         mtbf = oracle(self.source.clock + running) if oracle else self.rate.mtbf(self.stage.nodes, running)
-        return interval_for(self.stage, mtbf, self.given.save)
+        interval = self.scenario.interval(mtbf)
+        if self.given.trainer.interval == "own" and not self.scenario.known_interval:
+            return interval * self.chance.uniform(0.5, 1.5)  # or every job would end at one place in it
+        return interval
 
     def _attempt(self, head: str) -> Decision:
         totals, pool = self.totals, self.hosts.pool
         totals.attempts += 1
-        started = totals.allocated
+        started, resumed = totals.allocated, self.saved + self.mirrored
         failure = self.source.peek(pool.active, self.hosts.active_lemons)
         speed = len(pool.active) / self.stage.nodes
-        left = (self.scenario.work - self.saved) / speed
+        left = (self.scenario.work - resumed) / speed / (1 - self.scenario.upkeep)
         bounds = AttemptBounds(left, self._until_asked(), self.deadline - totals.allocated, failure.after)
         spent = train(bounds, self.given, self._advice)
         self.source.advance(failure.after if spent.ending == "failure" else spent.seconds)
@@ -153,8 +197,15 @@ class _SimulatedChain:
         if spent.ending == "done":
             self.saved = self.scenario.work
             return Decision("finish", "every output is in place")
-        diagnosis = self._detect(failure) if spent.ending == "failure" else _WALLTIME
-        step = int((self.saved + spent.unsaved * speed) / self.given.step)
+        diagnosis = self._detect(failure, spent) if spent.ending == "failure" else _WALLTIME
+        unsaved = spent.unsaved * speed * (1 - self.scenario.upkeep)
+        step = int((self.saved + self.mirrored + unsaved) / self.given.step)
+        head_is_lost = failure.kind.symptom == "silence" and head in diagnosis.blame
+        saved = self.saved
+        if self.given.trainer.on_failure and diagnosis is not _WALLTIME and not head_is_lost:
+            self._recover(failure, unsaved)
+        gained = self.saved + self.mirrored - resumed
+        got_far = gained >= ENOUGH_STEPS * self.given.step or (gained > 0 and spent.seconds >= ENOUGH_SECONDS)
         attempt = AttemptRecord(
             number=totals.attempts,
             generation=0,
@@ -165,7 +216,8 @@ class _SimulatedChain:
             last_command=0,
             started=started,
             ended=totals.allocated,
-            progressed=spent.kept > 0,
+            progressed=spent.kept > 0 or got_far,
+            failure_save_step=step if self.saved > saved else None,
             step=step if spent.kept or spent.unsaved else None,
             scope=diagnosis.scope,
             cause=diagnosis.cause,
@@ -173,26 +225,47 @@ class _SimulatedChain:
             counts=diagnosis.cause != Cause.WALLTIME,
         )
         decision = self._conclude(attempt, diagnosis)
-        if failure.kind.symptom == "silence" and head in diagnosis.blame and decision.action != "stop":
+        if head_is_lost and decision.action != "stop":
             return Decision("handover", "the head node stopped answering")
         return decision
 
     def _account(self, spent: TimeSpent, speed: float) -> None:
-        totals = self.totals
-        self.saved += spent.kept * speed
-        totals.kept += spent.kept * speed
-        totals.repeating += spent.unsaved + spent.kept * (1 - speed)  # fewer nodes leave work to make up
-        totals.saving += spent.saving
+        totals, upkeep, training = self.totals, self.scenario.upkeep, spent.kept + spent.unsaved
         totals.restarting += spent.starting
+        totals.saving += spent.saving + training * upkeep
+        totals.repeating += training * (1 - upkeep)
+        if spent.kept:
+            self._keep(self.mirrored + spent.kept * speed * (1 - upkeep))  # fewer nodes leave work to make up
 
-    def _detect(self, failure: Failure) -> Diagnosis:
+    def _keep(self, work: float) -> None:
+        """A checkpoint on disk now holds this much more. Training counts as lost until then."""
+        self.saved, self.mirrored = self.saved + work, 0
+        self.totals.kept += work
+        self.totals.repeating = max(0, self.totals.repeating - work)
+
+    def _recover(self, failure: Failure, unsaved: float) -> None:
+        """Keep what a failure save or a mirror would."""
+        given, totals = self.given, self.totals
+        works = self.chance.random() < given.covered and not has_partners(
+            failure.hosts, self.hosts.pool.active
+        )
+        if given.trainer.on_failure == "mirror":
+            self.mirrored = self.mirrored + unsaved - unsaved % self.scenario.mirror_period if works else 0
+        elif unsaved >= given.step:
+            allowed = time_allowed(unsaved, max(0, self.deadline - totals.allocated), is_being_killed=False)
+            totals.saving += min(given.failure_save_seconds, allowed)
+            if works and given.failure_save_seconds <= allowed:
+                self._keep(unsaved - unsaved % given.step)
+
+    def _detect(self, failure: Failure, spent: TimeSpent) -> Diagnosis:
         kind, totals = failure.kind, self.totals
-        delay, left = self.detection.delay(kind.symptom, failure.after), self.deadline - totals.allocated
+        delay = self.detection.delay(kind.symptom, failure.after, spent.in_save)
+        left = self.deadline - totals.allocated
         totals.failures += 1
         totals.detecting += max(0, min(delay, left))
         if delay > left:
             return _WALLTIME
-        blame = () if kind.cause == Cause.UNEXPLAINED else (failure.host,)
+        blame = () if kind.cause == Cause.UNEXPLAINED else failure.hosts
         return Diagnosis(kind.scope, kind.cause, kind.name, blame)
 
     def _conclude(self, attempt: AttemptRecord, diagnosis: Diagnosis) -> Decision:

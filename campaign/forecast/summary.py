@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 from campaign.base.disk import Record
 from campaign.base.durations import format_duration
 from campaign.base.errors import BadInput
+from campaign.forecast.abilities import KINDS, Abilities, abilities_of, of_kind
+from campaign.forecast.assumption_text import describe_machine, describe_trainer
 from campaign.forecast.assumptions import Assumptions
-from campaign.forecast.request import MOST_NODES, largest_stage
+from campaign.forecast.request import MOST_NODES, Measured, largest_stage
 from campaign.forecast.shapes import advised_spares, other_shapes
 from campaign.forecast.simulation import Scenario, Totals, simulate
 from campaign.policy.interval import interval_for
@@ -28,10 +32,14 @@ class ForecastRequest:
     given: Assumptions
     work: Mapping[str, float] = field(default_factory=dict)  # by stage
     seed: int = 0
+    typed: Mapping[str, float] = field(default_factory=dict)  # costs from flags, which overrule measured ones
+    measured: Mapping[str, Measured] = field(default_factory=dict)  # by stage
+    trainer: str | None = None  # a key of `KINDS`, for the largest stage
+    folder: Path = Path()  # of the stages' scripts
 
 
 def make_forecast(request: ForecastRequest) -> Record:
-    """The top level describes the largest stage, which is also the one that is tried in other shapes."""
+    """The top level describes the largest stage, which is also tried in other shapes and kinds."""
     largest = largest_stage(request.stages)
     if largest.nodes + largest.spares > MOST_NODES:
         raise BadInput(f"a forecast covers up to {MOST_NODES:,} nodes")
@@ -49,34 +57,68 @@ def make_forecast(request: ForecastRequest) -> Record:
         "stage": largest.name,
         **top,
         "shapes": [{key: top[key] for key in shapes[0]}, *shapes] if shapes else [],
+        "trainers": {kind: _goodput_as(kind, scenario, top, request.seed) for kind in KINDS},
         "stages": stages,
-        "assumptions": [*request.given.describe(), *_assumed_of_stages(request)],
+        "assumptions": [*describe_machine(scenario), *_assumed_of_stages(request)],
     }
 
 
 def _scenario(request: ForecastRequest, stage: Stage) -> Scenario:
-    """The policy's prior is the assumed rate. Of trainers, only a recipe is known to follow live advice."""
+    """The policy's prior is the assumed rate."""
     site = stage.site.model_copy(update={"node_mtbf": request.given.node_mtbf})
+    costs: dict[str, Any] = {**_measured_costs(request, stage), **request.typed}
     return Scenario(
         stage.model_copy(update={"site": site}),
         request.work.get(stage.name, WALLTIMES_OF_WORK * stage.walltime),
-        replace(request.given, follows_live=not _is_command(stage)),
+        replace(request.given, trainer=_abilities(request, stage), **costs),
     )
 
 
-def _is_command(stage: Stage) -> bool:
-    return bool(stage.command or stage.function) and not stage.recipe
+def _measured_costs(request: ForecastRequest, stage: Stage) -> dict[str, float]:
+    costs = request.measured[stage.name].costs if stage.name in request.measured else {}
+    return {name: cost for name, cost in costs.items() if name not in request.typed}
+
+
+def _abilities(request: ForecastRequest, stage: Stage) -> Abilities:
+    if request.trainer and stage is largest_stage(request.stages):
+        return of_kind(request.trainer, "as --trainer says")
+    if not stage.command and not stage.function:
+        return of_kind(
+            "replicas" if stage.nodes > 1 else "ordered", "assumed, unless --trainer says otherwise"
+        )
+    run = request.measured.get(stage.name)
+    still_holds = run and _saving_settings(run.stage) == _saving_settings(stage)
+    return abilities_of(stage, request.folder, run.can if run and still_holds else None)
+
+
+def _saving_settings(stage: Stage) -> tuple[object, ...]:
+    """What decides which orders a trainer takes. A recipe's replicas follow from its size."""
+    how = stage.checkpoints.model_dump(exclude={"path", "every", "keep", "keep_every"})
+    return stage.adapter, how, stage.recipe and (stage.nodes, stage.ranks_per_node)
+
+
+def _goodput_as(kind: str, scenario: Scenario, own_result: Record, seed: int) -> float:
+    if kind == scenario.given.trainer.kind:
+        return float(own_result["goodput"])
+    other = replace(scenario, given=replace(scenario.given, trainer=KINDS[kind]))
+    return _result(other, seed, 1)[1].goodput
 
 
 def _assumed_of_stages(request: ForecastRequest) -> Iterator[str]:
     if any(stage.name not in request.work for stage in request.stages):
         yield f"A stage needs {WALLTIMES_OF_WORK} walltimes of training, unless --work says otherwise."
-    if any(map(_is_command, request.stages)):
-        yield "A command saves at the interval that it is given as it starts, and when it is asked to leave."
+    names_by_sentence: dict[str, list[str]] = {}
+    for stage in request.stages:
+        run = request.measured.get(stage.name)
+        for sentence in describe_trainer(_scenario(request, stage), _measured_costs(request, stage), run):
+            names_by_sentence.setdefault(sentence, []).append(stage.name)
+    for sentence, names in names_by_sentence.items():
+        yield f"{', '.join(names)}: {sentence}" if len(names) < len(request.stages) else sentence
 
 
 def _stage(request: ForecastRequest, stage: Stage, effort: float) -> Record:
-    given, scenario = request.given, _scenario(request, stage)
+    scenario = _scenario(request, stage)
+    given = scenario.given
     mtbf = given.node_mtbf / stage.nodes
     result, totals = _result(scenario, request.seed, effort)
     record = {
@@ -84,6 +126,12 @@ def _stage(request: ForecastRequest, stage: Stage, effort: float) -> Record:
         "work_s": scenario.work,
         "mtbf_s": mtbf,
         "interval_s": interval_for(stage, mtbf, given.save),
+        "trainer": {
+            "kind": given.trainer.kind,
+            "source": given.trainer.source,
+            "interval_s": scenario.interval(mtbf),
+        },
+        "measured": _measured_costs(request, stage),
         "spares": advised_spares(stage.nodes, given.node_mtbf, stage.walltime),
         **result,
         "lost": {name: seconds / totals.allocated for name, seconds in totals.losses.items()},

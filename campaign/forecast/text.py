@@ -8,6 +8,12 @@ from campaign.base.durations import format_duration
 
 WIDTH = 100
 _RESULTS = ("goodput", "jobs", "elapsed", "node-hours")
+_KINDS = {
+    "own": "saves at its own interval only",
+    "ordered": "saves when the job asks",
+    "mirror": "also keeps a snapshot in the nodes' memory",
+    "replicas": "also saves after a failure",
+}
 
 
 def describe(report: Record) -> str:
@@ -22,8 +28,10 @@ def _lines(report: Record) -> Iterator[str]:
         f"{_roughly(report['work_s'])} of training in jobs of {format_duration(job['walltime_s'])}"
     )
     lost = ", ".join(f"{share:.1%} {name}" for name, share in report["lost"].items())
+    yield f"  trainer   {report['trainer']['kind']} ({report['trainer']['source']})"
     yield f"  MTBF      {_roughly(report['mtbf_s'])}"
-    yield f"  interval  {format_duration(report['interval_s'])} between saves"
+    plain, own = (format_duration(each["interval_s"]) for each in (report, report["trainer"]))
+    yield f"  interval  {plain} between saves" + ("" if own == plain else f"; {own} with this trainer")
     yield f"  spares    {report['spares']} advised"
     yield f"  goodput   {report['goodput']:.1%} of the time in jobs; lost: {lost}"
     if report["jobs"]:
@@ -32,10 +40,18 @@ def _lines(report: Record) -> Iterator[str]:
         yield "\nThis job shape, and others that the site allows:"
         rows = [(*_shape(shape["job"]), *_results(shape)) for shape in report["shapes"]]
         yield from _table(("queue", "walltime", "spares", *_RESULTS), rows)
+    yield "\nThe same job with each kind of --trainer:"
+    rows = [(f"{kind}: {_KINDS[kind]}", f"{goodput:.1%}") for kind, goodput in report["trainers"].items()]
+    yield from _table(("trainer", "goodput"), rows)
     if len(stages) > 1:
         yield "\nEach stage:"
-        rows = [(name, *_advice(stage), *_results(stage)) for name, stage in stages.items()]
-        yield from _table(("stage", "nodes", "MTBF", "interval", "advised spares", *_RESULTS), rows)
+        rows = [
+            (name, stage["trainer"]["kind"], *_advice(stage), *_results(stage))
+            for name, stage in stages.items()
+        ]
+        yield from _table(
+            ("stage", "trainer", "nodes", "MTBF", "interval", "advised spares", *_RESULTS), rows
+        )
     for name, stage in stages.items():
         for warning in stage["warnings"]:
             yield "\n" + textwrap.fill(f"warning: {name}: {warning}", WIDTH, subsequent_indent="  ")
@@ -49,7 +65,7 @@ def _shape(job: Record) -> tuple[str, ...]:
 
 
 def _advice(stage: Record) -> tuple[str, ...]:
-    interval = format_duration(stage["interval_s"])
+    interval = format_duration(stage["trainer"]["interval_s"])
     return f"{stage['nodes']:,}", _roughly(stage["mtbf_s"]), interval, str(stage["spares"])
 
 

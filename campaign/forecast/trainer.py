@@ -30,6 +30,7 @@ class TimeSpent:
     kept: float = 0
     saving: float = 0
     unsaved: float = 0
+    in_save: bool = False  # it was cut short in one
 
     @property
     def seconds(self) -> float:
@@ -39,18 +40,22 @@ class TimeSpent:
 def train(bounds: AttemptBounds, given: Assumptions, advice: Callable[[float], float]) -> TimeSpent:
     """`advice` gives the interval, so many seconds into the attempt."""
     cut = min(bounds.failure, bounds.killed)
-    spent = TimeSpent(starting=min(given.restart, bounds.asked, cut))
-    if cut <= min(given.restart, bounds.asked):
+    # It leaves at its first save after `asked`, and makes one for that at `ordered`.
+    asked = math.inf if given.trainer.when_asked == "ignores" else bounds.asked
+    ordered = asked if given.trainer.when_asked == "saves" else math.inf
+    spent = TimeSpent(starting=min(given.restart, asked, cut))
+    if cut <= min(given.restart, asked):
         return _cut_short(spent, bounds)
-    while (now := spent.seconds) < bounds.asked:
-        interval, left = advice(now if given.follows_live else 0), bounds.work - spent.kept
+    while (now := spent.seconds) < asked:
+        interval, left = advice(now if given.trainer.interval == "live" else 0), bounds.work - spent.kept
         cycle = interval + given.save
-        whole = math.ceil(min((min(bounds.asked, cut) - now) / cycle, left / interval)) - 1
+        whole = math.ceil(min((min(asked, cut) - now) / cycle, left / interval)) - 1
         cycles = max(1, min(whole, int(ADVICE_HOLDS * now / cycle)))
-        training = min(interval, left, bounds.asked - now)
+        training = min(interval, left, ordered - now)
         if cycles == 1 and now + training + given.save > cut:
             spent.unsaved = min(training, cut - now)
             spent.saving += cut - now - spent.unsaved
+            spent.in_save = now + training < cut
             return _cut_short(spent, bounds)
         spent.kept += cycles * training
         spent.saving += cycles * given.save

@@ -82,6 +82,9 @@ class Adapter:
     path: Path  # a file or a package with `install(module, job)`, which is loaded by this path
     modules: tuple[str, ...]  # `install` is called with each of these, once the trainer has imported it
     preload: tuple[str, ...] = ()  # safe to import before a fork; a warm parent takes those that were used
+    # A regular expression for the scripts whose saves it can order. A forecast goes by it before a run.
+    saves_for: str | None = None
+    saves_on_failure: bool = False  # with `checkpoints.on_failure: true`; for the forecast too
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,8 @@ def follow_former_level(
     now = points[-1].step
     if former and now - former.step > _FORMER_LEVEL_LIFE * patience:
         former = None
-    if (
-        len(points) < 8 or now - (history.first_step or 0) < 2.5 * patience
-    ):  # the first descent is no step down
+    # The first descent is no step down.
+    if len(points) < 8 or now - (history.first_step or 0) < 2.5 * patience:
         return former
     edge = after(points, now - patience / 2, 4)[0]
     earlier = after(until(points, edge.step), edge.step - patience, 4)[0]

@@ -20,8 +20,6 @@ from campaign.guard.trend import Trend
 from campaign.guard.verdict import GuardVerdict
 from campaign.spec.stage import GuardSettings
 
-__all__ = ["GuardVerdict", "LossGuard"]
-
 _Value = TypeVar("_Value", float, bool)
 
 _LARGEST = 1e30  # keeps sums finite

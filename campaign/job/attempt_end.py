@@ -15,8 +15,8 @@ from campaign.base.storage_check import await_readable, await_storage
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.layouts import FoundCheckpoint
-from campaign.checkpoints.resume import put_aside, put_back
 from campaign.checkpoints.rollback import carry_out_rollback
+from campaign.checkpoints.set_aside import put_aside, put_back
 from campaign.checkpoints.whole_outputs import looks_torn, proves_itself_whole
 from campaign.job.attempt_monitor import AttemptMonitor
 from campaign.job.loss_monitor import LossMonitor
@@ -69,7 +69,7 @@ def finish_attempt(
 ) -> tuple[Diagnosis, Decision]:
     """Commit the outputs, or record the failure with what it means for hosts and checkpoints."""
     run, number = attempt.run, attempt.spec.number
-    result = _result(attempt, outcome, nodes)
+    result = _with_drill_named(_result(attempt, outcome, nodes), run)
     situation = _situation(attempt, outcome, result, nodes)
     decision = result.decision or decide(result.diagnosis, situation)
     by_the_guard = result.counts and decision.action == "rollback"
@@ -84,17 +84,19 @@ def finish_attempt(
     nodes.apply(run, decision, result.diagnosis, number)
     _record(attempt, outcome, result, decision)
     if decision.fall_back and attempt.resume:
-        put_aside(
-            run,
-            attempt.lease,
-            attempt.resume,
-            "it would not load",
-            result.diagnosis.proven_damage,
-        )
+        put_aside(run, attempt.lease, attempt.resume, "it would not load", result.diagnosis.proven_damage)
     elif decision.action == "stop" and result.diagnosis.cause == Cause.BAD_CHECKPOINT:
         put_back(run, attempt.lease)
     carry_out_rollback(run, attempt.lease)
     return result.diagnosis, decision
+
+
+def _with_drill_named(result: AttemptResult, run: StageRun) -> AttemptResult:
+    """A rehearsed fault is handled like a real one, but should not read like one."""
+    diagnosis = result.diagnosis
+    if not run.attempts[-1].drilled or diagnosis.scope in ("none", "scheduler", "dynamics"):
+        return result
+    return result._replace(diagnosis=replace(diagnosis, reason=f"{diagnosis.reason} This was a drill."))
 
 
 def _ended_by(kind: InterruptionKind, reason: str, diagnosis: Diagnosis) -> AttemptResult:
@@ -208,6 +210,7 @@ def _situation(
         blame=diagnosis.blame,
         step=step,
         counts=result.counts,
+        failure_save_step=outcome.failure_save.step if outcome.failure_save else None,
     )
     has_older = resume is not None and any(saved < resume.step for saved in run.generation.checkpoints)
     return Situation(
@@ -261,6 +264,9 @@ def _record(attempt: PreparedAttempt, outcome: Outcome, result: AttemptResult, d
             timed_out_after=spec.watchdog.timed_out_after,
             save_stall=sum(attempt.monitor.save_stalls),
             save_cost=_save_cost(attempt),
+            trained_for=attempt.committer.steps.seconds,
+            failure_save_step=outcome.failure_save.step if outcome.failure_save else None,
+            failure_save_seconds=outcome.failure_save.seconds if outcome.failure_save else None,
         )
     )
     log.info(

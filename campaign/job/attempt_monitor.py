@@ -15,9 +15,10 @@ from campaign.chain.environment import output_places
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.checkpoints.write_activity import WriteActivity
-from campaign.job.attempt_spec import INTERVAL_FILE, checkpoint_interval
+from campaign.job.attempt_spec import DEADLINE_FILE, INTERVAL_FILE, checkpoint_interval
 from campaign.job.exit_conditions import ExitConditions
 from campaign.job.loss_monitor import LossMonitor
+from campaign.job.metric_monitor import MetricMonitor
 from campaign.job.node_checks import NodeChecks
 from campaign.job.start_monitor import StartMonitor
 from campaign.job.step_tracker import StepTracker
@@ -25,6 +26,7 @@ from campaign.journal.curves import CurveWriter
 from campaign.journal.events import Event, FaultInjected, HostIncident
 from campaign.journal.progress_file import LONGEST_INTERVAL_SECONDS, ProgressReport, write_progress
 from campaign.logs.progress import Reading
+from campaign.policy.failure_save import SaveTerms, time_allowed
 from campaign.policy.grace import CommandActivity, GracePeriod
 from campaign.spec.changes import alters_result
 from campaign.supervisor.attempt import AttemptSpec, Interruption
@@ -58,12 +60,14 @@ class AttemptMonitor:
         self._run, self._spec, self._conditions, self._nodes = run, spec, conditions, nodes
         self._committer, self._losses, self._request_reconcile = committer, losses, request_reconcile
         self._curve = CurveWriter(run.dir.curve(run.name, spec.number))
+        self._metrics = MetricMonitor(run, spec.number, losses)
         self._start = StartMonitor(run, spec.number, committer)
         self._unrecorded: collections.deque[Event] = collections.deque()
         self._commands_timer = PollTimer(0.25, 2)
         self._progress_timer = PollTimer(0.5, LONGEST_INTERVAL_SECONDS)
         self._reported: ProgressReport | None = None
-        self._advised = (0.0, -1)  # when the interval was last worked out, and from how many saves
+        self._advised: tuple[float, object] = (0.0, None)  # when the interval was worked out, and from what
+        self._deadline_told = int(spec.env["CAMPAIGN_DEADLINE"])
         self._commands_seen = (run.state.commands.last, run.state.plans.revision)
         self._commits_seen = (committer.commits, run.generation.doubted)
         self._request: tuple[Interruption, GracePeriod] | None = None
@@ -103,8 +107,12 @@ class AttemptMonitor:
         if reading.reward is None or reading.loss is not None:
             self._curve.add(reading.step, reading.loss, reading.grad_norm)
         self._losses.take(reading)
+        self._metrics.take_reading(reading)
         self._start.take(reading)
         self._committer.steps.take(reading.step, reading.loss)
+
+    def take_metrics(self, step: int | None, values: dict[str, float]) -> None:
+        self._metrics.take(step, values)
 
     def start_over(self) -> None:
         self.steps = StepTracker()
@@ -112,8 +120,30 @@ class AttemptMonitor:
         self._start.start_over()
         self._committer.steps.begin()
 
+    def take_mirror_step(self, step: int) -> None:
+        self._losses.resume_at(step)
+
     def take_stall(self, seconds: float) -> None:
         self.save_stalls.append(seconds)
+
+    def failure_save_terms(self, progress: TrainingProgress) -> SaveTerms | str:
+        generation, trainer, losses = self._run.generation, progress.trainer, self._losses
+        found = self._conditions.check(self._run.stage, self._run.state.commands)
+        if found and found.kind == "superseded":
+            return "a later job has taken over"
+        if generation.pending_rollback is not None:
+            return "it is being rolled back"
+        if losses.diverged or trainer.origins or trainer.rejected:
+            return "training has diverged"
+        if losses.trusted_until is not None:
+            return "the guard doubts the latest steps"
+        newest, now = max(generation.checkpoints, default=0), clock.now()
+        unsaved = now - max(self._run.attempts[-1].started, generation.committed_at.get(newest, 0))
+        seconds = time_allowed(unsaved, self._conditions.deadline - now, self._conditions.is_being_killed)
+        return SaveTerms(seconds, newest, generation.suspect_hosts)
+
+    def expect_failure_save(self, step: int) -> None:
+        self._committer.saved_on_failure = step
 
     def record_drill(self, index: int, host: str) -> None:
         self._unrecorded.append(FaultInjected(index=index, host=host))
@@ -139,6 +169,7 @@ class AttemptMonitor:
             with optional("write the attempt's progress"):
                 self._report(progress)
                 self._advise()
+                self._pass_on_deadline()
         self._watch_writes()
 
     def note_end(self) -> None:
@@ -164,17 +195,13 @@ class AttemptMonitor:
             return Interruption("diverged", "The loss has diverged.", urgent=True)
         now, commits = clock.monotonic(), self._committer.commits
         if found and not self._request:
-            self._request, self._commits_when_asked = (
-                (found, GracePeriod(self._run.stage, now, commits)),
-                commits,
-            )
+            self._request = (found, GracePeriod(self._run.stage, now, commits))
+            self._commits_when_asked = commits
             self._committer.expect_save()
         if not self._request:
             return None
         first, grace = self._request
-        found = (
-            found or first
-        )  # a trainer that was asked to leave is leaving, even if the stop has been lifted
+        found = found or first  # a trainer that was asked to leave does, even if the stop has been lifted
         seen = CommandActivity(
             commits,
             max(generation.checkpoints, default=None),
@@ -183,7 +210,8 @@ class AttemptMonitor:
             self._saves.grew_at,
             is_trainer=progress.trainer.name is not None,
         )
-        if expired := grace.expired(now, seen, self._conditions.signalled.is_set(), found.kind == "walltime"):
+        has_deadline = found.kind in ("walltime", "preempted")
+        if expired := grace.expired(now, seen, self._conditions.is_being_killed, has_deadline):
             log.debug("Ending the command, as %s.", expired)
         return replace(found, urgent=found.urgent or expired is not None)
 
@@ -209,6 +237,7 @@ class AttemptMonitor:
             self._run.record(self._unrecorded[0])
             self._unrecorded.popleft()
         self._losses.record_notices()
+        self._metrics.record_warnings()
 
     def _follow_changes(self) -> None:
         """A command or a plan may be for the queue, and a checkpoint may be what another stage waits for."""
@@ -234,6 +263,7 @@ class AttemptMonitor:
             time=clock.now(),
             slot=self._run.slot,
             step=progress.step,
+            stepped_at=clock.now() - self.steps.seconds_since_step(clock.monotonic()),
             total=progress.total,
             loss=None if progress.loss is None else str(progress.loss),
             rate=self.steps.rate(clock.monotonic()),
@@ -242,16 +272,23 @@ class AttemptMonitor:
             phase=progress.trainer.phase,
             metrics={name: value for name, value in progress.trainer.metrics.items() if math.isfinite(value)},
         )
-        self._curve.flush()
+        self._curve.flush(is_last=force)
         write_progress(self._run.dir.progress_file(self._run.name), self._reported)
+        self._metrics.flush(is_last=force)
 
     def _advise(self) -> None:
-        when, saves = self._advised
-        if len(self.save_stalls) != saves or clock.monotonic() - when > ADVICE_SECONDS:
+        (when, known), can = self._advised, self._run.attempts[-1].can
+        if (len(self.save_stalls), can) != known or clock.monotonic() - when > ADVICE_SECONDS:
             recent = self.save_stalls[-5:]
-            seconds = checkpoint_interval(self._run, statistics.median(recent) if recent else None)
+            seconds = checkpoint_interval(self._run, statistics.median(recent) if recent else None, can)
             write_text(self._spec.folder / INTERVAL_FILE, f"{seconds:.10g}\n")
-            self._advised = (clock.monotonic(), len(self.save_stalls))
+            self._advised = (clock.monotonic(), (len(self.save_stalls), can))
+
+    def _pass_on_deadline(self) -> None:
+        """For a trainer that keeps to the deadline by itself, and would leave too soon or too late."""
+        if (deadline := int(self._conditions.deadline)) != self._deadline_told:
+            write_text(self._spec.folder / DEADLINE_FILE, f"{deadline}\n")
+            self._deadline_told = deadline
 
     def _watch_writes(self) -> None:
         """Writes matter only in a pause or a grace period, and looking for them loads the file system."""

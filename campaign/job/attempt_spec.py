@@ -1,20 +1,23 @@
 """What the next attempt is to run, and with which variables."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from campaign.base import clock
 from campaign.chain import environment
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.layouts import FoundCheckpoint
+from campaign.job.mirror_offer import lacks_memory_for_mirror
 from campaign.job.outputs import prepare_outputs
 from campaign.job.trainer_settings import trainer_variables
 from campaign.journal.lease import Lease
+from campaign.node.trainer.protocol import MirrorSettings
 from campaign.policy.interval import advised_interval
 from campaign.policy.watchdog import Watchdog
 from campaign.supervisor.attempt import AttemptSpec
 
 INTERVAL_FILE = "interval"  # in the lease's folder; adapters and our own checkpointer read it
+DEADLINE_FILE = "deadline"  # beside it, once the deadline has moved
 
 
 def attempt_spec(
@@ -23,15 +26,23 @@ def attempt_spec(
     hosts: tuple[str, ...],
     inputs: Mapping[str, Path],
     resume: FoundCheckpoint | None,
-    variables: Mapping[str, str],
+    deadline: float,
+    mirror_since: int | None,
 ) -> AttemptSpec:
     stage, drilled = run.stage, run.generation.drilled
     number = max((attempt.number for attempt in run.state.history.stage(run.name).attempts), default=0) + 1
+    mirror = MirrorSettings(
+        attempt=number,
+        since=mirror_since or number,
+        checkpoint=resume.step if resume else 0,
+        suspect=min(run.generation.suspect_hosts.intersection(hosts), default=None),
+        may_exhaust_memory=lacks_memory_for_mirror(run),
+    )
     env = {
         **environment.stage_environment(run.dir, run.version),
         **environment.path_variables(inputs, prepare_outputs(run, lease)),
-        **variables,
-        **trainer_variables(run, lease.folder, inputs, resume),
+        "CAMPAIGN_DEADLINE": str(int(deadline)),
+        **trainer_variables(run, lease.folder, inputs, resume, mirror),
         "CAMPAIGN_JOB": run.job or "",
         "CAMPAIGN_ATTEMPT": str(number),
         "CAMPAIGN_CHECKPOINTS": str(run.checkpoint_folder),
@@ -39,6 +50,7 @@ def attempt_spec(
         "CAMPAIGN_STAGING": str(lease.staging),
         "CAMPAIGN_CHECKPOINT_SECONDS": f"{checkpoint_interval(run):.10g}",
         "CAMPAIGN_INTERVAL_FILE": str(lease.folder / INTERVAL_FILE),
+        "CAMPAIGN_DEADLINE_FILE": str(lease.folder / DEADLINE_FILE),
         "CAMPAIGN_RUN_ID": tracker_id(run),
     }
     return AttemptSpec(
@@ -69,10 +81,10 @@ def tracker_id(run: StageRun) -> str:
     )
 
 
-def checkpoint_interval(run: StageRun, save_seconds: float | None = None) -> float:
+def checkpoint_interval(run: StageRun, save_seconds: float | None = None, can: Collection[str] = ()) -> float:
     """From the failures of the whole campaign, and the cost of a save now or in the latest attempt."""
     costs = (attempt.save_cost for attempt in reversed(run.attempts))
     cost = next((cost for cost in (save_seconds, *costs) if cost is not None), None)
     attempts = [attempt for stage in run.state.history.stages.values() for attempt in stage.attempts]
     attempts.sort(key=lambda attempt: attempt.started)
-    return advised_interval(run.stage, attempts, cost, clock.now())
+    return advised_interval(run.stage, attempts, cost, clock.now(), can=can)

@@ -1,4 +1,4 @@
-"""Packs a stage's frozen code and its Python environment, so that a node reads two shared files in all."""
+"""Packs a stage's frozen code and its Python environment, so that a node reads few shared files."""
 
 import contextlib
 import hashlib
@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from campaign import node
 from campaign.base import clock
 from campaign.base.disk import RECORD, Record, read_claim, scratch_name, sync, write_record
 from campaign.base.storage import optional
@@ -44,7 +45,7 @@ class Packer:
         self._checked_at = 0.0
 
     def pack(self, run: StageRun, spec: AttemptSpec) -> Record | None:
-        """What nodes need to know to unpack it. None if there is nothing to unpack."""
+        """What nodes need to know to unpack it. None if the stage has no pack."""
         revision, self._packs = run.version.revision, run.dir.path / "packs"
         if spec.stage.pack and (not self._made or self._made[0] != revision):
             try:
@@ -56,8 +57,8 @@ class Packer:
                 log.info(f"The shared disk's copy is used, because packing failed ({error}).")
         return self._made[1] if self._made and spec.stage.pack else None
 
-    def _pack_all(self, run: StageRun, spec: AttemptSpec) -> Record | None:
-        parts = []
+    def _pack_all(self, run: StageRun, spec: AttemptSpec) -> Record:
+        parts = [self._shim()]
         if run.version.source:
             frozen = SourceSnapshot.frozen(run.dir, run.version.source).hashes
             folders = {parent.as_posix() for name in frozen for parent in Path(name).parents}
@@ -69,7 +70,14 @@ class Packer:
                 self._part("environment", prefix, list(self._walk(prefix, self._outside_run(prefix))))
             )
         disk = spec.env.get("CAMPAIGN_NODE_LOCAL") or tempfile.gettempdir()
-        return {"parts": parts, "python": python, "disk": os.path.abspath(disk)} if parts else None
+        return {"parts": parts, "python": python, "disk": os.path.abspath(disk)}
+
+    def _shim(self) -> Record:
+        """What shims and the ranks' hook import of ours, wherever and however we are installed."""
+        package = Path(node.__file__).parents[1]
+        needed = ("__init__.py", "__pycache__", "node")
+        inside = self._walk(package.parent, lambda name: Path(name).parts[1] in needed, package.name)
+        return self._part("shim", package.parent, [(package.name, package.stat()), *inside])
 
     def _environment(self, spec: AttemptSpec) -> tuple[Path | None, str | None]:
         """Its folder; and, if the command is one plain call of Python, that Python's place in it."""
@@ -125,10 +133,8 @@ class Packer:
             for name, status in entries
             if "__pycache__" not in name
         ]
-        folder = (
-            self._packs
-            / f"{kind}-{hashlib.sha256(json.dumps([str(root), listing]).encode()).hexdigest()[:16]}"
-        )
+        identity = json.dumps([os.getuid(), str(root), listing])  # a pack is closed to other users
+        folder = self._packs / f"{kind}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
         record, archive = read_claim(folder), folder / "pack.tar"
         if not record or not (archive.is_file() and _sum(archive) == record["sha256"]):
             shutil.rmtree(folder, ignore_errors=True)

@@ -11,6 +11,7 @@ from campaign.base.storage import LONGEST_OUTAGE_SECONDS, OutageWaiter, retrying
 from campaign.chain.job_status import query_jobs
 from campaign.chain.reconcile import reconcile
 from campaign.chain.stage_run import StageRun
+from campaign.chain.stalls import report_stalls
 from campaign.chain.submit import cancel
 from campaign.chain.takeover import close_open_attempt, release_successor
 from campaign.journal.events import HostIncident, JobLeft
@@ -54,6 +55,7 @@ def fail_over(directory: RunDir, stage: str, number: int, reporter: str, lost_he
     with logging_to(retrying(JobLog)(directory.log(stage, number))):
         log.warning("%s %s ends the job and releases its successor.", why.reason, reporter)
         if lost_head:
+            slot.record_lost_hosts([lost_head])
             lasts = run.stage.exclude_for
             evidence = (f"{reporter} heard neither the supervisor nor the agent on {lost_head}",)
             until = clock.now() + lasts if lasts else None
@@ -64,7 +66,8 @@ def fail_over(directory: RunDir, stage: str, number: int, reporter: str, lost_he
             )
         close_open_attempt(state, stage, why)
         run.record(JobLeft(kind="short", reason=why.reason))
-        reconcile(state, [stage], own=slot)
+        result = reconcile(state, [stage], own=slot)
+        report_stalls(state, result.jobs, result.asked_at, slot, leaving=True)
         release_successor(state, slot)
         cancel(directory, slot)
 

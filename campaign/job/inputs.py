@@ -11,6 +11,7 @@ from campaign.base.storage import retrying
 from campaign.chain.stage_run import StageRun
 from campaign.checkpoints.held_copies import hold_checkpoint
 from campaign.journal.catalog import find_manifest
+from campaign.plan.hub_inputs import commit_of
 from campaign.spec.changes import describe_input
 from campaign.spec.recipe import lora_refusal
 
@@ -55,6 +56,6 @@ def check_inputs(run: StageRun, paths: dict[str, Path], hasher: Hasher) -> Recor
                     f"The input {name} has changed since it was committed: {damage} in {path}."
                 )
         source = run.stage.inputs[name]
-        revision = f" ({path.name})" if source.kind == "hub" else ""
+        revision = f" ({commit_of(path)})" if source.kind == "hub" else ""
         checked.append((name, describe_input(source) + revision, manifest))
     return input_lineage(checked)

@@ -17,12 +17,14 @@ from campaign.base.errors import BadInput, CampaignError
 from campaign.base.job_log import JobLog, logging_to
 from campaign.base.storage import OutageWaiter, StorageUnavailable, waiting_with
 from campaign.chain.stage_run import StageRun
+from campaign.job.allocation_watcher import AllocationWatcher
 from campaign.job.exit_conditions import ExitConditions
 from campaign.job.lease_holder import LeaseHolder
 from campaign.job.node_checks import NodeChecks
 from campaign.job.outages import OutageLimit
 from campaign.job.retry_loop import RetryLoop
 from campaign.job.stuck_watcher import StuckWatcher
+from campaign.job.tracking.trackers import Trackers
 from campaign.journal.commands import append_command
 from campaign.journal.layout import RunDir
 from campaign.journal.lease import newest_lease
@@ -31,6 +33,7 @@ from campaign.journal.state import State
 from campaign.policy.job_exit import OWN_FAILURE_CODE
 from campaign.policy.recovery import Decision
 from campaign.spec.site import Site
+from campaign.spec.site_warnings import site_warnings
 from campaign.spec.stage import Checkpoints, Limits, Stage, WatchdogSettings
 from campaign.supervisor.agent_pool import AgentPool
 from campaign.supervisor.launching import Machine
@@ -115,14 +118,18 @@ def _find_site(name: str | None) -> tuple[Site, Allocation | None]:
 def _stage(
     command: Sequence[str], options: LaunchOptions, site: Site, available: int | None, walltime: float
 ) -> Stage:
+    from campaign.spec.build import site_heartbeat_limit
+
     nodes, per_node, spares = shape(options, available, site.ranks_per_node)
     if options.launcher_args and site.launcher_plugin.virtual_nodes:
         raise BadInput(f"unknown flags: {' '.join(options.launcher_args)}")
-    changes = {
+    changes: dict[str, object] = {
         "cpu_bind": options.cpu_bind or site.cpu_bind,
         "launcher_args": site.launcher_args + options.launcher_args,
     }
-    budget = (options.retries or 0) + 2  # never reached before the count of retries is
+    if options.cpu_bind:  # it is for this layout, and not the site's
+        changes |= {"ranks_per_node": per_node}
+    limit = (options.retries or 0) + 2  # never reached before the count of retries is
     timeout = options.timeout
     return Stage(
         name=NAME,
@@ -141,8 +148,8 @@ def _stage(
         pack=options.pack,
         adapter=options.adapter,
         checkpoints=Checkpoints(ordered=options.directory is not None),  # or no later job would find them
-        watchdog=WatchdogSettings(step=timeout, idle=timeout),
-        limits=Limits() if options.auto_retry else Limits(repeats=budget, attempts=budget),
+        watchdog=WatchdogSettings(step=timeout, idle=timeout, node=site_heartbeat_limit(site)),
+        limits=Limits() if options.auto_retry else Limits(repeats=limit, attempts=limit),
     )
 
 
@@ -181,8 +188,8 @@ def launch_command(command: Sequence[str], options: LaunchOptions) -> int:
         received.append(number)
         signalled.set()
 
-    for warning in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(warning, on_signal)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, on_signal)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup, and then for the ranks too
         signal.signal(signal.SIGHUP, on_signal)
     last = newest_lease(state.run.leases(NAME))
@@ -199,14 +206,22 @@ def launch_command(command: Sequence[str], options: LaunchOptions) -> int:
         return not site.scheduler_plugin.starts_ranks or scheduler.status([job])[job].state != "unknown"
 
     lease = last.take_next(number, job)
-    agents = AgentPool(Machine.of(hosts, site), lease.folder / "agents", stage.watchdog.node)
+    agents = AgentPool(Machine.of(hosts, site, stage.nodes), lease.folder / "agents", stage.watchdog.node)
     holder = LeaseHolder(lease, agents.confirm_lease)
-    conditions = ExitConditions(deadline, signalled, lambda: holder.superseded, forwards_signals=True)
+    ends: AllocationWatcher | float = deadline
+    if allocation:
+        ends = AllocationWatcher(
+            scheduler, allocation, deadline - stage.walltime, stage.walltime, lambda: agents.signals
+        )
+    conditions = ExitConditions(ends, signalled, lambda: holder.superseded, forwards_signals=True)
     nodes = NodeChecks(agents, scheduler_answers)
     loop = RetryLoop(run, holder, conditions, nodes, job_log, amend=amend, steps_are_progress=True)
     limit = OutageLimit(signalled, can_hand_over=lambda: True, tell_user=log.error)
     watcher = StuckWatcher(on_stuck=lambda reason: None, give_up=lambda: os._exit(OWN_FAILURE_CODE))
     with logging_to(job_log), waiting_with(OutageWaiter(limit.keep_waiting)), watcher:
+        for warning in site_warnings(stage):
+            log.warning("Note that %s.", warning)
+        trackers = Trackers(run, holder.is_superseded)
         try:
             with contextlib.closing(agents), holder:
                 leaving = loop.run(fence_first=not last.released)
@@ -214,6 +229,8 @@ def launch_command(command: Sequence[str], options: LaunchOptions) -> int:
                 holder.lease.release()
         except StorageUnavailable as error:
             raise CampaignError(str(error)) from None
+        finally:
+            trackers.close()
         if leaving.kind == "done":
             return 0
         log.info(f"{leaving.reason} For the evidence: campaign explain {NAME} --dir {state.run.path}")

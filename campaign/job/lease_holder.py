@@ -42,6 +42,12 @@ class LeaseHolder:
             if not self.superseded:
                 self._confirm()
 
+    def is_superseded(self) -> bool:
+        """For what outlasts the `with` block. After that no thread looks, so this reads the disk."""
+        if self._closed.is_set() and not self.superseded:
+            self.look()
+        return self.superseded
+
     def _watch(self) -> None:
         while not self.superseded and not self._closed.is_set():
             self.look()

@@ -10,7 +10,8 @@ from campaign.base.disk import Record, read_record, write_record
 from campaign.chain.notify import notify
 from campaign.chain.stage_run import StageRun
 from campaign.guard.follower import LossFollower
-from campaign.journal.events import GuardNotice, HostIncident, ReplayPassed, RollbackOrdered
+from campaign.guard.reward_collapse import RewardWatch
+from campaign.journal.events import GuardNotice, HostIncident, ReplayPassed, RollbackOrdered, StageWarning
 from campaign.logs.progress import Reading
 from campaign.policy.recovery import Decision
 from campaign.policy.rollback import (
@@ -20,7 +21,7 @@ from campaign.policy.rollback import (
     locate_divergence,
     plan_rollback,
 )
-from campaign.policy.start_checks import saves_are_unseen
+from campaign.policy.start_checks import REWARD, saves_are_unseen
 from campaign.spec.changes import alters_result
 from campaign.supervisor.trainer_state import TrainerState
 
@@ -35,22 +36,31 @@ class LossMonitor:
     def __init__(self, run: StageRun, resumed_from: int) -> None:
         self._run, self._resumed_from = run, resumed_from
         self._memory_file = run.dir.guard_memory(run.name, run.version.generation)
-        self._memory = self._read_memory()
+        saved = self._read_memory()
+        self._memory, self._reward_memory = saved.get("memory"), saved.get("reward")
         self._follower = LossFollower(run.stage.guard, self._memory, resumed_from)
+        self._rewards = RewardWatch(self._reward_memory, resumed_from)
         self._accept_at: float | None = None
         self._lock = threading.Lock()
 
-    def _read_memory(self) -> Record | None:
-        """None after an update that changes the data or the arguments, which may well move the loss."""
+    def _read_memory(self) -> Record:
+        """Empty after an update that changes the data or the arguments, which may well move the loss."""
         run, saved = self._run, read_record(self._memory_file)
         if saved is None or alters_result(run.state.version_in(saved["revision"], run.name).stage, run.stage):
-            return None
-        return dict(saved["memory"])
+            return {}
+        return saved
 
     def save_memory(self) -> None:
         with self._lock:
-            memory = self._follower.guard.snapshot()
-        write_record(self._memory_file, {"revision": self._run.version.revision, "memory": memory})
+            saved = {"memory": self._follower.guard.snapshot(), "reward": self._rewards.snapshot()}
+        write_record(self._memory_file, {"revision": self._run.version.revision, **saved})
+
+    def resume_at(self, step: int) -> None:
+        """The trainer goes on from a step past its checkpoint, so the losses up to there still count."""
+        with self._lock:
+            self._resumed_from = step
+            self._follower = LossFollower(self._run.stage.guard, self._memory, step)
+            self._rewards = RewardWatch(self._reward_memory, step)
 
     def start_over(self) -> None:
         """Forget this attempt's readings."""
@@ -79,13 +89,32 @@ class LossMonitor:
         with self._lock:
             self._follower.take(reading, self._run.generation.highest or 0)
 
+    @property
+    def step(self) -> int:
+        """That of the last reading. Readings without one are counted."""
+        return self._follower.step
+
+    def take_reward(self, step: int, reward: float) -> None:
+        if self._run.stage.guard.enabled:
+            with self._lock:
+                self._rewards.observe(step, reward)
+
     def record_notices(self) -> None:
         """Write down warnings, and what a replay has shown."""
+        self._record_reward_collapse()
         self._accept_rise_when_due()
         self._record_warnings()
         replay = self._run.generation.open_replay
         if replay and self._follower.step > replay.event.step and self.trusted_until is None:
             self._close_replay()
+
+    def _record_reward_collapse(self) -> None:
+        """The warning stands until the reward recovers, or an attempt trains from before the collapse."""
+        with self._lock:
+            reason, has_rewards = self._rewards.collapse, self._rewards.has_readings
+        if has_rewards and bool(reason) != bool(self._run.generation.warnings.get(REWARD)):
+            self._run.record(StageWarning(topic=REWARD, reason=reason))
+            log.info("Guard: %s", reason or "The reward is no longer down.")
 
     def _accept_rise_when_due(self) -> None:
         """A moderate rise is no reason to start again from step 0."""
@@ -102,9 +131,8 @@ class LossMonitor:
         run, notices = self._run, self._follower.notices
         while notices:
             verdict = notices[0]
-            if (
-                verdict.accepted and run.generation.open_replay
-            ):  # it came back, and no batch is skipped for it
+            # The rise came back in the replay, and no batch is skipped for it.
+            if verdict.accepted and run.generation.open_replay:
                 run.record(ReplayPassed(host=None))
             run.record(GuardNotice(step=verdict.step, action=verdict.action, reason=verdict.reason))
             log.info("Guard, at step %d: %s", verdict.step, verdict.reason)

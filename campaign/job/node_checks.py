@@ -4,6 +4,7 @@
 """
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ from campaign.policy.mass_failure import (
     judge_failed_checks,
 )
 from campaign.policy.node_pool import NodePool
+from campaign.policy.pair_tests import PairVerdict
 from campaign.policy.recovery import Decision
 from campaign.supervisor.agent_pool import AgentPool, describe_loss
 from campaign.supervisor.probing import ProbeFault, ProbeSpec
@@ -59,6 +61,7 @@ class NodeChecks:
         self._on_exclusion = on_exclusion
         self._unfit: dict[str, str] = {}  # why; for this job, whatever becomes of their exclusion
         self._failing_since: dict[str, float] = {}
+        self._slow: set[str] = set()  # used only when no other node is left, even if they are excluded
 
     def choose(self, run: StageRun, probe: bool, interrupted: Interrupted) -> str | None:
         """Fill the pool for the next attempt. Returns why there are too few nodes, if there are."""
@@ -75,7 +78,9 @@ class NodeChecks:
         run.state.refresh()
         records = judge_hosts(run.state.snapshot, clock.now())
         self.suspicion = {host: record.suspicion for host, record in records.items()}
+        self.suspicion |= dict.fromkeys(self._slow, math.inf)
         excluded = {host for host, record in records.items() if record.excluded}.intersection(self.pool.hosts)
+        excluded -= {host for host in self._slow & excluded if records[host].incidents[-1].by is None}
         return dict.fromkeys(excluded, "is excluded") | self._unfit
 
     def _check(self, run: StageRun, probe: bool, interrupted: Interrupted) -> dict[str, str]:
@@ -237,7 +242,32 @@ class NodeChecks:
             self._exclude(
                 run, replace(against, host=host, verdict="exclude"), "is excluded", run.stage.exclude_for
             )
-        self.pool.bench(decision.bench)
+        self.pool.bench({*decision.bench, *self._slow})
+
+    def apply_pair_verdict(self, run: StageRun, verdict: PairVerdict) -> None:
+        """Exclude the broken nodes, and the slow ones that spares can replace. The doubted ones sit out."""
+        lasts = run.stage.exclude_for
+        spares = len(self.pool.spares) - len(verdict.broken)
+        self.lost.update(self.agents.silent(list(verdict.broken)))
+        for host, why in verdict.broken.items():
+            log.warning("Excluding %s: it failed the pair test: %s.", host, why)
+            incident = HostIncident(host=host, verdict="exclude", reason=f"It failed the pair test: {why}.")
+            self._exclude(run, incident, "failed the pair test", lasts)
+        for place, (host, why) in enumerate(verdict.slow.items()):
+            incident = HostIncident(host=host, verdict="slow", reason=f"It was slow in the pair test: {why}.")
+            if place < spares:
+                log.warning("Excluding %s: it was slow in the pair test: %s.", host, why)
+                run.record(replace(incident, verdict="exclude", until=clock.now() + lasts if lasts else None))
+                self._on_exclusion()
+            else:
+                log.warning("Keeping %s, as no spare is left, though it was slow: %s.", host, why)
+                run.record(replace(incident, weight=0.5))
+        for host, why in verdict.wrong_once.items():
+            reason = f"In one round of the pair test, {why}."
+            log.warning("A strike against %s. %s", host, reason)
+            run.record(HostIncident(host=host, verdict="strike", reason=reason, weight=1))
+        self._slow.update(verdict.slow)
+        self.pool.bench({*verdict.slow, *verdict.doubted, *verdict.wrong_once})
 
     def strike_benched(self, run: StageRun, hosts: Sequence[str], attempt: int) -> None:
         """Share one strike among the hosts without which a crash has stopped."""

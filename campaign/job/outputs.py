@@ -4,8 +4,9 @@ from pathlib import Path
 
 from campaign.artifacts.checksums import Hasher
 from campaign.artifacts.manifest import seal_outputs
-from campaign.artifacts.types import TYPES, Artifact
+from campaign.artifacts.types import TYPES, Artifact, DCPCheckpoint, HFCheckpoint
 from campaign.base.disk import Record, make_folder
+from campaign.base.permissions import share_with_group
 from campaign.chain.environment import output_places
 from campaign.chain.stage_run import StageRun
 from campaign.journal.lease import Lease
@@ -45,7 +46,11 @@ def commit_outputs(run: StageRun, lease: Lease, step: int | None, provenance: Re
     False if they come from a version of the stage that an update has replaced.
     """
     lease.check()
-    seal_outputs(staged_outputs(run.stage, lease, step), lease.staging / "sealed", provenance, hasher)
+    outputs = staged_outputs(run.stage, lease, step)
+    for artifact in outputs.values():
+        if isinstance(artifact, DCPCheckpoint | HFCheckpoint):  # other private outputs may be meant so
+            share_with_group(artifact.path, run.dir.umask)
+    seal_outputs(outputs, lease.staging / "sealed", provenance, hasher)
     run.state.refresh_commands()
     if alters_result(run.stage, run.state.plans.of_generation(run.name, run.version.generation).stage):
         return False

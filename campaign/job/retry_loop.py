@@ -26,10 +26,13 @@ from campaign.job.attempt_spec import attempt_spec, last_imported
 from campaign.job.env_pack import Packer
 from campaign.job.exit_conditions import ExitConditions
 from campaign.job.inputs import InputUnusable, check_inputs, input_paths
+from campaign.job.late_interruption import interruption_in_hindsight
 from campaign.job.lease_holder import LeaseHolder
 from campaign.job.loss_monitor import LossMonitor
+from campaign.job.mirror_offer import MirrorOffer
 from campaign.job.node_checks import NodeChecks, ProbeUnusable
 from campaign.job.output_places import OutputPlaces
+from campaign.job.pair_tester import PairTester
 from campaign.job.spread_hasher import SpreadHasher
 from campaign.journal.events import AttemptStarted, StageFailure, StepsAdvanced
 from campaign.node.threads import log_failures
@@ -42,7 +45,7 @@ from campaign.supervisor.attempt_runner import AttemptRunner
 from campaign.supervisor.launching import LauncherMissing
 from campaign.supervisor.node_preparer import NodePreparer
 
-_ENDS_THE_JOB = ("walltime", "signalled", "stopped", "superseded")
+_ENDS_THE_JOB = ("walltime", "preempted", "signalled", "stopped", "superseded")
 _NEEDS_A_PERSON = (NothingToResume, InputUnusable, CannotHold, LauncherMissing, FolderInUse, ProbeUnusable)
 _NO_HOSTS_FAULT = (Cause.NONE, Cause.SOFTWARE)
 _HANDOVER_KINDS: dict[Cause, ExitKind] = {Cause.BAD_HOST: "short", Cause.WALLTIME: "walltime"}
@@ -82,9 +85,11 @@ class RetryLoop:
         self._verifier = Verifier(self._hasher)
         self._packer = Packer(self._must_leave)
         self._preparer = NodePreparer(nodes.agents, log.info)
+        self._mirror = MirrorOffer(nodes.agents)
+        self._pairs = PairTester(nodes, self._packer, self._preparer, self._must_leave)
 
     def run(self, fence_first: bool) -> JobExit:
-        """`fence_first`: the lease's last holder did not promise that its ranks are gone."""
+        """`fence_first`: wait until the ranks of the lease's last holder, which may still run, are ended."""
         fence_seconds = self._nodes.agents.fence_seconds
         delay = fence_seconds if fence_first else 0
         try:
@@ -93,10 +98,11 @@ class RetryLoop:
                 attempt = self._prepare()
                 if isinstance(attempt, JobExit):
                     return attempt
-                outcome = self._launch(attempt)
+                outcome = self._in_hindsight(attempt, self._launch(attempt))
                 diagnosis, decision = finish_attempt(attempt, outcome, self._nodes, self._amend)
                 if leaving := self._exit_after(outcome, diagnosis, decision):
                     return leaving
+                self._mirror.note_end(attempt.spec.number, doubted=attempt.losses.trusted_until is not None)
                 self._probe_next = diagnosis.cause not in _NO_HOSTS_FAULT
                 if outcome.progress.step is None and not self._run.attempts[-1].progressed:
                     self._verifier.forget()
@@ -141,6 +147,8 @@ class RetryLoop:
         prepare_source(run.dir, run.version)
         prepare_own_folder(run)
         shortage = nodes.choose(run, self._probe_next, self._must_leave)
+        if not shortage and not self._must_leave() and self._pairs.test_once(run, lease):
+            shortage = nodes.choose(run, False, self._must_leave)
         if leaving := self._pause(0) or (JobExit("short", shortage) if shortage else None):
             return leaving
         self._hasher.hosts = (*nodes.pool.active, *nodes.pool.spares)
@@ -149,8 +157,9 @@ class RetryLoop:
         committer = CheckpointCommitter(run, lease, self._verifier, self._input_lineage)
         resume = prepare_resume(run, lease, committer, self._verifier)
         losses = LossMonitor(run, resume.step if resume else 0)
-        given = {"CAMPAIGN_DEADLINE": str(int(self._conditions.deadline))}
-        spec = attempt_spec(run, lease, nodes.pool.active, inputs, resume, given)
+        deadline = self._conditions.deadline
+        mirror_since = self._mirror.decide(run, len(nodes.pool.active))
+        spec = attempt_spec(run, lease, nodes.pool.active, inputs, resume, deadline, mirror_since)
         pack = self._packer.pack(run, spec)
         used = last_imported(run)
         ready = self._preparer.prepare(spec.stage, spec.hosts, spec.command, pack, self._must_leave, used)
@@ -204,15 +213,22 @@ class RetryLoop:
             run.record(StepsAdvanced())
         return outcome
 
+    def _in_hindsight(self, attempt: PreparedAttempt, outcome: Outcome) -> Outcome:
+        agents, told = self._nodes.agents, float(attempt.spec.env["CAMPAIGN_DEADLINE"])
+        may_be_warned = bool(agents.signals or agents.without_heartbeat)
+        found = interruption_in_hindsight(attempt.run, outcome, self._conditions, told, may_be_warned)
+        return replace(outcome, interruption=found)
+
     def _record_start(self, attempt: PreparedAttempt) -> None:
         run, hosts, resume = attempt.run, attempt.spec.hosts, attempt.resume
         start = "with no checkpoint to resume from" if run.attempts else "from the start"
+        mirror = ", unless the mirror has a later step" if self._mirror.is_open else ""
         shown = ", ".join(hosts) if len(hosts) <= 8 else f"{len(hosts)} nodes"
         log.info(
             "Attempt %d on %s, %s.",
             attempt.spec.number,
             shown,
-            f"from {resume.path.name}" if resume else start,
+            (f"from {resume.path.name}" if resume else start) + mirror,
         )
         run.record(
             AttemptStarted(

@@ -12,6 +12,7 @@ from campaign.checkpoints.committer import CheckpointCommitter
 from campaign.journal.curves import read_curve
 from campaign.journal.events import StageWarning, StepsAdvanced, TrainingBegan
 from campaign.logs.progress import Reading
+from campaign.node.trainer import failure_save
 from campaign.node.trainer.saving import ORDERED_SAVE
 from campaign.policy import start_checks
 from campaign.policy.start_checks import FIRST_LOSSES, StartFacts
@@ -56,9 +57,11 @@ class StartMonitor:
             log.info("It has resumed by itself, from a save that is not recognised, and advances.")
             run.record(StepsAdvanced())
         if run.stage.recipe is None or facts.will_report:
-            self._warn("steps", start_checks.check_steps(facts, earlier))
+            self._warn("steps", start_checks.check_steps(facts, earlier, attempt.resumed_from is not None))
         if run.version.origin != "launch":  # whose command need not save
             self._warn("saves", start_checks.check_saves(facts, run.generation, str(run.checkpoint_folder)))
+        if run.stage.checkpoints.on_failure and not run.generation.open_replay and trainer.run <= 1:
+            self._warn("on_failure", start_checks.check_on_failure(facts, has_ended))
         rollbacks = [old for old in run.generation.rollbacks[-1:] if old.attempt == attempt.number - 1]
         to_step = rollbacks[0].event.to_step if rollbacks else None
         self._warn("resume", start_checks.check_resume(facts, attempt, earlier, to_step))
@@ -84,6 +87,7 @@ class StartMonitor:
                 can=can,
                 first_step=progress.first_step,
                 imported=trainer.imported,
+                mirror_step=trainer.mirror_step,
             )
             self._run.record(began)
 
@@ -104,6 +108,8 @@ class StartMonitor:
             save_announced=None
             if self._save_announced_at is None or progress.step is None
             else now - self._save_announced_at,
+            answers_on_failure=failure_save.TOPIC in trainer.warnings
+            or not {"save-on-failure", "mirror"}.isdisjoint(trainer.can | trainer.withdrawn),
         )
 
     def _warn(self, topic: str, reason: str | None) -> None:

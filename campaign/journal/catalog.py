@@ -91,7 +91,8 @@ def resolve(state: State, reference: str, among: list[Entry] | None = None) -> E
         return matches[0]
     if matches:
         raise Ambiguous(f"{reference} is ambiguous: name one of {_choices(matches)}")
-    related = [entry for entry in current if entry.stage == reference.replace("@", ".").partition(".")[0]]
+    stage = reference.replace("@", ".").partition(".")[0]
+    related = [entry for entry in current if entry.stage.partition("@")[0] == stage]
     raise BadInput(
         f"{state.run.name} has no artifact {reference}; it has {_choices(related or current) or 'none yet'}"
     )

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from campaign.base import clock
 from campaign.base.disk import Numbered, Record, from_stored
 
-# `lost` is never stored. It marks a command whose record is gone (see `lost_orders.py`).
+# `lost` is never stored. It marks a command whose record is gone (see `lost_commands.py`).
 Action = Literal["stop", "continue", "exclude", "clear", "pin", "unpin", "rollback", "lost"]
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,11 @@ def current_user() -> str:
     except (KeyError, OSError) as error:
         log.debug("This user has no name: %r", error)
         return "an unnamed user"
+
+
+def covering_names(name: str) -> set[str]:
+    """The name, and those that stand for it too: `score@lr-1@100` is a run of `score@lr-1`, in `score`."""
+    return {name, name.rpartition("@")[0] or name, name.partition("@")[0]}
 
 
 def append_command(commands: Numbered, action: Action, names: list[str] | None, **details: Any) -> int:
@@ -61,8 +66,8 @@ class OperatorCommands:
         return OperatorCommands(number, MappingProxyType(latest))
 
     def latest(self, action: Action, name: str) -> OperatorCommand | None:
-        """A command for a stage also covers its runs per checkpoint, which are named `STAGE@STEP`."""
-        found = (self._latest.get((action, key)) for key in (name, name.partition("@")[0], None))
+        """A command for a stage also covers its variants and its runs per checkpoint."""
+        found = (self._latest.get((action, key)) for key in (*covering_names(name), None))
         return max(filter(None, found), key=lambda command: command.number, default=None)
 
     def number(self, action: Action, name: str) -> int:

@@ -28,17 +28,23 @@ class CurveWriter:
         self._rows = [f"# format {FORMAT}\n{_COLUMNS}\n"]
         self._has_folder = False
         self._count, self._added_at = 0, 0.0
+        self._held: str | None = None  # the newest row, if it came too soon after the one before
 
     def add(self, step: int | None, loss: float | None, grad_norm: float | None) -> None:
         now, is_finite = clock.now(), math.isfinite((loss or 0) + (grad_norm or 0))
-        if self._count >= UNTHINNED_ROWS and is_finite and 0 <= now - self._added_at < 1:
-            return
-        self._count, self._added_at = self._count + 1, now
         cells = (round(now, 3), step, loss, grad_norm)
-        self._rows.append(",".join("" if cell is None else str(cell) for cell in cells) + "\n")
+        row = ",".join("" if cell is None else str(cell) for cell in cells) + "\n"
+        if self._count >= UNTHINNED_ROWS and is_finite and 0 <= now - self._added_at < 1:
+            self._held = self._held if loss is None and self._held else row  # the last loss may be compared
+            return
+        self._count, self._added_at, self._held = self._count + 1, now, None
+        self._rows.append(row)
 
-    def flush(self) -> None:
+    def flush(self, is_last: bool = False) -> None:
         """Append the rows so far. After an error they are kept for the next call."""
+        if is_last and self._held:
+            self._rows.append(self._held)
+            self._held = None
         if rows := self._rows[:]:
             if not self._has_folder:
                 make_folder(self._path.parent)

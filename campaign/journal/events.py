@@ -23,9 +23,9 @@ class Event:
 
     KIND: ClassVar[str]
 
-    stage: str = ""
-    generation: int = 0
-    time: float = 0
+    stage: str = ""  # the name of the stage that it is about
+    generation: int = 0  # goes up each time that the stage starts again from step 0
+    time: float = 0  # in seconds since the epoch
     last_command: Annotated[int, stored_as("order")] = 0  # the last operator command that the writer had seen
     slot: Annotated[int | None, stored_as("link")] = None  # the job's place in its stage's chain
     job: str | None = None  # the scheduler's id for it
@@ -33,37 +33,42 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class AttemptStarted(Event):
+    """The stage's command was launched."""
+
     KIND = "attempt-started"
 
-    attempt: int
-    revision: int
-    hosts: tuple[str, ...]
-    spares: tuple[str, ...]
-    without_heartbeat: Annotated[int, stored_as("unheard")]  # how many nodes
-    resumed_from: int | None
+    attempt: int  # its number, counted over all of the stage's jobs and generations
+    revision: int  # the plan whose version of the stage it runs
+    hosts: tuple[str, ...]  # that train
+    spares: tuple[str, ...]  # hosts that stand by
+    without_heartbeat: Annotated[int, stored_as("unheard")]  # nodes whose heartbeats did not get through
+    resumed_from: int | None  # the step of the checkpoint that it is given
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttemptEnded(Event):
-    """`AttemptRecord` explains the fields."""
+    """How a launch of the command ended, and what was done about it."""
 
     KIND = "attempt-ended"
 
-    attempt: int
-    scope: str
-    cause: str
-    blame: tuple[str, ...]
-    reason: str
-    evidence: tuple[str, ...]
-    action: str
-    decision: str
-    counts: bool
-    step: int | None
-    longest_gap: float
-    timed_out_after: Annotated[float, stored_as("cut_pause")] = 0
-    total: int | None = None
-    save_stall: float = 0
-    save_cost: float | None = None
+    attempt: int  # its number
+    scope: str  # hardware, fabric, storage, software, dynamics, scheduler or none
+    cause: str  # the kind of failure, such as `bad-host`, `walltime` or `diverged`
+    blame: tuple[str, ...]  # the hosts at fault
+    reason: str  # one sentence, for people
+    evidence: tuple[str, ...]  # log lines, the deciding one first
+    action: str  # finish, relaunch, swap, rollback, handover or stop
+    decision: str  # why that action
+    counts: bool  # whether it counts against the retry limits
+    step: int | None  # the last one logged
+    longest_gap: float  # seconds between two signs of progress
+    timed_out_after: Annotated[float, stored_as("cut_pause")] = 0  # seconds, if a learned limit ended it
+    total: int | None = None  # the last step of the whole run, if the trainer named it
+    save_stall: float = 0  # seconds for which saves held up training, as the trainer reports it
+    save_cost: float | None = None  # seconds for one save, reported or inferred
+    trained_for: float = 0  # seconds from its first step to its last
+    failure_save_step: int | None = None  # that the surviving ranks saved after its failure
+    failure_save_seconds: float | None = None  # that such a save took, if one was tried
     last_seen: float | None = None  # set if its job died, and another process recorded the end
 
 
@@ -76,8 +81,9 @@ class TrainingBegan(Event):
     attempt: int
     trainer: str | None  # the adapter or library that reports from inside it
     can: tuple[str, ...]  # the capabilities of the trainer protocol
-    first_step: int | None
+    first_step: int | None  # that it reported or logged
     imported: tuple[str, ...] = ()  # modules that a warm parent could preload for it
+    mirror_step: int | None = None  # at which it has resumed from the mirror, and not from its checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +92,7 @@ class StageWarning(Event):
 
     KIND = "warning"
 
-    topic: str
+    topic: str  # a fixed name for the kind of warning
     reason: str  # empty when it holds no more
 
 
@@ -99,6 +105,8 @@ class StepsAdvanced(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointCommitted(Event):
+    """A checkpoint was verified, and the stage may resume from it."""
+
     KIND = "checkpoint"
 
     step: int
@@ -107,6 +115,8 @@ class CheckpointCommitted(Event):
     adopted: bool = False  # no attempt of this stage wrote it
     guessed: bool = False  # plain files, which only their names show to be a checkpoint
     repeated: bool = False  # it has the next free number, as the trainer had logged no new highest step
+    on_failure: bool = False  # the surviving ranks saved it after a failure
+    trained_for: float = 0  # seconds from its attempt's first step to the latest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,13 +160,13 @@ class CheckpointTorn(Event):
     KIND = "checkpoint-torn"
 
     step: int
-    reason: str
-    place: str
+    reason: str  # why it is not whole
+    place: str  # where it was set aside
 
 
 @dataclass(frozen=True, kw_only=True)
 class RollbackOrdered(Event):
-    """The intent to roll back. `RollbackCompleted` follows once the checkpoints have been moved."""
+    """The intent to roll back. `rolled-back` follows once the checkpoints have been moved."""
 
     KIND = "rollback"
 
@@ -174,6 +184,8 @@ class RollbackOrdered(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class RollbackCompleted(Event):
+    """The checkpoints after a rollback's `to_step` have been set aside."""
+
     KIND = "rolled-back"
 
     count: int  # of the generation's rollbacks that this covers
@@ -195,7 +207,7 @@ class GuardNotice(Event):
     KIND = "guard"
 
     step: int
-    action: str
+    action: str  # the guard's verdict, such as `warn`
     reason: str
 
 
@@ -206,44 +218,63 @@ class HostIncident(Event):
     KIND = "host"
 
     host: str
-    verdict: Literal["exclude", "strike", "slow"]
+    verdict: Literal["exclude", "strike", "slow"]  # only `exclude` keeps it out at once
     reason: str
-    evidence: tuple[str, ...] = ()
+    evidence: tuple[str, ...] = ()  # log lines
     weight: float = 0  # what it adds to the host's suspicion
     until: float | None = None  # when an exclusion lapses
-    attempt: int | None = None
+    attempt: int | None = None  # in which it happened
     by: str | None = None  # the user who excluded it
 
 
 @dataclass(frozen=True, kw_only=True)
 class FaultInjected(Event):
+    """A drill has caused one of its failures."""
+
     KIND = "drill"
 
     index: int  # into the stage's `drill`
-    host: str
+    host: str  # that was hit
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobLeft(Event):
+    """A job is about to exit."""
+
     KIND = "job-left"
 
-    kind: str  # an `ExitKind`, or one of a later release
+    kind: str  # why, such as `done`, `failed` or `stopped`; later releases may add others
     reason: str
+    seconds: float | None = None  # that the job had, if the scheduler preempted it or changed its walltime
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageFailure(Event):
+    """The stage gets no more jobs until a person continues it."""
+
     KIND = "failed"
 
     reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
+class BudgetSpent(Event):
+    """What is left of a budget cannot cover another job of the stage."""
+
+    KIND = "budget-spent"
+
+    reason: str
+    revision: int  # of the newest plan; a later one that changes the stage or a budget lifts this
+
+
+@dataclass(frozen=True, kw_only=True)
 class StageDone(Event):
+    """The stage has finished, and its outputs are committed."""
+
     KIND = "done"
 
-    outputs: dict[str, str]  # their paths
-    warning: str | None = None
+    outputs: dict[str, str]  # the path of each, by its name
+    warning: str | None = None  # what a user should know of this end
 
 
 KINDS: dict[str, type[Event]] = {kind.KIND: kind for kind in Event.__subclasses__()}

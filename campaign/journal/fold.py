@@ -16,6 +16,7 @@ from campaign.journal.history import (
     Rollback,
     StageHistory,
 )
+from campaign.journal.progress_rule import is_progress, snapshot_is_progress
 
 _loss = functools.lru_cache(maxsize=64)(LossOfCheckpoint)  # a long run prunes thousands for one reason
 
@@ -84,7 +85,7 @@ class _StageDraft:
                 has_run = bool(self.attempts) and self.attempts[-1].generation == event.generation
                 adopted = event.adopted or not has_run
                 if generation.commit(event, adopted) and has_run:
-                    self._note_progress(generation)
+                    self._note_commit(generation, event)
             case events.CheckpointLost():
                 generation.lose(event)
             case events.AttemptStarted():
@@ -99,6 +100,8 @@ class _StageDraft:
                     first_step=event.first_step,
                     imported=event.imported,
                 )
+                if event.mirror_step and not self.attempts[-1].from_mirror:
+                    self._note_mirror(event.mirror_step)
             case events.StepsAdvanced() if self.attempts:
                 self._note_progress(generation)
             case events.JobLeft():
@@ -116,6 +119,20 @@ class _StageDraft:
                 generation.rest = replace(generation.rest, open_replay=None)
             case _:
                 generation.apply(event)
+
+    def _note_mirror(self, step: int) -> None:
+        """A snapshot ends with its job, so it is no progress of the job's."""
+        *earlier, attempt = self.attempts
+        self.attempts[-1] = replace(attempt, resumed_from=step, from_mirror=True)
+        if earlier and snapshot_is_progress(earlier, step):
+            self.attempts[-2] = replace(earlier[-1], progressed=True)
+
+    def _note_commit(self, generation: "_GenerationDraft", event: events.CheckpointCommitted) -> None:
+        attempt, on_failure = self.attempts[-1], generation.rest.saved_on_failure
+        if is_progress(attempt, event, generation.committed_at, on_failure):
+            self._note_progress(generation)
+        elif not event.on_failure:  # the job, at least, has shown that it can save in time
+            generation.progress_slot = attempt.slot
 
     def _note_progress(self, generation: "_GenerationDraft") -> None:
         if not self.attempts[-1].progressed:
@@ -176,6 +193,8 @@ class _GenerationDraft:
             self.rest = replace(self.rest, unrecognised=None, has_layout=not event.guessed)
         if event.doubted:
             self.doubted.add(step)
+        if event.on_failure != (step in self.rest.saved_on_failure):
+            self.rest = replace(self.rest, saved_on_failure=frozenset(self.rest.saved_on_failure ^ {step}))
         if self.highest is not None and step <= self.highest:
             return False
         self.highest = step
@@ -229,6 +248,8 @@ class _GenerationDraft:
                 self.rest = replace(self.rest, warnings=warnings)
             case events.StageFailure():
                 self.rest = replace(self.rest, failure=event)
+            case events.BudgetSpent():
+                self.rest = replace(self.rest, budget_spent=event)
             case events.StageDone():
                 self.rest = replace(self.rest, done=event)
 
@@ -268,4 +289,7 @@ def _ended(attempt: AttemptRecord, event: events.AttemptEnded) -> AttemptRecord:
         timed_out_after=event.timed_out_after,
         save_stall=event.save_stall,
         save_cost=event.save_cost,
+        trained_for=event.trained_for,
+        failure_save_step=event.failure_save_step,
+        failure_save_seconds=event.failure_save_seconds,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from campaign.journal.events import (
+    BudgetSpent,
     CheckpointLost,
     GuardNotice,
     HostIncident,
@@ -31,11 +32,12 @@ class AttemptRecord:
     spares: tuple[str, ...] = ()
     without_heartbeat: int = 0  # nodes whose heartbeats did not get through
     resumed_from: int | None = None
+    from_mirror: bool = False  # that step is a snapshot's, and not a checkpoint's
     trainer: str | None = None  # the adapter or library that reported from inside it
     can: tuple[str, ...] = ()  # what that said that it can do
     first_step: int | None = None  # that it reported or logged
     imported: tuple[str, ...] = ()  # modules of its framework that a warm parent could preload
-    progressed: bool = False  # it committed a checkpoint past all earlier ones
+    progressed: bool = False  # it committed a checkpoint past all earlier ones; see `progress_rule.py`
     ended: float | None = None
     cut_off: bool = False  # its job died under it, so `ended` is only when it was last seen
     scope: str = "none"  # this and the next four are its `Diagnosis`
@@ -51,8 +53,11 @@ class AttemptRecord:
     timed_out_after: float = 0  # the pause at which the learned limit ended it, with no rank plainly stuck
     save_stall: float = 0  # in all, as the trainer reports it
     save_cost: float | None = None  # of one save, reported or inferred
+    trained_for: float = 0  # seconds from its first step to its last
+    failure_save_seconds: float | None = None  # that a save on failure took, if one was tried
+    failure_save_step: int | None = None  # that it saved, if it did
     drilled: bool = False  # a drill injected a fault into it
-    counts: bool = False  # against the retry budgets
+    counts: bool = False  # against the retry limits
 
 
 class LossOfCheckpoint(NamedTuple):
@@ -77,6 +82,7 @@ class Generation:
     lost: Mapping[int, LossOfCheckpoint] = field(default_factory=dict)  # set aside or deleted
     set_aside: tuple[CheckpointLost, ...] = ()
     guessed: Set[int] = frozenset()  # committed, but shown to be checkpoints only by their file names
+    saved_on_failure: Set[int] = frozenset()  # of all that were ever committed
     has_layout: bool = False  # it has committed one that was not guessed
     unrecognised: str | None = None  # why nothing that the trainer has saved is a whole checkpoint
     unrecognised_path: str | None = None  # one such save
@@ -89,8 +95,16 @@ class Generation:
     warning: GuardNotice | None = None  # the guard's latest
     warnings: Mapping[str, str] = field(default_factory=dict)  # the latest of each topic; empty if it passed
     failure: StageFailure | None = None
+    budget_spent: BudgetSpent | None = None
     done: StageDone | None = None
     drilled: Mapping[int, str] = field(default_factory=dict)  # index of the fault to the host that took it
+
+    @property
+    def suspect_hosts(self) -> set[str]:
+        """Those on which a value has gone bad by itself, unless the data was then found to be the cause."""
+        events = [old.event for old in self.rollbacks]
+        cleared = {event.step for event in events if event.skip}
+        return {event.host for event in events if event.host and event.step not in cleared}
 
     @property
     def skipped_steps(self) -> set[int]:

@@ -12,11 +12,12 @@ from pathlib import Path
 
 from campaign.artifacts.manifest import SUFFIX, read_manifest, read_outputs
 from campaign.artifacts.types import TYPES, Artifact
-from campaign.base.disk import RECORD, Numbered, Record, claim, read_claim
+from campaign.base.disk import RECORD, Numbered, Record, claim, make_folder, read_claim
 from campaign.base.errors import BadInput
-from campaign.base.files import exists, is_file, names_in
+from campaign.base.files import exists, is_file, names_in, status_of
 from campaign.base.storage import may_pass, optional
 from campaign.journal.stage_version import StageVersion
+from campaign_providers.umask import own_umask
 
 IDENTITY = "campaign"
 
@@ -43,7 +44,17 @@ def generation_name(name: str, generation: int) -> str:
 
 def job_name(campaign: str, tag: str, stage: str, number: int) -> str:
     label = f"{campaign}.{stage}".replace("@", ".")
+    if "@" in stage and len(label) > _LONGEST_LABEL:  # variants differ only at the end
+        label = f"{label[: _LONGEST_LABEL - 9]}.{hashlib.sha256(label.encode()).hexdigest()[:8]}"
     return f"{label[:_LONGEST_LABEL]}.{number}.{tag}"
+
+
+def _pass_on_group(folder: Path) -> None:
+    """Where a group may write, what each member makes has to belong to that group, and not to their own."""
+    with optional(f"set the setgid bit of {folder}"):
+        mode = folder.stat().st_mode
+        if mode & stat.S_IWGRP and not mode & (stat.S_ISGID | stat.S_ISVTX):
+            folder.chmod(mode | stat.S_ISGID)
 
 
 class RunDir:
@@ -57,6 +68,7 @@ class RunDir:
         self.sources = self.path / "source"
         self.artifacts = self.path / "artifacts"
         self.held = self.path / "held"
+        self.stalls = self.path / "stalls"
         self.local_jobs = self.path / "local"
 
     @classmethod
@@ -67,7 +79,11 @@ class RunDir:
             above = next(folder for folder in run.path.parents if folder.exists()).stat().st_mode
             is_new = not is_run_directory(run.path)
             fresh = {"name": name, "id": secrets.token_hex(4), "created": time.time()}
-            claim(run.path / IDENTITY, run.find_identity() or fresh)
+            if is_new:
+                make_folder(run.path)
+                _pass_on_group(run.path)
+            if read_claim(run.path / IDENTITY) is None:  # a teammate may open it without the right to write
+                claim(run.path / IDENTITY, run.find_identity() or fresh)
             for folder in (run.plans.folder, run.commands.folder, run.journal):
                 folder.mkdir(exist_ok=True)
         except OSError as error:
@@ -121,6 +137,16 @@ class RunDir:
         """Part of every job's name, so that no job of a stranger, or of a copy, can pass for ours."""
         return hashlib.sha256(self.id.encode() + os.fsencode(self.path)).hexdigest()[:8]
 
+    @property
+    def umask(self) -> int:
+        """Of whoever started the campaign, as the mode of `plans` shows it. So `chmod -R` changes it.
+
+        Everything is written under it, also from cron. A mode alone lets no stranger write, though, since
+        some file systems give that right to all.
+        """
+        status, own = status_of(self.plans.folder), own_umask()
+        return (~status.st_mode & 0o077) | (own & stat.S_IWOTH) if status else own
+
     def is_copy_of(self, path: Path) -> bool:
         """As against the same directory, moved or under another name."""
         try:
@@ -173,12 +199,23 @@ class RunDir:
     def curve(self, stage: str, attempt: int) -> Path:
         return self.stage(stage) / "curves" / f"attempt-{attempt:06d}.csv"
 
+    def metrics(self, stage: str, attempt: int) -> Path:
+        return self.stage(stage) / "metrics" / f"attempt-{attempt:06d}.csv"
+
+    def tracker_folder(self, tracker: str, stage: str, generation: int) -> Path:
+        """A stage's run in `tensorboard` or `wandb`."""
+        return self.path / tracker / generation_name(stage, generation)
+
     def guard_memory(self, stage: str, generation: int) -> Path:
         return self.stage(stage) / f"{generation_name('guard', generation)}.json"
 
     def own_folder(self, stage: str, generation: int) -> Path:
         """For a stage with a working folder of its own. It is laid out like a frozen copy."""
         return self.stage(stage) / generation_name("work", generation)
+
+    def module_pins(self, stage: str, generation: int) -> Path:
+        """Lines of a module's name and the version that it first loaded. Variants and runs share one."""
+        return self.path / "modules" / generation_name(stage.partition("@")[0], generation)
 
     def output_listings(self, stage: str, generation: int) -> Path:
         """What lay at the places of its outputs when its last attempt began."""
@@ -193,6 +230,10 @@ class RunDir:
         """Where an input from a Globus collection lies. Its folder appears, whole, by one rename."""
         folder = self.path / "arrivals" / hashlib.sha256(location.encode()).hexdigest()[:16]
         return folder / (location.rstrip("/").rpartition("/")[2].lstrip(".") or "input")
+
+    def budget_notice(self, stage: str | None, revision: int) -> Path:
+        """Claimed by whoever tells that the campaign's or a stage's budget, as that plan set it, is spent."""
+        return (self.stage(stage) if stage else self.path) / "budget-spent" / f"{revision:06d}"
 
     def progress_file(self, stage: str) -> Path:
         return self.stage(stage) / "pulse.json"

@@ -71,11 +71,14 @@ class Lease:
 
     def staged(self, name: str) -> Path:
         """A path in the staging folder, which is made again if a purge has taken it."""
+        self._make_staging()
+        return self.staging / name
+
+    def _make_staging(self) -> None:
         try:
             make_folder(self.staging)
         except FileExistsError:  # the file that a newer holder has left
             raise Superseded from None
-        return self.staging / name
 
     def check(self) -> None:
         if exists(self.next_path):
@@ -95,10 +98,7 @@ class Lease:
             if is_file(older.staging):
                 break
             older._fence()
-        try:
-            make_folder(lease.staging)
-        except FileExistsError:  # the file that a newer holder has left
-            raise Superseded from None
+        lease._make_staging()
         return lease
 
     @retrying

@@ -1,5 +1,8 @@
 """The stages as the plans define them. Each numbered plan adds, replaces or removes some.
 
+A plan may instead record which variant a stage takes for an input with `best`. That choice is applied to
+every version of the same generation.
+
 A plan whose record is lost may have said anything about any stage. So no stage is shown until a later plan
 restates them: one that was written from a campaign file, or by `--update` to mend the loss.
 """
@@ -10,7 +13,8 @@ from types import MappingProxyType
 
 from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
-from campaign.journal.stage_version import StageVersion, read_version, with_additions
+from campaign.journal.stage_version import StageVersion, read_choice, read_version, with_additions
+from campaign.spec.stage import BestChoice, Budget
 
 
 class PlanLost(CampaignError):
@@ -26,22 +30,27 @@ class Plans:
     last_generations: Mapping[str, int] = field(default_factory=dict)  # of removed stages too
     lost: tuple[int, ...] = ()  # the lost plans that no later one makes up for
     has_gaps: bool = False  # some plan is lost, made up for or not
-    readable: Mapping[str, StageVersion] = field(
-        default_factory=dict
-    )  # `stages`, and those that a loss hides
+    budget: Budget = field(default_factory=Budget)  # the campaign's
+    budget_revision: int = 0  # the plan that last changed it
+    readable: Mapping[str, StageVersion] = field(default_factory=dict)  # also those that a loss hides
     _by_revision: Mapping[tuple[int, str], StageVersion] = field(default_factory=dict)
     _by_generation: Mapping[tuple[str, int], StageVersion] = field(default_factory=dict)
     _last: Mapping[str, int] = field(default_factory=dict)  # `last_generations`, even during a loss
+    _choices: Mapping[tuple[str, int], Mapping[str, BestChoice]] = field(default_factory=dict)
 
     def followed_by(self, records: Iterable[Record | None]) -> "Plans":
         """None stands for a plan that is lost."""
         revision, stages, last = self.revision, dict(self.readable), dict(self._last)
         by_revision, by_generation = dict(self._by_revision), dict(self._by_generation)
         lost, has_gaps = self.lost, self.has_gaps
+        budget, budget_revision = self.budget, self.budget_revision
+        choices = dict(self._choices)
         for revision, plan in enumerate(records, self.revision + 1):
             if plan is None:
                 lost, has_gaps = (*lost, revision), True
                 continue
+            if "budget" in plan and plan["budget"]["node_hours"] != budget.node_hours:
+                budget, budget_revision = Budget(node_hours=plan["budget"]["node_hours"]), revision
             versions = {
                 name: read_version(with_additions(stored, plan.get("additions", {}).get(name, {})), revision)
                 for name, stored in plan["stages"].items()
@@ -51,9 +60,16 @@ class Plans:
                 lost = ()
             for name in plan["removed"]:
                 stages.pop(name, None)
-            for name, version in versions.items():
-                stages[name] = by_revision[revision, name] = by_generation[name, version.generation] = version
-                last[name] = version.generation
+            for name, stored in plan.get("choices", {}).items():
+                made = {key: read_choice(each) for key, each in stored["inputs"].items()}
+                chooser = name, stored["generation"]
+                choices[chooser] = {**choices.get(chooser, {}), **made}
+                versions |= {name: stages[name]} if name in stages else {}
+            stages |= versions
+            for name, written in versions.items():
+                version = _decided(written, choices.get((name, written.generation), {}), stages)
+                stages[name] = by_revision[version.revision, name] = version
+                by_generation[name, version.generation], last[name] = version, version.generation
         shown = _parents_first(stages) if has_gaps else stages
         return Plans(
             revision=revision,
@@ -61,10 +77,13 @@ class Plans:
             last_generations=MappingProxyType({} if lost else last),
             lost=lost,
             has_gaps=has_gaps,
+            budget=budget,
+            budget_revision=budget_revision,
             readable=MappingProxyType(stages),
             _by_revision=by_revision,
             _by_generation=by_generation,
             _last=last,
+            _choices=choices,
         )
 
     def loss(self) -> PlanLost:
@@ -137,8 +156,26 @@ class Plans:
 
     def runs_of(self, template: str) -> list[str]:
         """The runs of a stage that runs on every Nth checkpoint, by step."""
-        runs = [name for name in self.stages if name.startswith(f"{template}@")]
-        return sorted(runs, key=lambda name: int(name.partition("@")[2]))
+        steps = (name.removeprefix(f"{template}@") for name in self.stages if name.startswith(f"{template}@"))
+        return [f"{template}@{step}" for step in sorted(filter(str.isdecimal, steps), key=int)]
+
+    def members_of(self, name: str) -> list[str]:
+        """The stage, its variants, and the runs per checkpoint of all those."""
+        variants = self.stages[name].stage.variants if name in self.stages else ()
+        return [member for each in (name, *variants) for member in (each, *self.runs_of(each))]
+
+
+def _decided(
+    version: StageVersion, choices: Mapping[str, BestChoice], stages: Mapping[str, StageVersion]
+) -> StageVersion:
+    """With the choices that were made for its inputs. Only after a lost plan can one not fit."""
+    if not choices:
+        return version
+    inputs = dict(version.stage.inputs)
+    for key, choice in choices.items():
+        if key in inputs and inputs[key].best and {choice.winner, choice.scorer} <= stages.keys():
+            inputs[key] = inputs[key].decided(choice)
+    return version.model_copy(update={"stage": version.stage.model_copy(update={"inputs": inputs})})
 
 
 def _still_valid(
@@ -149,7 +186,7 @@ def _still_valid(
     def is_valid(name: str, old: StageVersion) -> bool:
         if old.origin != "every":
             return old.origin != "file"
-        template = name.partition("@")[0]
+        template = name.rpartition("@")[0]
         before, now = earlier.get(template), restated.get(template)
         return old.revision > last_lost or bool(before and now and before.generation == now.generation)
 

@@ -16,6 +16,7 @@ class ProgressReport:
     time: float
     slot: int | None = None
     step: int | None = None
+    stepped_at: float | None = None  # when that step was logged
     total: int | None = None
     loss: str | None = None  # as text, since JSON has no NaN
     rate: float | None = None  # steps a second

@@ -11,7 +11,8 @@ from campaign.journal.state import State
 
 _ROLLBACK_KEYS = ("time", "step", "to_step", "reason", "skip")
 _SET_ASIDE_KEYS = ("step", "reason", "place", "time")
-_PACKAGES = ("parsl-campaign", "parsl", "torch", "transformers")
+_TRAINERS = ("transformers", "accelerate", "deepspeed", "lightning", "peft", "torchtitan", "trl")
+_PACKAGES = ("parsl-campaign", "parsl", "torch", *_TRAINERS)
 
 
 @functools.cache
@@ -37,6 +38,7 @@ def provenance(state: State, declared: StageVersion, input_lineage: Record) -> R
     stage, attempts = declared.stage, state.history.attempts(declared)
     generation = state.history.generation(declared)
     hosts = {host for attempt in attempts for host in attempt.hosts}
+    choices = {key: choice.model_dump(mode="json") for key, choice in stage.choices.items()}
     return {
         "campaign": state.run.name,
         "campaign_id": state.run.id,
@@ -54,5 +56,7 @@ def provenance(state: State, declared: StageVersion, input_lineage: Record) -> R
         "versions": _versions(),
         "rollbacks": [_rollback(old.event) for old in generation.rollbacks],
         "set_aside": [{key: getattr(old, key) for key in _SET_ASIDE_KEYS} for old in generation.set_aside],
+        **({"variant": stage.settings} if stage.variant else {}),
+        **({"choices": choices} if choices else {}),
         **input_lineage,
     }

@@ -8,7 +8,9 @@ A purge may take any of a slot's records. Its job's name follows from its number
 be asked about it, and the journal tells whether it has started.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,6 +34,7 @@ class JobSlot:
     submission: Record | None = None  # the job's id, or the error
     outcome_record: Record | None = None
     ending: Record | None = None  # set once the scheduler has said that no job of this slot is left
+    usage: Record = field(default_factory=dict)  # what was known then of its nodes and times
 
     @property
     def name(self) -> str:
@@ -47,6 +50,11 @@ class JobSlot:
         return self.outcome_record["fate"] if self.outcome_record else None
 
     @property
+    def passed_setup(self) -> bool:
+        """Whether its job has started, and got past its script's set-up."""
+        return self.outcome == "started" and not (self.outcome_record or {}).get("setup_failed")
+
+    @property
     def job(self) -> str | None:
         return (self.outcome_record or {}).get("job") or (self.submission or {}).get("job")
 
@@ -54,10 +62,25 @@ class JobSlot:
     def error(self) -> str | None:
         return (self.submission or {}).get("error")
 
+    @property
+    def was_refused(self) -> bool:
+        """Whether its submission failed, with no sign from the scheduler that another would fare better."""
+        return (self.submission or {}).get("kind") == "refused"
+
+    @property
+    def met_full_queue(self) -> bool:
+        return bool((self.submission or {}).get("queue_full"))
+
+    @property
+    def was_withdrawn_by_us(self) -> bool:
+        """As against a job that was found gone, whose withdrawal has no time."""
+        return self.outcome == "withdrawn" and "time" in (self.outcome_record or {})
+
     def ended_job(self) -> JobInfo:
         """What the scheduler said of a job that has ended."""
-        said = self.ending or {}
-        details = {key: said[key] for key in ("ending", "exit_code", "reason") if key in said}
+        said = {**self.usage, **(self.ending or {})}
+        keys = ("ending", "exit_code", "reason", "nodes", "started", "ended")
+        details = {key: said[key] for key in keys if key in said}
         return JobInfo(self.job or "", "ended", **details)
 
     def refresh(self) -> None:
@@ -65,15 +88,29 @@ class JobSlot:
             ending = read_record(self.folder / "ended.json")
             self.submission = read_record(self.folder / "submitted.json") or self.submission
             self.outcome_record = self.outcome_record or read_claim(self.folder / "fate")
+            if ending is not None:
+                self.usage = read_record(self.folder / "usage.json") or {}
             self.ending = ending  # last, since a slot that has ended is not read again
 
     def record_submission(self, **submission: Any) -> None:
         self._write("submitted.json", submission)
         self.submission = submission
 
+    def record_usage(self, **usage: Any) -> None:
+        """Before the ending, and apart from it, since the first release refuses new fields there."""
+        self._write("usage.json", usage)
+        self.usage = usage
+
     def record_ending(self, **ending: Any) -> None:
         self._write("ended.json", ending)
         self.ending = ending
+
+    def record_lost_hosts(self, hosts: Iterable[str]) -> None:
+        """Those that fell silent in its job. The scheduler may take minutes to find that they are down."""
+        self._write("lost-hosts.json", {"hosts": sorted(hosts)})
+
+    def read_lost_hosts(self) -> list[str]:
+        return list((read_record(self.folder / "lost-hosts.json") or {}).get("hosts", ()))
 
     def _write(self, name: str, record: Record) -> None:
         make_folder(self.folder)
@@ -84,6 +121,12 @@ class JobSlot:
         won = self.outcome_record is None and claim(self.folder / "fate", {"fate": outcome, **details})
         self.outcome_record = read_claim(self.folder / "fate") or self.outcome_record
         return won
+
+
+def has_replaced_a_job(slots: Sequence[JobSlot]) -> bool:
+    """Whether, since the chain's last job started, one has been given up because it could never start."""
+    unstarted = takewhile(lambda slot: slot.outcome != "started", reversed(slots))
+    return any(slot.outcome == "lost" and "reason" in (slot.outcome_record or {}) for slot in unstarted)
 
 
 def refresh_slots(

@@ -58,6 +58,8 @@ class StageStatuses:
         version = self._stages.get(name)
         if version is None:
             return StageStatus("stopped", "It was removed from the campaign.")
+        if version.stage.sweep:
+            return self._status_of_variants(version.stage.variants)
         if (
             self._files.has_outputs(name, version.generation)
             or self._snapshot.history.generation(version).done
@@ -67,9 +69,12 @@ class StageStatuses:
             return StageStatus("failed", failure.reason)
         if version.stage.is_template and (summary := self._status_of_runs(version)):
             return summary
+        if spent := self._snapshot.budget_stop(name):
+            return StageStatus("stopped", spent.reason)
         if stop := self._snapshot.commands.stop(name):
             return StageStatus("stopped", f"Stopped by {stop.by}; `campaign run` continues it.")
-        needs = [Input(kind="output", stage=parent) for parent in version.stage.after]
+        scorers = [name for source in version.stage.inputs.values() for name in source.stages[1:]]
+        needs = [Input(kind="output", stage=parent) for parent in (*version.stage.after, *scorers)]
         waits = [self._wait_for(source) for source in (*version.stage.inputs.values(), *needs)]
         for state in ("failed", "blocked", "transferring", "waiting"):
             if found := next((wait for wait in waits if wait.state == state), None):
@@ -78,6 +83,40 @@ class StageStatuses:
             StageStatus("waiting", "It waits for its runs.")
             if version.stage.is_template
             else StageStatus("ready")
+        )
+
+    def is_dropped(self, name: str) -> bool:
+        """Whether a variant has failed, was stopped by its own name, or reads such a one.
+
+        A stop of its whole sweep or campaign is a pause, and so is a spent budget.
+        """
+        state, version, commands = self.of(name).state, self._stages.get(name), self._snapshot.commands
+        if version is None or not version.stage.variant or state == "done":
+            return version is None and "@" in name
+        stop, sweep = commands.stop(name), name.partition("@")[0]
+        if stop and stop.number not in (commands.number("stop", sweep), commands.number("lost", name)):
+            return True
+        is_held_up = state in ("blocked", "stopped")
+        return state == "failed" or (is_held_up and any(map(self.is_dropped, version.stage.parents)))
+
+    def _status_of_variants(self, variants: tuple[str, ...]) -> StageStatus:
+        """A sweep is done once it waits for no variant, if any is done."""
+        states = {name: self._known[name].state for name in variants}
+        done = sum(state == "done" for state in states.values())
+        if any(self._known[name].can_go_on for name in variants):
+            return StageStatus("waiting", "It waits for its variants.")
+        if paused := [name for name in variants if states[name] != "done" and not self.is_dropped(name)]:
+            reason = f"{paused[0]} has not finished; `campaign stop {paused[0]}` goes on without it."
+            return StageStatus("stopped" if states[paused[0]] == "stopped" else "blocked", reason)
+        if done:
+            rest = len(variants) - done
+            return StageStatus(
+                "done", f"{rest} of its {len(variants)} variants did not finish." if rest else ""
+            )
+        if "failed" in states.values():
+            return StageStatus("failed", "None of its variants has finished.")
+        return StageStatus(
+            "stopped" if "stopped" in states.values() else "blocked", "None of its variants has finished."
         )
 
     def _status_of_runs(self, template: StageVersion) -> StageStatus | None:

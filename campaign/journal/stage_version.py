@@ -13,12 +13,23 @@ from typing import Any, Literal
 
 from campaign.base.disk import Record
 from campaign.spec.model import Model
-from campaign.spec.stage import Stage
+from campaign.spec.stage import BestChoice, Stage
 
 Origin = Literal["file", "python", "branch", "every", "launch"]
 
 # By the path of a model's field in a stored stage, such as `stage.site.queues`.
 _DEFAULTS: dict[str, Record] = json.loads(Path(__file__).with_name("format_1_defaults.json").read_bytes())
+
+
+class SubmitterEnvironment(Model):
+    """What a stage's jobs need of the shell that declared it, besides its search paths."""
+
+    python_env: str | None = None  # the folder of its virtual or conda environment
+    modules: tuple[str, ...] = ()  # loaded, with their versions
+    earlier_modules: tuple[str, ...] = ()  # loaded when earlier plans were written; these versions win
+    modules_home: str | None = None
+    module_path: str | None = None
+    threads: str | None = None  # OMP_NUM_THREADS
 
 
 class StageVersion(Model):
@@ -34,14 +45,16 @@ class StageVersion(Model):
     folder: str  # of which that is a copy
     workdir: str  # relative to the run directory, or absolute if nothing is frozen
     base_env: dict[str, str] = {}  # the PATH of whoever ran `run`, which PBS would not pass on
+    submitter: SubmitterEnvironment | None = None  # None in the plans of earlier releases
     downloads: dict[str, str] = {}  # where each input from the hub or another campaign is kept
     own_folder: bool = False  # it runs in a mirror of `workdir`, which other stages share
     like: tuple[str, ...] = ()  # the stages whose command it is a copy of
-    predates: tuple[str, ...] = ()  # keys that the release which froze it did not have
+    predates: tuple[str, ...] = ()  # keys that the release which froze it lacked, or filled in differently
 
 
 def stored_form(version: StageVersion) -> Record:
-    return version.model_dump(mode="json", exclude={"revision"})
+    written = version.model_copy(update={"stage": version.stage.undecided()})
+    return written.model_dump(mode="json", exclude={"revision"})
 
 
 def split_additions(
@@ -73,11 +86,19 @@ def with_additions(first: Record, added: Record) -> Record:
     return first | added | {name: with_additions(first[name], added[name]) for name in both}
 
 
+def read_choice(stored: Record) -> BestChoice:
+    return BestChoice.model_validate(_completed(stored, BestChoice, "choice"))
+
+
 def read_version(stored: Record, revision: int) -> StageVersion:
     """Fields that this release does not know are passed over."""
     fields = {**_completed(stored, StageVersion, ""), "revision": revision}
+    predates = list(fields.get("predates", ()))
     if "adapter" not in stored["stage"]:
-        fields["predates"] = ("adapter",)
+        predates.append("adapter")
+    if "submitter" not in stored:  # which only earlier releases leave out
+        predates += ["site", "watchdog", "checkpoints"]
+    fields["predates"] = tuple(dict.fromkeys(predates))
     return StageVersion.model_validate(fields)
 
 

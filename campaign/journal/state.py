@@ -19,12 +19,14 @@ from campaign.journal.events import AttemptStarted, Event, UnreadableEvent, deco
 from campaign.journal.fold import HistoryBuilder
 from campaign.journal.history import History
 from campaign.journal.layout import IDENTITY, RunDir
-from campaign.journal.lost_orders import stand_ins
+from campaign.journal.lost_commands import stand_ins
 from campaign.journal.plans import Plans
 from campaign.journal.slots import JobSlot, refresh_slots
 from campaign.journal.snapshot import Snapshot
 from campaign.journal.stage_status import StageStatus, StageStatuses
 from campaign.journal.stage_version import StageVersion, split_additions, stored_form
+from campaign.spec.problems import listing
+from campaign.spec.stage import BestChoice, Budget
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ class State:
     """Each `refresh` reads only what is new, and replaces `snapshot`. It never asks the scheduler.
 
     Threads may share one: all that it hands out is immutable, or the caller's own copy. Records that a purge
-    has taken are passed over: `plans.py`, `lost_orders.py` and `slots.py` say what takes their place.
+    has taken are passed over: `plans.py`, `lost_commands.py` and `slots.py` say what takes their place.
     """
 
     def __init__(self, run: RunDir, writer: str = "driver") -> None:
@@ -43,7 +45,7 @@ class State:
         self._journal = EventLog(run.journal, writer)
         self._slots: defaultdict[str, list[JobSlot]] = defaultdict(list)
         self._claims_read: list[tuple[Numbered, int, Record]] = []  # to write again if they are lost
-        self._orders_seen: list[tuple[int, float]] = []  # each number, and when the journal first noted it
+        self._commands_seen: list[tuple[int, float]] = []  # each number, and when the journal first noted it
         self._listed: set[Path] = set()  # after one listing, a look for the next number is enough
         self._restored_at = clock.monotonic()
         self._lock = threading.RLock()
@@ -66,6 +68,10 @@ class State:
             return StageStatus("stopped", str(self.plans.loss()))
         return self._statuses.of(name)
 
+    def is_dropped(self, name: str) -> bool:
+        """Whether it is a variant that its sweep does not wait for any more."""
+        return self._statuses.is_dropped(name)
+
     def _publish(self, snapshot: Snapshot) -> None:
         self.snapshot, self._statuses = snapshot, StageStatuses(snapshot, self.run)
 
@@ -74,13 +80,13 @@ class State:
         """Read new commands and plans. This is the cheap part of `refresh`, which a job does all the time."""
         with self._lock:
             commands, plans = self.commands, self.plans
-            orders = self._claims_after(self.run.commands, commands.last)
+            new = self._claims_after(self.run.commands, commands.last)
             if records := self._claims_after(self.run.plans, plans.revision):
                 plans = plans.followed_by(records.values())
-            if None not in orders.values():
-                commands = commands.followed_by(filter(None, orders.values())) if orders else commands
+            if None not in new.values():
+                commands = commands.followed_by(filter(None, new.values())) if new else commands
             else:
-                commands = self._with_lost_orders(commands, orders, plans)
+                commands = self._with_lost_commands(commands, new, plans)
             self._publish(replace(self.snapshot, commands=commands, plans=plans))
 
     def _claims_after(self, claims: Numbered, last: int) -> dict[int, Record | None]:
@@ -95,14 +101,14 @@ class State:
         claims.note_used(highest)
         return records
 
-    def _with_lost_orders(
-        self, commands: OperatorCommands, orders: Mapping[int, Record | None], plans: Plans
+    def _with_lost_commands(
+        self, commands: OperatorCommands, new: Mapping[int, Record | None], plans: Plans
     ) -> OperatorCommands:
         chains = {name: self._read_slots(name, plans) for name in plans.readable}
-        for number, order in orders.items():
-            later = self._orders_seen[bisect_left(self._orders_seen, (number, 0)) :]
+        for number, stored in new.items():
+            later = self._commands_seen[bisect_left(self._commands_seen, (number, 0)) :]
             seen_at = later[0][1] if later else clock.now()
-            records = [order] if order else stand_ins(number, seen_at, commands, self.history, chains)
+            records = [stored] if stored else stand_ins(number, seen_at, commands, self.history, chains)
             commands = commands.with_numbered((number, record) for record in records)
         return commands
 
@@ -156,8 +162,8 @@ class State:
 
     def _note_numbers(self, event: Event) -> None:
         """The journal shows that a command or a plan has existed, even if its whole folder is lost."""
-        if event.last_command > (self._orders_seen[-1][0] if self._orders_seen else 0):
-            self._orders_seen.append((event.last_command, event.time))
+        if event.last_command > (self._commands_seen[-1][0] if self._commands_seen else 0):
+            self._commands_seen.append((event.last_command, event.time))
             self.run.commands.note_used(event.last_command)
         if isinstance(event, AttemptStarted):
             self.run.plans.note_used(event.revision)
@@ -200,24 +206,31 @@ class State:
             raise BadInput(f"{self.run.name} has no stage {name!r}; it has {', '.join(stages)}")
         return stages[name]
 
+    def running_stage(self, name: str) -> StageVersion:
+        """`stage_named`, where a whole sweep will not do."""
+        version = self.stage_named(name)
+        if version.stage.sweep:
+            raise BadInput(f"{name} is a sweep: name one of its variants, {listing(version.stage.variants)}")
+        return version
+
     def write_plan(
         self,
         stages: Mapping[str, StageVersion],
         removed: Sequence[str] = (),
         expected: int | None = None,
         mends: bool = False,
+        budget: Budget | None = None,
     ) -> bool:
         """Write the plan after `expected`, or after the last one read. False if that number is taken.
 
-        While a plan is lost, only one that `mends` the loss may be written.
+        While a plan is lost, only one that `mends` the loss may be written. Without a `budget`, it
+        repeats the campaign's.
         """
         if not mends:
             self.plans.require_whole()
         stored = {name: split_additions(stored_form(version)) for name, version in stages.items()}
         number = (self.plans.revision if expected is None else expected) + 1
-        plan = {
-            "time": clock.now(),
-            "campaign": self.run.identity,
+        plan = self._empty_plan(budget) | {
             "stages": {name: first for name, (first, _) in stored.items()},
             "additions": {name: added for name, (_, added) in stored.items()},
             "removed": list(removed),
@@ -227,6 +240,18 @@ class State:
             if version.generation > 1 or version.origin == "branch":  # which no campaign file could tell
                 with optional(f"leave a sign of {name} that outlasts its plan"):
                     make_folder(self.run.manifests(name, version.generation))
+        self.refresh()
+        return won
+
+    def _empty_plan(self, budget: Budget | None = None) -> Record:
+        repeated = {"campaign": self.run.identity, "budget": (budget or self.plans.budget).model_dump()}
+        return {"time": clock.now(), "stages": {}, "removed": [], **repeated}
+
+    def write_choices(self, version: StageVersion, choices: Mapping[str, BestChoice], expected: int) -> bool:
+        """Write the plan after `expected`, which decides these inputs. False if that number is taken."""
+        inputs = {key: choice.model_dump(mode="json") for key, choice in choices.items()}
+        made = {version.stage.name: {"generation": version.generation, "inputs": inputs}}
+        won = self.run.plans.claim(expected + 1, self._empty_plan() | {"choices": made})
         self.refresh()
         return won
 

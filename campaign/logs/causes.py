@@ -138,9 +138,8 @@ def _own_error(evidence: FailureEvidence, log: FindingCollector) -> Diagnosis | 
 def _first_exceptions(evidence: FailureEvidence) -> list[Finding]:
     """Unrecognised exceptions, without those that follow a lost peer, a death or a teardown."""
     death = evidence.lone_signal_exit()
-    late_counts = bool(evidence.own_exits()) and not evidence.of(
-        *PEER_ERRORS, Kind.LIBRARY
-    )  # output lags behind exits
+    # Output lags behind exits, so an exception after the teardown may still be the cause.
+    late_counts = bool(evidence.own_exits()) and not evidence.of(*PEER_ERRORS, Kind.LIBRARY)
     any_victim = bool(evidence.of(*PEER_ERRORS))
     reacting = set()
     exceptions = []

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 COPIES_SECONDS = 5  # within which other ranks repeat a step's line
 
-_COUNT = r"\d{1,3}(?:,\d{3}){1,3}(?!\d)|\d{1,12}"
+COUNT = r"\d{1,3}(?:,\d{3}){1,3}(?!\d)|\d{1,12}"
 _ENDS = r"(?![\w%/]|[.:-]\d|[ ,]+\d\d?:\d\d| ?(?:[kKMGT]i?B|m?s|files?|shards?|tokens|correct|GPUs?)\b)"
-_FRACTION = re.compile(rf"(?<![\w/.,-])(?<!\d:)(?P<step>{_COUNT}) ?/ *(?P<total>{_COUNT}){_ENDS}")
+_FRACTION = re.compile(rf"(?<![\w/.,-])(?<!\d:)(?P<step>{COUNT}) ?/ *(?P<total>{COUNT}){_ENDS}")
 _NAMED = re.compile(
     r"(?i)(?<![\w/.-])(?:(?P<vague>(?:mini_?)?batch(?:es)?|(?:num|n|total)_(?:step|iter|update)s?)"
     r"|(?:batch|step|iter)_(?:idx|id|num|no|count)|it|itr|iters|iterations|updates?|upd"
     r"|(?:g|_|(?:cur|curr|opt|update|grad|completed)_)(?:step|iter)s?)"
-    rf"""["']? *+[:=#]? *+\[? *+(?P<step>{_COUNT})(?: ?(?:/|of) *(?P<total>{_COUNT}))?{_ENDS}"""
+    rf"""["']? *+[:=#]? *+\[? *+(?P<step>{COUNT})(?: ?(?:/|of) *(?P<total>{COUNT}))?{_ENDS}"""
 )
 _LAST_WORD = re.compile(r"([A-Za-z][\w.]*)([^A-Za-z]*)$")
 _LOG_LEVEL = re.compile(r"INFO|DEBUG|NOTICE|WARN(?:ING)?|(?i:train(?:ing)?|progress)")
@@ -36,10 +36,10 @@ class Counter(NamedTuple):
 def find_counter(line: str, loss_at: int) -> Counter | None:
     """One with a name of its own, or else the first fraction before the loss that no other word claims."""
     if named := _NAMED.search(line):
-        total = _count(named["total"]) if named["total"] else None
-        return Counter(_count(named["step"]), total, vague=bool(named["vague"]) and not total)
+        total = read_count(named["total"]) if named["total"] else None
+        return Counter(read_count(named["step"]), total, vague=bool(named["vague"]) and not total)
     for fraction in _FRACTION.finditer(line, 0, loss_at) if "/" in line else ():
-        step, total = _count(fraction["step"]), _count(fraction["total"])
+        step, total = read_count(fraction["step"]), read_count(fraction["total"])
         before = line[max(0, fraction.start() - 80) : fraction.start()]
         if step > total or _COUNTS_EPOCHS.search(before):
             continue
@@ -51,7 +51,7 @@ def find_counter(line: str, loss_at: int) -> Counter | None:
     return None
 
 
-def _count(text: str) -> int:
+def read_count(text: str) -> int:
     return int(text.replace(",", ""))
 
 

@@ -6,6 +6,8 @@ This is stricter than `quotes.py`, which judges error messages: a step line that
 import functools
 import re
 
+from campaign.logs.lines import with_zeros
+
 _KINDS = r"sample|completion|prompt|response|generat(?:ion|ed)|answer|question|assistant|user|prediction|Q|A"
 _DETAIL = r"(?:[ _](?:text|completion|output|sample|response|#?\d{1,9}|(?:at|for|from) step \d{1,12})){0,2}"
 _LABEL = rf"(?<![\w/.-])(?i:(?:{_KINDS}){_DETAIL})"
@@ -19,12 +21,11 @@ _STRING = re.compile(
 _MESSAGE_KEY = re.compile(r"""(?i)(?:message|msg|log|event|line|payload)["']? ?[:=] ?$""")
 _READING = re.compile(r"(?i)(?:loss|step|iter\w{0,5}|norm)\W{1,4}(?:\d|nan|inf)")
 _SPEECH = re.compile(r"(?<!\S)(?:I|[Mm]y|[Yy]our?|[Ww]hy|[Hh]ow) (?!step|iter|loss)[a-z]+ [a-z]+")
-ZEROS = str.maketrans("123456789", "000000000")
 
 
 def own_words(line: str) -> str:
     """The line without what it quotes."""
-    return _without_quotes(line) if _quotes_anything(line.translate(ZEROS)) else line
+    return _without_quotes(line) if _quotes_anything(with_zeros(line)) else line
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from campaign.logs.bars import BarFollower
 from campaign.logs.counters import CounterFollower
 from campaign.logs.lines import Blocks, Sieve, readable
+from campaign.logs.metrics import MetricListener, MetricReader
 from campaign.logs.sample_losses import SampleFilter
 from campaign.logs.steps import NOT_FINITE_HINT, Parsed, Reading, hints, parse
 
@@ -26,7 +27,7 @@ _WORD = r"(?<![\w/.=-])(?:{})(?![\w/=-]|\.\w)".format
 # A sieve uses vector instructions only for a few dozen plain beginnings, so these have one of their own.
 _PHASE_HINTS = (
     "saving|Saving|SAVING|saved|Saved|SAVED|heckpoint|riting model|riting weights|riting state",
-    "eval|Eval|EVAL|alidat|ALIDAT|val_loss|val loss|ompil|utotun|AUTOTUNE|pload",
+    "eval|Eval|EVAL|alidat|ALIDAT|val_loss|val loss|val_acc|val acc|ompil|utotun|AUTOTUNE|pload",
 )
 _SUBJECTS = {
     "save": re.compile(
@@ -63,8 +64,10 @@ class ProgressReader:
     a phase is starting and none has said that it ended.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, take_metrics: MetricListener | None = None) -> None:
+        self._metrics = MetricReader(take_metrics) if take_metrics else None
         self.announced: str | None = None
+        self.names_epochs = False  # if so, the steps may count within each epoch
         self._blocks = Blocks()
         self._steps = Sieve(hints())
         self._phases = Sieve(_PHASE_HINTS)
@@ -81,6 +84,12 @@ class ProgressReader:
         self._counters = CounterFollower()
         self._names_its_steps = self._untitled_bar_runs = False  # either goes before a mere counter
         self._heading: Reading | None = None  # a step whose metrics follow it, each on an indented line
+        self._readings: list[Reading] = []  # of the chunk that is being read
+
+    @property
+    def readings_in_chunk(self) -> int:
+        """While the metrics' listener is called: how many of the chunk's readings came up to that line."""
+        return len(self._readings)
 
     @property
     def bar_advances(self) -> int:
@@ -89,10 +98,12 @@ class ProgressReader:
 
     def feed(self, chunk: bytes, now: float | None = None) -> list[Reading]:
         """Given the time, it samples a flood, since a slow reader would hold up the ranks that write."""
-        readings: list[Reading] = []
+        readings = self._readings = []
         for block in self._blocks.feed(chunk):
             steps, phases = self._worth_reading(block, now)
             read_to = 0
+            if self._metrics:
+                self._metrics.take_indented(block, 0, below_step=False)
             for span in sorted(steps | phases):
                 line = readable(block[span[0] : span[1]])
                 parsed = parse(line) if span in steps else None
@@ -116,11 +127,23 @@ class ProgressReader:
                         self.announced = None
                         self._bars.forget()
                     self._step = reading.step
+                if self._metrics:
+                    self._read_metrics(self._metrics, line, reading, block, span[1])
                 if span in phases:
                     self._note_phase(line.lower(), beside_step=reading is not None)
             self._samples.saw_rest(block, read_to)
             self._note_epoch(block, read_to, len(block))
         return readings
+
+    def _read_metrics(
+        self, metrics: MetricReader, line: str, reading: Reading | None, block: str, end: int
+    ) -> None:
+        if reading is None:
+            metrics.take_other_line(line)
+        else:
+            metrics.take_step_line(line, reading, self._epoch)
+            if self._heading:
+                metrics.take_indented(block, end + block.startswith("\n", end), below_step=True)
 
     def _joins_heading(self, parsed: Parsed, readings: list[Reading]) -> bool:
         """Add an indented metric to the step above it. False if the line is a reading of its own."""
@@ -138,15 +161,11 @@ class ProgressReader:
             readings.append(self._heading)
         return True
 
-    @property
-    def names_epochs(self) -> bool:
-        """If so, the steps may count within each epoch."""
-        return self._epoch is not None
-
     def _note_epoch(self, block: str, start: int, end: int) -> None:
         """Follow the last mention of an epoch, such as `Epoch 3/50`, on a step's line or between two."""
         place = block.rfind("poch", start, end)
         if place > 0 and (epoch := _EPOCH_COUNTER.match(block, place - 1)):
+            self.names_epochs = True
             number, before = int(epoch[1]), self._epoch
             # Steps that go on into the next epoch either start over, which shows, or count the whole run.
             self._crossed_epochs |= self._step is not None and before is not None and number == before + 1
@@ -172,6 +191,7 @@ class ProgressReader:
             return self._from_untitled_bar(reading)
         if parsed.counter and not (self._names_its_steps or self._untitled_bar_runs):
             if counter := self._counters.believe(parsed.counter, reading.loss, now or 0):
+                self.names_epochs |= counter.per_epoch
                 return replace(reading, step=counter.step, total=counter.total, more_epochs=counter.per_epoch)
             return reading
         if reading.step is not None:

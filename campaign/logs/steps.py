@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from campaign.frameworks import StepLine, registry
-from campaign.logs.counters import Counter, find_counter
-from campaign.logs.lines import COLOUR
-from campaign.logs.own_words import ZEROS, own_words
+from campaign.logs.counters import COUNT, Counter, find_counter, read_count
+from campaign.logs.lines import COLOUR, with_zeros
+from campaign.logs.own_words import own_words
 
 log = logging.getLogger(__name__)
 
@@ -21,14 +21,13 @@ STEP_HINT = rf"(?:step|Step|STEP|iter|Iter|ITER|update)(?:s|ation|ATION)?{_GAP}[
 BAR_HINT = r"%\||/\? \[|it \[[0-9]"
 NORM_HINT = "norm="  # a gradient norm on a line of its own
 
-_COUNT = r"\d{1,3}(?:,\d{3}){1,3}(?!\d)|\d{1,12}"
 _NUMBER = r"([-+]?(?:(?:\d++\.?\d*+|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)\b))"
 _VALUE = rf"""["']?\s*+[:=]?\s*+["']?(?:tensor\(|np\.float\d+\()?{_NUMBER}"""
 _STEP = re.compile(
     r"(?=[tgGocsSiInu])(?<![\w/.-])(?P<key>(?:(?:train(?:ing|er)?|global|Global|optim(?:izer)?|current)[_/]){0,2}"
     r"(?:[sS]teps?|STEP|[iI]ter(?:ation)?|ITER(?:ATION)?|num_updates|update))"
-    rf"""["']?\s*+(?P<sign>[:=#])?\s*+["'\[]?\s*+(?P<step>{_COUNT})(?:\.0+)?(?![\w%]|[.:-]\d| ?m?s\b(?!=))"""
-    rf"(?:\s*+(?:/|of)\s*+(?P<total>{_COUNT}))?"
+    rf"""["']?\s*+(?P<sign>[:=#])?\s*+["'\[]?\s*+(?P<step>{COUNT})(?:\.0+)?(?![\w%]|[.:-]\d| ?m?s\b(?!=))"""
+    rf"(?:\s*+(?:/|of)\s*+(?P<total>{COUNT}))?"
 )
 _LOSS = re.compile(rf"{_LOSS_KEY}{_VALUE}")
 _GRAD_NORM = re.compile(rf"(?:[gG]rad(?:ient)?[_ -]?[nN]orm|gnorm|\| norm){_VALUE}")
@@ -116,10 +115,10 @@ def _in_framework_format(line: str) -> Reading | None:
             groups = {name: text for name, text in match.groupdict().items() if text}
             try:
                 return Reading(
-                    _count(groups["step"]),
+                    read_count(groups["step"]),
                     float(groups["loss"]) if "loss" in groups else None,
                     float(groups["grad_norm"]) if "grad_norm" in groups else None,
-                    _count(groups["total"]) if "total" in groups else None,
+                    read_count(groups["total"]) if "total" in groups else None,
                 )
             except (KeyError, ValueError) as error:
                 log.debug(f"The pattern {known.pattern!r} matched what is no number: {error!r}")
@@ -140,8 +139,8 @@ def parse(line: str) -> Parsed | None:
     if other_loss and loss is None:
         return None
     if counter := _counter(line, measured=loss is not None or grad_norm is not None):
-        total = _count(counter["total"]) if counter["total"] else None
-        return Parsed(Reading(_count(counter["step"]), loss, grad_norm, total, reward, name))
+        total = read_count(counter["total"]) if counter["total"] else None
+        return Parsed(Reading(read_count(counter["step"]), loss, grad_norm, total, reward, name))
     if "%|" in line and (bar := _BAR.search(line)):
         return _from_bar(line, bar, Reading(None, loss, grad_norm, None, reward, name))
     if " [" in line and (bar := _OPEN_BAR.search(line)):
@@ -159,13 +158,9 @@ def parse(line: str) -> Parsed | None:
     return Parsed(Reading(None, loss, grad_norm, None, reward, name), counter=guess, indented=indented)
 
 
-def _count(text: str) -> int:
-    return int(text.replace(",", ""))
-
-
 def _name(before: str) -> str:
     """The words before a loss that stay the same from step to step and from rank to rank."""
-    return _words(before[-200:].translate(ZEROS))
+    return _words(with_zeros(before[-200:]))
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import hmac
 import logging
@@ -24,6 +25,7 @@ from campaign.node.names import locate
 from campaign.node.node_cache import NodeCache
 from campaign.node.rank_process import RankProcess
 from campaign.node.ranks import NodeRanks, merge_alike
+from campaign.node.snapshot_keeper import SnapshotKeeper
 from campaign.node.wire import Channel, Message, agent_address
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from campaign.node.trainer.protocol import TrainerReport
 
 ANSWER_TRIES = 3
+PREDECESSOR_SECONDS = 60  # for the agent that this one replaces to remove its pack and leave
 
 log = logging.getLogger(__name__)
 
@@ -52,30 +55,32 @@ class Agent:
         self._ranks = NodeRanks()
         self._scripts = MainScripts()
         self._cache = NodeCache(host)
+        self._snapshots = SnapshotKeeper(job["agent"], host)
         self._contact = SupervisorContact()
         self._head_monitor = HeadMonitor(job, host, self._contact)
         self._attempt_id = ""  # of the attempt that the supervisor runs now
         self._supervisor: Channel | None = None
         self._locals: dict[Channel, RankProcess | None] = {}  # None until it has shown the key
-        self._trainers: dict[Channel, str] = {}  # those of them that carry reports, each with its attempt
+        self._trainers: dict[Channel, messages.TrainerHello] = {}  # those that carry reports or orders
         self._outbox: queue.SimpleQueue[messages.AgentMessage | Channel | None] = queue.SimpleQueue()
         self._wake, self._waker = socket.socketpair()
         self._frozen = False  # by a drill
         self._finished = False
+        self._signalled = False  # since the last beat
 
         self._listener = socket.socket(socket.AF_UNIX)
-        _clear_dead_socket(address := agent_address(job["agent"], host))
-        self._listener.bind(address)
+        _bind(self._listener, agent_address(job["agent"], host))
         self._listener.listen(256)
         self._listener.setblocking(False)
 
     def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: self._head_monitor.stop())
+        signal.signal(signal.SIGTERM, lambda *_: self._take_sigterm())
         for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT):
             signal.signal(number, lambda *_: None)
         lease_watcher = LeaseWatcher(self._ranks, self._contact, self._job["beat"])
         threads.start_thread("lease watcher", lease_watcher.run, restart=True)
         self._head_monitor.start()
+        self._snapshots.start()
         self._dial()
         next_beat = 0.0
         while not self._finished:
@@ -85,7 +90,7 @@ class Agent:
             for ready in _readable(sources, max(0, next_beat - time.monotonic())):
                 with threads.surviving("agent's main"):
                     self._serve(ready)
-            if time.monotonic() >= next_beat:
+            if time.monotonic() >= next_beat or self._signalled:
                 next_beat = time.monotonic() + self._job["beat"]
                 self._beat()
             if self._supervisor and self._supervisor.flush() and self._supervisor.broken:
@@ -97,10 +102,18 @@ class Agent:
         self._ranks.end_all()
         self._cache.close()
 
+    def _take_sigterm(self) -> None:
+        """The scheduler is ending the job, or warns that it will. It may not have told the supervisor."""
+        self._head_monitor.stop()
+        self._signalled = True
+        self._waker.send(b".")
+
     def _beat(self) -> None:
         """The beat goes out even if the ranks' counters cannot be added to it."""
         beat: messages.BeatMessage
         beat = {"is": "beat", "mark": self._attempt_id, "collectives": 0, "counting": 0, "waited": None}
+        if self._signalled:
+            beat["signalled"], self._signalled = True, False
         with threads.surviving("agent's main"):
             self._ranks.add_progress(beat)
             if exiting := self._scripts.exiting(self._attempt_id):
@@ -157,7 +170,7 @@ class Agent:
             with threads.surviving("agent's main"):
                 if channel in self._trainers:
                     report = cast("TrainerReport", message)
-                    self._tell({"is": "trainer", "mark": self._trainers[channel], "report": report})
+                    self._tell({"is": "trainer", "mark": self._trainers[channel]["mark"], "report": report})
                 elif process := self._locals[channel]:
                     self._hear_known(channel, process, message)
                 else:
@@ -179,7 +192,7 @@ class Agent:
             log.info("Refused a process that does not have this job's key.")
             channel.broken = True
         elif hello["is"] == "trainer":
-            self._trainers[channel] = hello["mark"]
+            self._trainers[channel] = hello
         elif hello["is"] == "exiting":
             self._scripts.take(hello["mark"], hello["pid"], hello["main"], stays_connected=False)
         else:
@@ -215,14 +228,14 @@ class Agent:
         }
         if "hidden" in ending:
             message["hidden"] = ending["hidden"]
-        self._hear_last_words()
+        self._hear_other_connections()
         program = self._scripts.exiting(shim.attempt_id, WRAPPER_SECONDS).get(shim.rank)
         if program and (ending["status"] or "hidden" in ending):
             message["exiting"] = program
         self._ranks.leave(shim)
         self._tell(message)
 
-    def _hear_last_words(self) -> None:
+    def _hear_other_connections(self) -> None:
         """A rank's reports, and that it is on its way out, precede its exit but come on other connections."""
         self._accept()
         for channel in [channel for channel, process in self._locals.items() if process is None]:
@@ -239,13 +252,29 @@ class Agent:
             self._ranks.warn(request["mark"], getattr(signal, request["signal"]))
         elif request["do"] == "dump":
             self._ranks.dump_stacks(request["mark"])
+        elif request["do"] == "measure" and request.get("recorder"):
+            for channel, process in self._locals.items():
+                if process and process.groups and process.attempt_id == request["mark"]:
+                    channel.send({"do": "recorder"})
         elif request["do"] == "measure":
             threads.start_thread("measuring", functools.partial(self._ranks.inspect, request["mark"]))
+        elif request["do"] == "orders":
+            self._pass_on(request)
+        elif request["do"] == "drop":
+            threads.start_thread(
+                "dropping", functools.partial(self._snapshots.drop_before, request["before"])
+            )
         elif request["do"] == "drill":
             self._frozen = request["fault"] == "freeze"
             self._ranks.inject_fault(request["mark"], request["fault"])
         else:
             threads.start_thread("answering", lambda: self._reply(request, number))
+
+    def _pass_on(self, request: messages.OrdersRequest) -> None:
+        for channel, hello in self._trainers.items():
+            order = request["orders"].get("all") or request["orders"].get(str(hello.get("orders_for")))
+            if order and "orders_for" in hello and hello["mark"] == request["mark"]:
+                channel.send(order)
 
     def _reply(self, request: messages.AgentRequest, number: int | None) -> None:
         """Every answer is safe to work out twice. If there is none, the supervisor is told not to wait."""
@@ -278,7 +307,7 @@ class Agent:
         if request["do"] == "port":
             return probe.free_port()
         if request["do"] == "inspect":
-            return merge_alike(self._ranks.inspect(request["mark"]))
+            return merge_alike(self._ranks.inspect(request["mark"], request.get("details", False)))
         if request["do"] == "kill":
             return self._ranks.end([request["mark"]])
         raise UnknownRequest
@@ -291,10 +320,22 @@ def _receive(channel: Channel, peer: str) -> list[Message]:
     return received
 
 
+def _bind(listener: socket.socket, address: str) -> None:
+    deadline = time.monotonic() + PREDECESSOR_SECONDS
+    while True:
+        _clear_dead_socket(address)
+        try:
+            return listener.bind(address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise
+        time.sleep(0.2)
+
+
 def _clear_dead_socket(address: str) -> None:
     """Where addresses are files, a killed agent leaves its own behind."""
     with socket.socket(socket.AF_UNIX) as caller:
-        if caller.connect_ex(address):
+        if not address.startswith("\0") and caller.connect_ex(address):
             _remove_socket(address)
 
 

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 from typing import Literal, Optional, TypedDict, Union
 
+from campaign.node.hook.collectives import DeviceState
+from campaign.node.hook.stacks import Blocker
 from campaign.node.launch_files import CachePlan
-from campaign.node.trainer.protocol import TrainerReport
+from campaign.node.trainer.protocol import FailureOrder, TrainerReport
 
 # From the supervisor to an agent. The agent replies to those that arrive with an `id`.
 
@@ -33,11 +35,24 @@ class DrillRequest(TypedDict):
     fault: str
 
 
-class RanksRequest(TypedDict):
-    """Dump the ranks' stacks, begin to measure their work, describe them, or kill them."""
-
+class _RanksRequest(TypedDict):
     do: Literal["dump", "measure", "inspect", "kill"]
     mark: str
+
+
+class RanksRequest(_RanksRequest, total=False):
+    """Dump the ranks' stacks, begin to measure their work, describe them, or kill them."""
+
+    details: bool  # with `inspect`: add `RankDetails`, which the first release's supervisor would refuse
+    recorder: bool  # with `measure`: the attempt is being ended, so have the ranks read the flight recorder
+
+
+class OrdersRequest(TypedDict):
+    """To be passed on to the trainer's ranks."""
+
+    do: Literal["orders"]
+    mark: str
+    orders: dict[str, FailureOrder]  # by rank, or under "all"
 
 
 class NodeRequest(TypedDict):
@@ -65,11 +80,18 @@ class HashRequest(TypedDict):
     parts: list[tuple[str, int, int]]  # each a path, a start and a length
 
 
+class DropRequest(TypedDict):
+    do: Literal["drop"]
+    before: int  # the snapshots of the attempts before this one
+
+
 AgentRequest = Union[
+    DropRequest,
     BeatAnswer,
     SignalRequest,
     DrillRequest,
     RanksRequest,
+    OrdersRequest,
     NodeRequest,
     ProbeRequest,
     PrepareRequest,
@@ -95,7 +117,16 @@ class PrepareAnswer(TypedDict, total=False):
     refusal: str | None  # why ranks can never be forked
 
 
-class RankRow(TypedDict):
+class RankDetails(TypedDict, total=False):
+    still: float | None
+    blocker: Blocker | None
+    device: DeviceState | None
+    holds_gil: bool
+    works: bool
+    each: dict[str, dict[str, int]]  # of merged ranks that are not waiting: every rank's own `groups`
+
+
+class RankRow(RankDetails):
     """The fields of `policy.hang_attribution.RankState`."""
 
     rank: str
@@ -142,7 +173,13 @@ ExitingHello = TypedDict(
     },
 )
 # After this, the connection carries the reports of `trainer/protocol.py`.
-TrainerHello = TypedDict("TrainerHello", {"is": Literal["trainer"], "key": str, "mark": str})
+_TrainerHello = TypedDict("_TrainerHello", {"is": Literal["trainer"], "key": str, "mark": str})
+
+
+class TrainerHello(_TrainerHello, total=False):
+    orders_for: int  # a rank; the connection then carries the job's orders to it
+
+
 LocalHello = Union[ShimHello, PythonHello, ExitingHello, TrainerHello]
 
 
@@ -154,6 +191,9 @@ class PythonReport(TypedDict, total=False):
     waited: float  # the share of the last second in which it was
     stack: list[str]
     rank: str | None
+    still: float  # seconds for which neither the stack nor a counter has moved
+    blocker: Blocker | None  # what the stack is blocked on
+    device: DeviceState
 
 
 class ShimNotice(TypedDict, total=False):
@@ -204,6 +244,7 @@ _NoticeMessage = TypedDict("_NoticeMessage", {"is": Literal["remark"], "mark": s
 
 class BeatMessage(_BeatMessage, total=False):
     exiting: dict[str, str]  # the running ranks that are on their way out, each with its program
+    signalled: bool  # the agent has had SIGTERM since its last beat
 
 
 class ExitMessage(_ExitMessage, total=False):

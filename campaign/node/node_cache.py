@@ -40,13 +40,9 @@ class NodeCache:
         thread.join(ANSWER_SECONDS)
         if thread.is_alive() or asked != plan:
             return {"busy": True}
-        lost, self._lost = self._lost, None
-        return {"not_unpacked": self._not_unpacked, "lost": lost, "refusal": self.refusal}
-
-    @property
-    def refusal(self) -> str | None:
-        keeper = self._keeper
-        return keeper.reason if keeper and keeper.lasting else None
+        lost, self._lost, keeper = self._lost, None, self._keeper
+        refusal = keeper.reason if keeper and keeper.lasting else None
+        return {"not_unpacked": self._not_unpacked, "lost": lost, "refusal": refusal}
 
     def _prepare(self, plan: CachePlan) -> None:
         parts = plan["pack"]["parts"] if plan["pack"] else None

@@ -10,16 +10,18 @@ from collections.abc import Iterable
 from campaign.node.diagnostics import ignoring
 from campaign.node.variables import ATTEMPT_ID_VARIABLE
 
+KILL_SECONDS = 5  # for processes to die of SIGKILL
 _HAS_PROC = os.path.exists("/proc/self/stat")
 
 
 class ProcessEntry:
     """One row of the process table."""
 
-    def __init__(self, parent: int, state: str, cpu: float) -> None:
+    def __init__(self, parent: int, state: str, cpu: float, reaped_cpu: float = 0) -> None:
         self.parent = parent
         self.state = state  # R, S, D, T and so on
         self.cpu = cpu  # seconds
+        self.reaped_cpu = reaped_cpu  # the part of them that children used which have since ended
 
 
 Table = dict[int, ProcessEntry]
@@ -55,9 +57,8 @@ def table() -> Table:
         ticks = os.sysconf("SC_CLK_TCK")
         for pid in _pids():
             if fields := stat_fields(pid):
-                found[pid] = ProcessEntry(
-                    int(fields[1]), fields[0].decode(), sum(map(int, fields[11:15])) / ticks
-                )
+                cpu, reaped = (sum(map(int, fields[first:15])) / ticks for first in (11, 13))
+                found[pid] = ProcessEntry(int(fields[1]), fields[0].decode(), cpu, reaped)
     else:
         for row in _ps("-axo", "pid=,ppid=,state=,time="):
             own, parent, state, clock = row.split()
@@ -76,6 +77,11 @@ def family(roots: Iterable[int], processes: Table) -> list[int]:
     for pid in members:
         members.extend(children.pop(pid, ()))
     return list(dict.fromkeys(members))
+
+
+def own_cpu(pid: int, processes: Table) -> float:
+    """The seconds that its own threads have used."""
+    return processes[pid].cpu - processes[pid].reaped_cpu if pid in processes else 0
 
 
 def of_attempt(attempt_id: str) -> list[int]:
@@ -127,14 +133,14 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
-def end_all(attempt_id: str | None, roots: Iterable[int] = (), patience: float = 5) -> bool:
+def end_all(attempt_id: str | None, roots: Iterable[int] = ()) -> bool:
     """Kill what carries the attempt's id or descends from the roots. False if something would not die."""
-    deadline = time.monotonic() + patience
-    doomed, pause = list(roots), 0.001
-    while doomed := family([*doomed, *(of_attempt(attempt_id) if attempt_id else ())], table()):
-        doomed = [pid for pid in doomed if pid != os.getpid()]
-        if not doomed or time.monotonic() > deadline:
+    deadline = time.monotonic() + KILL_SECONDS
+    left, pause = list(roots), 0.001
+    while left := family([*left, *(of_attempt(attempt_id) if attempt_id else ())], table()):
+        left = [pid for pid in left if pid != os.getpid()]
+        if not left or time.monotonic() > deadline:
             break
-        send(doomed, signal.SIGKILL)
+        send(left, signal.SIGKILL)
         time.sleep(pause := min(1.5 * pause, 0.05))
-    return not doomed
+    return not left

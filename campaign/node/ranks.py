@@ -14,9 +14,10 @@ from campaign.node.diagnostics import ignoring
 from campaign.node.rank_process import RankProcess
 
 if TYPE_CHECKING:
-    from campaign.node.messages import BeatMessage, RankRow
+    from campaign.node.messages import BeatMessage, RankDetails, RankRow
 
 STALE_SECONDS = 8
+_LONG_WAIT_SECONDS = 2  # a shorter wait in a stale rank's last report may have ended since
 
 
 def _device_busy() -> bool:
@@ -34,6 +35,11 @@ def merge_alike(rows: list[RankRow]) -> list[RankRow]:
     for row in rows:
         row = {**row, "size": 1, "stack": row["stack"][:3] if row["waiting"] else row["stack"]}
         if twin := next((other for other in merged if _are_alike(other, row)), None):
+            if "still" in row and not row["waiting"]:  # one may be behind in a group and another ahead
+                each = twin.setdefault("each", {twin["rank"]: twin["groups"]})
+                each[row["rank"]] = row["groups"]
+            if (one := twin.get("still")) is not None and (other := row.get("still")) is not None:
+                twin["still"] = min(one, other)
             twin["rank"] += f",{row['rank']}"
             twin["groups"] = {**twin["groups"], **row["groups"]}
             twin["size"] += 1
@@ -43,8 +49,8 @@ def merge_alike(rows: list[RankRow]) -> list[RankRow]:
 
 
 def _are_alike(one: RankRow, other: RankRow) -> bool:
-    same_state = all(one.get(key) == other.get(key) for key in other.keys() - {"rank", "groups", "size"})
-    return same_state and all(
+    state = other.keys() - {"rank", "groups", "size", "still"}
+    return all(one.get(key) == other.get(key) for key in state) and all(
         one["groups"].get(name, count) == count for name, count in other["groups"].items()
     )
 
@@ -98,7 +104,7 @@ class NodeRanks:
         beat["counting"] = len(counting)
         beat["waited"] = min((process.report.get("waited", 0) for process in counting), default=None)
 
-    def inspect(self, attempt_id: str) -> list[RankRow]:
+    def inspect(self, attempt_id: str, details: bool = False) -> list[RankRow]:
         """A row for each rank: its own Python process where that counts collectives, else its shim."""
         table = self._table()
         pythons = [process for process in self._of(attempt_id) if not process.is_shim]
@@ -109,29 +115,45 @@ class NodeRanks:
             if family and not any(process.groups for process in inside):
                 chosen.append((shim, inside[0] if inside else shim))
         carried = traffic.carried()
-        rows = [self._row(measured, reporter, table, carried) for measured, reporter in chosen]
+        rows = [self._row(measured, reporter, table, carried, details) for measured, reporter in chosen]
         if not any(row["waiting"] for row in rows) and _device_busy():
             return [{**row, "busy": True} for row in rows]
         return rows
 
     @staticmethod
     def _row(
-        measured: RankProcess, reporter: RankProcess, table: processes.Table, carried: dict[int, int]
+        measured: RankProcess,
+        reporter: RankProcess,
+        table: processes.Table,
+        carried: dict[int, int],
+        details: bool,
     ) -> RankRow:
+        report, unheard = reporter.report, time.monotonic() - reporter.heard
         family = [] if measured.gone else processes.family([measured.pid], table)
-        overdue = bool(reporter.groups) and time.monotonic() - reporter.heard > STALE_SECONDS
-        stale = bool(family) and (overdue or any(table[pid].state in "Tt" for pid in family))
-        return {
-            "rank": str(measured.rank) if measured.is_shim else reporter.report.get("rank") or "?",
+        stopped = any(table[pid].state in "Tt" for pid in family)
+        holds_gil = bool(family and reporter.groups) and unheard > STALE_SECONDS and not stopped
+        is_current = not stopped and (not holds_gil or report.get("still", 0) >= _LONG_WAIT_SECONDS)
+        row: RankRow = {
+            "rank": str(measured.rank) if measured.is_shim else report.get("rank") or "?",
             "groups": reporter.groups,
             "gone": measured.gone,
-            "stale": stale,
-            "waiting": bool(reporter.report.get("waiting")) and not stale,
-            "busy": measured.busy(family, table, carried),
+            "stale": stopped or holds_gil,
+            "waiting": bool(report.get("waiting")) and is_current,
+            "busy": measured.busy(family, table, carried, reporter.pid),
             "awaits": reporter.awaits(table),
-            "stack": reporter.report.get("stack", []),
+            "stack": report.get("stack", []),
             "size": 1,
         }
+        if not details:
+            return row
+        more: RankDetails = {
+            "still": round(report["still"] + unheard, 1) if "still" in report else None,
+            "blocker": report.get("blocker") if is_current else None,
+            "device": report.get("device") if is_current else None,
+            "holds_gil": holds_gil,
+            "works": measured.works,
+        }
+        return {**row, **more}
 
     def dump_stacks(self, attempt_id: str) -> None:
         for process in self._of(attempt_id):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 import select
 import signal
 import socket
@@ -13,7 +14,7 @@ import time
 from campaign.node import processes, storage
 from campaign.node.diagnostics import ignoring, say
 from campaign.node.names import locate
-from campaign.node.variables import EXIT_PIPE_VARIABLE, rank_command
+from campaign.node.variables import EXIT_PIPE_VARIABLE, STREAM_VARIABLES, rank_command
 from campaign.node.wire import agent_address, encode
 
 TYPE_CHECKING = False  # a shim's imports are part of every restart
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
     from campaign.node.hidden_failures import ExitPipe
     from campaign.node.launch_files import LaunchFile
     from campaign.node.messages import ShimExit, ShimHello, ShimNotice
+    from campaign.node.stream_copies import StreamCopy
     from campaign.node.warm.client import ForkedRank
 
 STDERR_TAIL = 16 << 10
 EXIT_FILE_SECONDS = 10  # to wait for the disk; after that the launcher's exit status has to tell
+OPEN_FILES = 65536  # no higher, since some programs close every possible descriptor as they start
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # A launcher or scheduler that sends these to a process group sends them to the rank as well.
@@ -83,6 +86,8 @@ class Shim:
         self._exit_pipe: ExitPipe | None = None
         self._early_signals: list[int] = []
         self._traceback_at = 0.0
+        self._had_sigterm = False
+        self._copies: dict[int, StreamCopy] = {}  # by the pipe that each is fed from
 
     def _connect(self) -> socket.socket | None:
         plan, agent = self._plan, socket.socket(socket.AF_UNIX)
@@ -109,7 +114,7 @@ class Shim:
 
     def run(self) -> int:
         try:
-            child = self._start()
+            child = self._start_with_copies()
         except OSError as error:
             missing = isinstance(error, FileNotFoundError)
             status = 127 if missing else 126
@@ -118,7 +123,8 @@ class Shim:
         else:
             status, tail = self._watch(child)
         if status < 0:
-            _relay(f"{self._host}: rank {self._rank} died from signal {-status}\n".encode())
+            start = b"\n" if tail[-1:] not in (b"", b"\n") else b""  # a progress bar leaves its line open
+            _relay(start + f"{self._host}: rank {self._rank} died from signal {-status}\n".encode())
         stderr_tail = tail.decode(errors="replace") if status else ""
         ending: ShimExit = {"host": self._host, "rank": self._rank, "status": status, "stderr": stderr_tail}
         if (
@@ -130,6 +136,25 @@ class Shim:
             ending["hidden"], ending["stderr"] = hidden, tail.decode(errors="replace")
         self._report(ending)
         return 128 - status if status < 0 else status
+
+    def _start_with_copies(self) -> ColdRank | ForkedRank:
+        """Stdout passes through the shim only if a copy of it is wanted."""
+        env = self._plan["env"]
+        files = {stream: env[name] for stream, name in STREAM_VARIABLES.items() if env.get(name)}
+        if not files:
+            return self._start()
+        from campaign.node.stream_copies import StdoutPipe, StreamCopy
+
+        pipes = {}
+        if "stdout" in files:
+            with StdoutPipe() as pipes["stdout"]:
+                child = self._start()
+        else:
+            child = self._start()
+        pipes["stderr"] = child.stderr
+        for stream, file in files.items():
+            self._copies[pipes[stream]] = StreamCopy(os.path.join(env["CAMPAIGN_DIR"], file))
+        return child
 
     def _start(self) -> ColdRank | ForkedRank:
         storage.wait_out(lambda: os.chdir(self._plan["cwd"]), say)
@@ -169,6 +194,7 @@ class Shim:
 
     def _catch_signals(self) -> None:
         def take(number: int, _: object) -> None:
+            self._had_sigterm |= number == signal.SIGTERM
             if self._child is None:
                 self._early_signals.append(number)
             elif number in _PASSED_ON or not self._child.shares_signals():
@@ -184,12 +210,13 @@ class Shim:
         signal.set_wakeup_fd(waker)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         agent = self._agent.fileno() if self._agent else None
-        watched = [wake, child.stderr] + ([agent] if agent else [])
+        streams = {child.stderr, *self._copies}
+        watched = [wake, *streams] + ([agent] if agent else [])
         exit_pipe = [self._exit_pipe.source] if self._exit_pipe else []
         tail = b""
         last_reads = 64  # what the rank left behind may go on writing
         while last_reads:
-            ended = child.poll() is not None
+            ended = child.poll() is not None and not (child.stderr in watched and self._lost_a_wrapper(child))
             ready = select.select([*watched, *child.news, *exit_pipe], [], [], 0 if ended else 1)[0]
             if self._exit_pipe and self._exit_pipe.source in ready:
                 self._exit_pipe.read()
@@ -201,11 +228,19 @@ class Shim:
                     _relay(data)
                     tail = (tail + data)[-STDERR_TAIL:]
                     self._notice_traceback(tail, len(data))
+                elif source in streams:
+                    _relay(data, "stdout")
+                if data and source in self._copies:
+                    self._copies[source].write(data)
             if ended:
-                last_reads = last_reads - 1 if child.stderr in ready else 0
+                last_reads = last_reads - 1 if streams.intersection(ready) else 0
             elif agent not in watched and self._is_superseded():
                 processes.end_all(self._plan["mark"], [child.pid])
         return child.returncode or 0, tail
+
+    def _lost_a_wrapper(self, child: ColdRank | ForkedRank) -> bool:
+        """A scheduler sends SIGTERM to every process. A shell dies of it, while its trainer is saving."""
+        return self._had_sigterm and child.returncode == -signal.SIGTERM
 
     def _is_superseded(self) -> bool:
         """A lease that cannot be read proves nothing, and is read again within a second."""
@@ -240,10 +275,20 @@ class Shim:
         os.rename(path, f"{path}.json")
 
 
-def _relay(data: bytes) -> None:
-    with ignoring("pass on the rank's stderr"):
-        sys.stderr.buffer.write(data)
-        sys.stderr.buffer.flush()
+def _relay(data: bytes, stream: str = "stderr") -> None:
+    with ignoring(f"pass on the rank's {stream}"):
+        buffer = getattr(sys, stream).buffer
+        buffer.write(data)
+        buffer.flush()
+
+
+def _allow_open_files() -> None:
+    """gloo and torch's store keep a socket for each rank, and launchers often leave a soft limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with ignoring("raise the limit on open files", ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def main(plan_file: str) -> int:
@@ -251,4 +296,5 @@ def main(plan_file: str) -> int:
     host, rank = locate(plan["hosts"], plan["per_node"], plan["rank_variables"])
     if storage.wait_out(lambda: storage.exists(plan["next_lease"]), say):
         return 1  # a launch that arrives after its attempt has ended
+    _allow_open_files()
     return Shim(plan, host, rank).run()

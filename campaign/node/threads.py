@@ -61,8 +61,11 @@ def surviving(name: str) -> Iterator[None]:
 
 def log_failures() -> None:
     """Log what threads have raised since the last call. A repeated error is logged at the debug level."""
-    while _failures:
-        name, goes_on, error = _failures.popleft()
+    while True:
+        try:
+            name, goes_on, error = _failures.popleft()
+        except IndexError:  # not asked beforehand, since another thread may take the last one in between
+            return
         key = (name, repr(error))
         level = logging.DEBUG if key in _logged else logging.ERROR
         _logged.add(key)

@@ -13,6 +13,8 @@ ATTEMPT_ID_VARIABLE = "CAMPAIGN_ATTEMPT_MARK"  # in the environment of everythin
 EXIT_PIPE_VARIABLE = "CAMPAIGN_EXIT_PIPE"  # see `hidden_failures`
 SHIM_RANK_VARIABLE = "CAMPAIGN_SHIM_RANK"
 MAIN_PID_VARIABLE = "CAMPAIGN_MAIN_PID"  # set by the hook, for the processes that a trainer starts
+# Files that get a copy of each rank's stream; absolute, or relative to the run directory.
+STREAM_VARIABLES = {"stdout": "CAMPAIGN_STDOUT", "stderr": "CAMPAIGN_STDERR"}
 
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
 
@@ -20,10 +22,11 @@ _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_
 def host_command(plan: CachePlan, host: str) -> tuple[list[str], dict[str, str]]:
     """What all ranks of the node share. It leads into the node's unpacked copy, where there is one."""
     argv, env = plan["argv"], {**os.environ, **plan["env"], "PWD": plan["cwd"]}
-    pack = plan.get("pack")
-    if pack and host not in pack["without"]:
-        argv = _use_copy(pack, argv, env, host)
-    hook = os.path.join(os.path.dirname(__file__), "hook")
+    pack, hook = plan.get("pack"), os.path.join(os.path.dirname(__file__), "hook")
+    if pack and (copies := _copies(pack, host)):
+        argv = _use_copy(pack, copies, argv, env)
+        if "shim" in copies:
+            hook = os.path.join(copies["shim"], "campaign", "node", "hook")
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [hook, env.get("PYTHONPATH")]))
     return argv, env
 
@@ -33,11 +36,14 @@ def copy_folder(pack: PackPlan, host: str) -> str:
     return pack["folder"] if pack["shared"] else f"{pack['folder']}-{host}"
 
 
-def _use_copy(pack: PackPlan, argv: list[str], env: dict[str, str], host: str) -> list[str]:
+def _copies(pack: PackPlan, host: str) -> dict[str, str]:
+    """The folder of each kind of part, if the host has them all."""
     copies = {part["kind"]: os.path.join(copy_folder(pack, host), part["name"]) for part in pack["parts"]}
+    return copies if host not in pack["without"] and all(map(os.path.isdir, copies.values())) else {}
+
+
+def _use_copy(pack: PackPlan, copies: dict[str, str], argv: list[str], env: dict[str, str]) -> list[str]:
     origins = {part["kind"]: part["origin"] for part in pack["parts"]}
-    if not all(map(os.path.isdir, copies.values())):
-        return argv
     if "code" in copies:  # for the hook, which redirects imports
         env["CAMPAIGN_CODE"], env["CAMPAIGN_CODE_COPY"] = origins["code"], copies["code"]
     if "environment" not in copies:

@@ -42,7 +42,9 @@ class ApplyResult:
 
 def propose_plan(plan: Plan, file: Path, run_dir: Path, rerun: Collection[str] = ()) -> NewPlan:
     source = read_source(run_dir.resolve(), plan.folder, plan.source, plan.stages.values())
-    return NewPlan(plan.stages, "file", source, complete=True, rerun=rerun, own_file=file.name)
+    return NewPlan(
+        plan.stages, "file", source, complete=True, rerun=rerun, own_file=file.name, budget=plan.budget
+    )
 
 
 def require_startable(stages: Collection[Stage]) -> None:
@@ -77,16 +79,19 @@ def declare(
         state.refresh()
         diff = compare(state, new_plan)
         first = not any(old.origin == new_plan.origin for old in state.plans.stages.values())
-        start = ApplyResult(changes=[] if first else diff.lines(), effects=describe_effects(state, diff))
-        if not update and not first and _needs_consent(new_plan, diff):
+        replaced = diff.budget if state.plans.budget.node_hours else []  # whoever has set that budget
+        start = ApplyResult(
+            changes=replaced if first else diff.lines(), effects=describe_effects(state, diff)
+        )
+        if not update and (replaced or (not first and _needs_consent(new_plan, diff))):
             gone = sorted({name for repair in repairs for name in repair.beyond_repair})
             losses = [f"source: the frozen copy of {name} is gone or damaged too" for name in gone]
             raise PlanChanged(state.run.name, [*start.changes, *losses], start.effects, remedy)
-        if not (diff if update or new_plan.complete else diff.added or diff.moved):
+        if not (diff if update or new_plan.complete else diff.added or diff.moved or diff.budget):
             break
         if apply_plan(state, new_plan, diff):
             start.froze = True
-            _rerun_latecomers(state, new_plan, diff)
+            _rerun_if_finished_meanwhile(state, new_plan, diff)
             break
     for repair in repairs:
         notes += SourceRepair(restored=repair.restored).lines() if start.froze else repair.lines()
@@ -112,7 +117,7 @@ def _mend_plans(state: State, new_plan: NewPlan, update: bool) -> list[str]:
     ]
 
 
-def _rerun_latecomers(state: State, new_plan: NewPlan, diff: PlanDiff) -> None:
+def _rerun_if_finished_meanwhile(state: State, new_plan: NewPlan, diff: PlanDiff) -> None:
     """Stages that finished in their old version between the comparison and the new plan."""
     late = [name for name in diff.altered if state.status(name).state == "done"]
     while late and not apply_plan(state, again := replace(new_plan, rerun=late), compare(state, again)):
@@ -120,5 +125,9 @@ def _rerun_latecomers(state: State, new_plan: NewPlan, diff: PlanDiff) -> None:
 
 
 def _needs_consent(new_plan: NewPlan, diff: PlanDiff) -> bool:
-    """A script adds its stages one by one, and may write beside itself, so only a changed stage stops it."""
-    return bool(diff.lines() if new_plan.complete else diff.changed)
+    """A script adds its stages one by one, and may write beside itself, so only a changed stage stops it.
+
+    A stage has changed too if its variants are others.
+    """
+    has_grown = 0 < len(diff.added) < len(new_plan.stages)
+    return bool(diff.lines() if new_plan.complete else diff.changed or diff.removed or has_grown)

@@ -15,7 +15,7 @@ from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.plan.hub_inputs import download_inputs
 from campaign.plan.inputs import borrow_inputs, refuse_committed_lora, require_inputs, secure_inputs
-from campaign.plan.later_defaults import as_frozen, still_predates
+from campaign.plan.later_defaults import as_frozen, branch_predates
 from campaign.plan.start_from import check_start_from
 from campaign.plan.write import refuse_places_in_run
 from campaign.spec.changes import describe_changes, describe_input
@@ -34,12 +34,17 @@ log = logging.getLogger(__name__)
 
 
 def branch(
-    state: State, artifact: str, like: str, name: str, overrides: Sequence[str] = (), slot: str | None = None
+    state: State,
+    artifact: str,
+    like: str,
+    name: str,
+    overrides: Sequence[str] = (),
+    input_name: str | None = None,
 ) -> bool:
     """Add the stage, in the frozen source of the one it is like. False if it is there already."""
     while True:
         state.refresh()
-        revision, model = state.plans.revision, state.stage_named(like)
+        revision, model = state.plans.revision, state.running_stage(like)
         source = _as_input(state, artifact, name)
         earlier = state.plans.stages.get(name)
         others = {
@@ -47,7 +52,8 @@ def branch(
             for other, old in state.plans.stages.items()
             if other != name or old.origin != "branch"
         }
-        inputs = _earlier_input(earlier, source, slot) or {slot or _slot(model.stage, source): source}
+        inputs = _earlier_input(earlier, source, input_name)
+        inputs = inputs or {input_name or _replaced_input(model.stage, source): source}
         settings = model.stage
         if "adapter" in model.predates and START_FROM in inputs:  # only an adapter would load it
             settings = settings.model_copy(update={"adapter": "auto"})
@@ -66,7 +72,7 @@ def branch(
             "origin": "branch",
             "own_folder": model.source is not None,
             "like": (*model.like, model.stage.name),
-            "predates": still_predates(stage, model),
+            "predates": branch_predates(stage, model),
             "generation": state.plans.last_generations.get(name, 0) + 1,
             "downloads": download_inputs(stage, model) | borrow_inputs(state, stage, model),
         }
@@ -81,6 +87,9 @@ def _as_input(state: State, reference: str, own_name: str) -> Input:
         return Input(kind="hub", type="hf-checkpoint", location=reference.removeprefix("hf://"))
     if reference.startswith("globus://"):
         return Input(kind="globus", location=reference.removeprefix("globus://"))
+    sweep, mark, rest = re.split(r"([.@]|$)", reference, maxsplit=1)
+    if sweep in state.plans.stages and (mark != "@" or rest.isdecimal()):
+        state.running_stage(sweep)
     try:
         entry = resolve(state, reference, [entry for entry in entries(state) if entry.stage != own_name])
     except Ambiguous:
@@ -124,7 +133,7 @@ def _still_to_come(state: State, reference: str) -> Input | None:
     return found[0] if found else None
 
 
-def _slot(like: Stage, source: Input) -> str:
+def _replaced_input(like: Stage, source: Input) -> str:
     """The input that the artifact takes the place of. A model that replaces none is one to start from."""
     if like.recipe:
         return "data" if source.type == "dataset" else "model"
@@ -161,10 +170,10 @@ def _may_be_model(name: str, source: Input) -> bool:
     return bool(_MODEL_INPUT.search(name)) or _is_model(source.model_copy(update={"type": None}))
 
 
-def _earlier_input(earlier: StageVersion | None, source: Input, slot: str | None) -> dict[str, Input]:
+def _earlier_input(earlier: StageVersion | None, source: Input, input_name: str | None) -> dict[str, Input]:
     """How a branch of this name took the artifact: perhaps by an older rule, or before its type was known."""
     return {
         name: old
         for name, old in (earlier.stage.inputs.items() if earlier else ())
-        if slot in (None, name) and describe_input(old) == describe_input(source)
+        if input_name in (None, name) and describe_input(old) == describe_input(source)
     }

@@ -8,9 +8,9 @@ from campaign.base.files import exists
 from campaign.journal.stage_version import Origin, StageVersion
 from campaign.journal.state import State
 from campaign.plan.source_snapshot import CONTENTS, SourceSnapshot
-from campaign.spec.changes import alters_result, describe_changes, relocated
+from campaign.spec.changes import alters_result, describe_budget_change, describe_changes, relocated
 from campaign.spec.places import project_places
-from campaign.spec.stage import START_FROM, Stage
+from campaign.spec.stage import START_FROM, Budget, Stage
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class NewPlan:
     complete: bool = False  # stages of this origin that it leaves out are removed
     rerun: Collection[str] = ()
     own_file: str | None = None  # in the source; changes to it show as changes to the stages
+    budget: Budget | None = None  # None leaves the campaign's as it is
 
 
 @dataclass
@@ -33,15 +34,17 @@ class PlanDiff:
     removed: list[str] = field(default_factory=list)
     changed: dict[str, list[str]] = field(default_factory=dict)
     source: list[str] = field(default_factory=list)
+    budget: list[str] = field(default_factory=list)
     rerun: dict[str, str] = field(default_factory=dict)  # stages that start again from step 0, and why
     altered: list[str] = field(default_factory=list)  # unfinished stages that will give another result
     moved: bool = False  # the project has moved, so its frozen copy links to the wrong place
 
     def __bool__(self) -> bool:
-        return self.moved or bool(self.added or self.removed or self.changed or self.source or self.rerun)
+        return self.moved or bool(self.lines() or self.rerun)
 
     def lines(self) -> list[str]:
         return [
+            *self.budget,
             *(f"{name}: new stage" for name in self.added),
             *(f"{name}: removed" for name in self.removed),
             *(f"{name}: {line}" for name, lines in self.changed.items() for line in lines),
@@ -71,7 +74,8 @@ def _has_moved(state: State, old: StageVersion, new_plan: NewPlan) -> bool:
 
 def frozen_stage(state: State, old: StageVersion, new_plan: NewPlan) -> Stage:
     moved = _has_moved(state, old, new_plan)
-    return relocated(old.stage, Path(old.folder), new_plan.source.folder) if moved else old.stage
+    stage = old.stage.undecided()
+    return relocated(stage, Path(old.folder), new_plan.source.folder) if moved else stage
 
 
 def _is_done(state: State, old: StageVersion) -> bool:
@@ -89,12 +93,19 @@ def compare(state: State, new_plan: NewPlan) -> PlanDiff:
     if new_plan.complete:
         left_out = [name for name in stages if name not in new_plan.stages]
         diff.removed = [name for name in left_out if stages[name].origin == new_plan.origin]
+    else:  # a stage is declared with all its variants
+        variants = (
+            each for name in new_plan.stages if name in stages for each in stages[name].stage.variants
+        )
+        diff.removed = [name for name in variants if name not in new_plan.stages]
     known = [stages[name] for name in new_plan.stages if name in stages]
     if newest := max(known, key=lambda old: old.revision, default=None):
         frozen = SourceSnapshot.frozen(state.run, newest.source or "")
         diff.source = new_plan.source.changes_since(frozen, ignore=[new_plan.own_file or ""])
         if newest.source and not exists(state.run.sources / newest.source / CONTENTS):
             diff.source = ["the list of the frozen files is lost, and the source has changed since"]
+    if new_plan.budget:
+        diff.budget = describe_budget_change(state.plans.budget, new_plan.budget)
     diff.moved = any(_has_moved(state, old, new_plan) for old in known)
     _find_reruns(state, new_plan, diff)
     return diff
@@ -103,44 +114,76 @@ def compare(state: State, new_plan: NewPlan) -> PlanDiff:
 def _find_reruns(state: State, new_plan: NewPlan, diff: PlanDiff) -> None:
     """Decide which stages start again from step 0. Their descendants do so too."""
     rerun = diff.rerun
-    stages = {name: old.stage for name, old in state.plans.stages.items()} | dict(new_plan.stages)
-    for name in new_plan.rerun:
-        rerun[state.stage_named(name).stage.name] = "that was asked for"
+    stages = {name: old.stage for name, old in state.plans.stages.items() if name not in diff.removed}
+    stages |= new_plan.stages
     known = {name: last for name in stages if (last := state.plans.last_version(name))}
+    for name in new_plan.rerun:
+        state.stage_named(name)
+        asked = (name, *stages[name].variants) if name in stages else ()
+        rerun |= {each: "that was asked for" for each in asked if each in known}
     for name in known.keys() & {*diff.changed, *diff.added}:
         old, new = frozen_stage(state, known[name], new_plan), stages[name]
-        if (old.is_template or _is_done(state, known[name])) and alters_result(old, new):
+        if old.sweep != new.sweep:
+            rerun.setdefault(name, f"it {'now has variants' if new.sweep else 'has no variants any more'}")
+        elif new.sweep:
+            continue  # its variants say what has changed
+        elif any(_rule(old, key) != _rule(new, key) for key in known[name].stage.choices):
+            rerun.setdefault(name, "it chooses its input in another way")
+        elif (old.is_template or _is_done(state, known[name])) and alters_result(old, new):
             rerun.setdefault(name, "it had finished, and its definition has changed")
         elif _origins(old) != _origins(new) and state.history.attempts(known[name]):
             rerun.setdefault(name, "its checkpoints came from other inputs")
         elif name in diff.added and any(
             state.plans.first_revision(known[parent]) > known[name].revision
-            for parent in new.parents & known.keys()
+            for parent in _parents(new, known[name]) & known.keys()
         ):
             rerun.setdefault(name, "what it depends on has run again since it was removed")
         elif alters_result(old, new):
             diff.altered.append(name)
+    for name in known:
+        chosen = {
+            each for choice in known[name].stage.choices.values() for each in (choice.winner, choice.scorer)
+        }
+        if gone := sorted(chosen - stages.keys()):
+            rerun.setdefault(name, f"it had chosen {gone[0]}, which is dropped")
     while True:
         diff.altered = [name for name in diff.altered if name not in rerun]
         following = {
             name: f"it depends on {parent}, which starts again"
             for name in known.keys() - rerun.keys()
-            for parent in sorted(stages[name].parents & rerun.keys())
+            for parent in sorted(_parents(stages[name], known[name]) & rerun.keys())
         }
         if not following:
             return
         rerun |= following
 
 
+def _rule(stage: Stage, key: str) -> tuple[object, ...] | None:
+    """How the stage chooses this input, if it does."""
+    source = stage.inputs.get(key)
+    return (source.stage, source.best.reference, source.best.goal) if source and source.best else None
+
+
+def _parents(stage: Stage, old: StageVersion) -> frozenset[str]:
+    """Once it has chosen, a stage depends on the winner and on no other variant."""
+    chosen = {key: old.stage.inputs[key] for key in old.stage.choices.keys() & stage.inputs.keys()}
+    return stage.model_copy(update={"inputs": stage.inputs | chosen}).parents
+
+
 def _origins(stage: Stage) -> set[tuple[object, ...]]:
     """The models and checkpoints that a stage starts from. Other data may change under a run that goes on."""
     return {
-        (source.stage, source.output, source.step, source.location)
+        (source.stage, source.output, source.step, source.location, _rule(stage, name))
         for name, source in stage.inputs.items()
         if name == START_FROM
+        or source.best
         or source.kind in ("hub", "checkpoint")
         or (source.type or "").endswith("checkpoint")
     }
+
+
+def _has_new_budget(state: State, name: str, diff: PlanDiff) -> bool:
+    return bool(diff.budget and state.snapshot.budget_stop(name))
 
 
 def describe_effects(state: State, diff: PlanDiff) -> list[str]:
@@ -149,7 +192,7 @@ def describe_effects(state: State, diff: PlanDiff) -> list[str]:
     returning = {name: old for name in diff.added if (old := state.plans.last_version(name))}
     for name, old in {**state.plans.stages, **returning}.items():
         generation = state.history.generation(old)
-        if old.origin == "every":
+        if old.origin == "every" or old.stage.sweep:
             continue
         if name in diff.removed:
             lines.append(f"{name} is dropped; what it committed stays.")
@@ -162,7 +205,7 @@ def describe_effects(state: State, diff: PlanDiff) -> list[str]:
             lines.append(
                 f"{name} is done and is skipped, because its definition gives the same result{doubt}."
             )
-        elif name in diff.changed or name in returning or diff.source:
+        elif name in diff.changed or name in returning or diff.source or _has_new_budget(state, name, diff):
             step = max(generation.checkpoints, default=None)
             running = any(attempt.ended is None for attempt in state.history.attempts(old)[-1:])
             if step is not None:
@@ -173,4 +216,12 @@ def describe_effects(state: State, diff: PlanDiff) -> list[str]:
                 )
             else:
                 lines.append(f"{name} runs with the new version.")
+        if name not in diff.rerun and name not in diff.removed:
+            for key, choice in old.stage.choices.items():
+                sweep = choice.winner.partition("@")[0]
+                if any(each.startswith(f"{sweep}@") for each in (*diff.added, *diff.rerun)):
+                    whole = name.partition("@")[0]  # a variant alone would take its siblings' choice again
+                    lines.append(
+                        f"{name} keeps its {key} from {choice.winner}; --rerun {whole} chooses again."
+                    )
     return lines

@@ -23,11 +23,10 @@ def generation_reached(state: State, stage: Stage, decided: Mapping[str, StageVe
         *state.history.stage(name).generations,
         *(slot.intent["generation"] for slot in state.slots(name)),
     )
-    needed = {*stage.after, *(each.stage or "" for each in stage.inputs.values() if each.kind == "output")}
     parent_runs_again = any(
         parent.generation > 1 and not run.has_outputs(parent.stage.name, parent.generation)
-        for parent in (decided[each] for each in needed if each in decided)
-        if not parent.stage.is_template
+        for parent in (decided[each] for each in stage.prerequisites if each in decided)
+        if not (parent.stage.is_template or parent.stage.sweep)
     )
     if parent_runs_again and run.has_outputs(name, generation):  # they are from the parent's earlier run
         return generation + 1

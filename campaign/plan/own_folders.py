@@ -1,7 +1,7 @@
 """Decides which stages get a working folder of their own. All others share the frozen copy.
 
-A stage gets one if it runs a copy of another's command, as a branch does, or if in the shared folder its
-outputs could not be told from another's. `folder_mirror.py` makes the folder.
+A stage gets one if it runs a copy of another's command, as a branch or a variant does, or if in the shared
+folder its outputs could not be told from another's. `folder_mirror.py` makes the folder.
 """
 
 from collections.abc import Mapping
@@ -32,6 +32,8 @@ def keep_apart(stages: Mapping[str, Stage], folder: Path, settled: Mapping[str, 
 
 
 def _clash(stage: Stage, stages: Mapping[str, Stage], sharing: set[str], folder: Path) -> str | None:
+    if stage.variant:
+        return "it is a variant"
     mine = [path for _, path, fixed in project_places(stage, folder) if not fixed]
     if mine and stage.is_template:
         return "all its runs write their outputs to one place"
@@ -57,8 +59,7 @@ def _waits_for(stage: Stage, other: str, stages: Mapping[str, Stage]) -> bool:
     done_first: set[str] = set()
     waiting = [stage]
     while waiting:
-        each = waiting.pop()
-        parents = {*each.after, *(one.stage or "" for one in each.inputs.values() if one.kind == "output")}
+        parents = waiting.pop().prerequisites
         waiting += [stages[name] for name in parents - done_first if name in stages]
         done_first |= parents
     return other in done_first

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from campaign.base.errors import BadInput
+from campaign.base.permissions import is_forbidden
 from campaign.journal.layout import is_run_directory
 
 LARGEST_FILE = 1 << 20
@@ -71,12 +72,12 @@ def _walk(folder: Path, skipped: Collection[Path], everything: bool) -> Iterator
     if not everything and len(entries) > DATA_FOLDER_ENTRIES and not any(map(is_code, entries)):
         return
     for path in entries:
-        if path in skipped:
+        if path in skipped or is_forbidden(path):
             continue
         if path.is_dir():
             if not path.is_symlink() and not is_never_copied(path):
                 yield from _walk(path, skipped, everything)
-        elif path.is_file() and os.access(path, os.R_OK) and (everything or _is_small_source(path)):
+        elif path.is_file() and (everything or _is_small_source(path)):
             yield path
 
 

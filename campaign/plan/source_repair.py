@@ -8,7 +8,9 @@ from pathlib import Path
 from campaign.base.disk import Record, discard, make_folder, read_record, rename, scratch_name, write_record
 from campaign.base.errors import BadInput, CampaignError
 from campaign.base.files import exists, files_under, is_file, names_in, status_of
+from campaign.base.permissions import is_forbidden
 from campaign.base.storage import may_pass, retrying
+from campaign.chain.teams import other_user
 from campaign.checkpoints.removal import move_aside
 from campaign.journal.layout import RunDir
 from campaign.journal.stage_version import StageVersion
@@ -106,6 +108,9 @@ def repair_source(
     if contents is None:  # so there is no telling a purged file from new data, and nothing is linked
         return SourceRepair(unlisted=True)
     repair, hashes = SourceRepair(), contents["files"]
+    frozen_files = {copy / name for name in hashes}
+    if other_user(top):  # whose private files stay so
+        hashes = {name: each for name, each in hashes.items() if not is_forbidden(copy / name)}
     listings = {folder: names_in(copy / folder) for folder in {Path(name).parent for name in hashes}}
     there = {name for name in hashes if Path(name).name in listings[Path(name).parent]}
     if read:
@@ -114,16 +119,18 @@ def repair_source(
     for name in (name for name, frozen in hashes.items() if found.get(name) != frozen):
         if name in there and not is_code(Path(name)) and (copy / name).stat().st_size:
             repair.rewritten.append(name)
-        elif _restore(original, copy, name, hashes[name], shelf=top / "damaged"):
+        elif _restore(original, copy, name, hashes[name], set_aside=top / "damaged"):
             repair.restored.append(name)
         else:
             repair.beyond_repair.append(name)
     _restore_links(top, contents.get("links", {}))
-    link_rest(original, copy, run.path, code_too=False, never={copy / name for name in hashes})
+    link_rest(original, copy, run.path, code_too=False, never=frozen_files)
     return repair
 
 
 def _restore_links(top: Path, links: dict[str, str]) -> None:
+    if other_user(top):
+        links = {name: target for name, target in links.items() if not is_forbidden(top / name)}
     listings = {folder: names_in(folder) for folder in {(top / name).parent for name in links}}
     for name, target in links.items():
         place = top / name
@@ -164,7 +171,7 @@ def _likely_hashes(copy: Path, original: Path, present: SourceSnapshot | None) -
     yield hash_files(copy, [name for name in left if (copy / name).stat().st_size <= LARGEST_FILE])
 
 
-def _restore(original: Path, copy: Path, name: str, frozen_hash: str, shelf: Path) -> bool:
+def _restore(original: Path, copy: Path, name: str, frozen_hash: str, set_aside: Path) -> bool:
     """The new copy is hashed before it takes its place, since the original may be changing."""
     scratch = scratch_name(Path(name))
     try:
@@ -172,7 +179,7 @@ def _restore(original: Path, copy: Path, name: str, frozen_hash: str, shelf: Pat
         if hash_files(copy, [str(scratch)]) != {str(scratch): frozen_hash}:
             return False
         if status_of(copy / name, follow_symlinks=False):
-            move_aside(copy / name, shelf)
+            move_aside(copy / name, set_aside)
         rename(copy / scratch, copy / name)
     except OSError as error:
         if may_pass(error):

@@ -15,7 +15,7 @@ import xxhash
 from campaign.artifacts.checksums import sum_files
 from campaign.base.disk import copy as copy_file
 from campaign.base.disk import read_record, scratch_name, write_record
-from campaign.base.permissions import mode_of_copy
+from campaign.base.permissions import is_forbidden, mode_of_copy
 from campaign.base.storage import may_pass
 from campaign.journal.layout import RunDir
 from campaign.plan.source_files import LARGEST_FILE, git, is_code, source_files
@@ -46,13 +46,16 @@ class SourceSnapshot:
         return cls(Path(record["folder"]), record["files"])
 
     def changes_since(self, old: "SourceSnapshot", ignore: Collection[str] = ()) -> list[str]:
-        """A new file is a change only if it is code. Anything else new is linked, as data is."""
+        """A new file is a change only if it is code. Anything else new is linked, as data is.
+
+        Another user's private file cannot be compared, and counts as unchanged.
+        """
         changes = []
         for name in sorted((self.hashes.keys() | old.hashes.keys()) - set(ignore)):
             if name not in old.hashes:
                 if is_code(Path(name)):
                     changes.append(f"{name} is new")
-            elif self.hashes.get(name) != old.hashes[name]:
+            elif self.hashes.get(name) != old.hashes[name] and not is_forbidden(self.folder / name):
                 changes.append(f"{name} {'has changed' if name in self.hashes else 'is gone'}")
         return changes
 
@@ -157,6 +160,8 @@ def make_link(place: Path, target: Path) -> None:
         place.symlink_to(target)
     except FileExistsError:
         log.debug("Another process has linked %s.", place)
+    except PermissionError as error:  # in a folder that only a teammate may change
+        log.warning("Cannot link %s into the frozen source: %s", target, error)
 
 
 def _link_mentioned(original: Path, mirror: Path, words: set[bytes]) -> None:

@@ -1,6 +1,5 @@
 """Writes a new plan: checks its stages, freezes the source, and gives each stage its generation."""
 
-import os
 from pathlib import Path
 
 from campaign.base.errors import BadInput
@@ -17,6 +16,7 @@ from campaign.plan.lost_plans import generation_reached, surviving_stages
 from campaign.plan.own_folders import own_folders
 from campaign.plan.source_snapshot import SourceSnapshot
 from campaign.plan.start_from import check_start_from
+from campaign.plan.submitter import carried_variables, submitter_environment
 from campaign.spec.changes import describe_changes
 from campaign.spec.places import CHECKPOINTS, overlap, project_places
 from campaign.spec.stage import Stage
@@ -39,11 +39,7 @@ def apply_plan(state: State, new_plan: NewPlan, diff: PlanDiff) -> bool:
                 _refuse_to_strand_checkpoints(state, stage)
         if stage.checkpoints.path:  # so that the frozen copy links to it
             Path(stage.checkpoints.path).mkdir(parents=True, exist_ok=True)
-    downloads = {
-        name: download_inputs(stage, state.plans.stages.get(name))
-        | borrow_inputs(state, stage, state.plans.stages.get(name))
-        for name, stage in new_plan.stages.items()
-    }
+    downloads = {name: _downloads(state, stage) for name, stage in new_plan.stages.items()}
     source = _frozen_source(state, new_plan)
     where = {
         "source": source,
@@ -64,7 +60,8 @@ def apply_plan(state: State, new_plan: NewPlan, diff: PlanDiff) -> bool:
         elif old and name in diff.rerun:
             generation += 1
         since = old.source_revision if old else 0
-        place = {**where, "source_revision": revision + 1 if diff.source else since}
+        submitter = submitter_environment(old.submitter if old and name not in diff.rerun else None)
+        place = {**where, "source_revision": revision + 1 if diff.source else since, "submitter": submitter}
         if name in new_plan.stages:
             stage = new_plan.stages[name]
             stages[name] = StageVersion(
@@ -73,6 +70,7 @@ def apply_plan(state: State, new_plan: NewPlan, diff: PlanDiff) -> bool:
                 generation=generation,
                 downloads=downloads[name],
                 own_folder=name in apart,
+                like=(name.partition("@")[0],) if stage.variant else (),
                 predates=still_predates(stage, old),
                 **place,
             )
@@ -81,11 +79,20 @@ def apply_plan(state: State, new_plan: NewPlan, diff: PlanDiff) -> bool:
             stages[name] = old.model_copy(update={"generation": generation, **moved})
     if mends:
         stages |= surviving_stages(state, new_plan.origin, stages)
-    if not state.write_plan(stages, [*diff.removed, *_stale_runs(state, new_plan, diff)], revision, mends):
+    removed = [*diff.removed, *_stale_runs(state, new_plan, diff)]
+    if not state.write_plan(stages, removed, revision, mends, new_plan.budget):
         return False
     for name in (*diff.added, *diff.changed):
         secure_inputs(state, new_plan.stages[name])
     return True
+
+
+def _downloads(state: State, stage: Stage) -> dict[str, str]:
+    """A variant that is added later gets its siblings' revision from the hub, so that they compare."""
+    stages = state.plans.stages
+    old, sweep = stages.get(stage.name), stages.get(stage.name.partition("@")[0])
+    siblings = map(stages.get, sweep.stage.variants if sweep else ())
+    return download_inputs(stage, old, *siblings) | borrow_inputs(state, stage, old)
 
 
 def refuse_places_in_run(run: RunDir, stage: Stage, folder: Path) -> None:
@@ -121,29 +128,22 @@ def _refuse_to_strand_checkpoints(state: State, stage: Stage) -> None:
         )
 
 
-def carried_variables() -> dict[str, str]:
-    """The search paths that a job gets from whoever wrote its plan."""
-    paths = {name: os.environ.get(name) for name in ("PATH", "PYTHONPATH")}
-    return {
-        name: os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
-        for name, path in paths.items()
-        if path
-    }
-
-
 def _stale_runs(state: State, new_plan: NewPlan, diff: PlanDiff) -> list[str]:
     """Runs per checkpoint that are out of date, and will be made again from their stage."""
     gone, known = {*diff.removed, *diff.rerun}, state.plans.stages
     changed = {
         name
         for name in diff.changed
-        if describe_changes(known[name].stage, as_frozen(new_plan.stages[name], known[name]))
+        if describe_changes(
+            known[name].stage.model_copy(update={"budget": new_plan.stages[name].budget}),
+            as_frozen(new_plan.stages[name], known[name]),
+        )
     }
     return [
         name
         for name, old in state.plans.stages.items()
         if old.origin == "every"
-        and (template := name.partition("@")[0])
+        and (template := name.rpartition("@")[0])
         and (
             gone & {name, template}
             or ((template in changed or diff.source) and state.status(name).state != "done")

@@ -16,7 +16,16 @@ from campaign.policy.mass_failure import fail_together
 from campaign.policy.recovery import Decision
 
 InterruptionKind = Literal[
-    "walltime", "signalled", "stopped", "updated", "superseded", "diverged", "rollback", "started-over"
+    "walltime",
+    "extended",
+    "preempted",
+    "signalled",
+    "stopped",
+    "updated",
+    "superseded",
+    "diverged",
+    "rollback",
+    "started-over",
 ]
 
 REFUSAL_PAUSES = (5, 10, 20, 40)  # seconds; then another allocation is tried
@@ -71,7 +80,7 @@ class AttemptFacts:
 class AttemptResult(NamedTuple):
     diagnosis: Diagnosis
     decision: Decision | None = None  # None leaves it to the recovery policy
-    counts: bool = False  # against the budgets, unless it made progress
+    counts: bool = False  # against the retry limits, unless it made progress
     warning: str | None = None  # about a stage that is done
 
 
@@ -127,9 +136,8 @@ def supported_diagnosis(facts: AttemptFacts) -> Diagnosis:
     hid_an_error = facts.cut_short and facts.exit_code == 0 and not facts.interruption
     if not _exited_cleanly(facts) or hid_an_error or diagnosis.cause in _FROM_THE_SCHEDULER:
         return diagnosis
-    if facts.interruption or facts.exit_code == NOT_FINISHED or facts.steps.at_total:
-        return _no_fault("It handled the errors in its log.")
-    if facts.own_exit and diagnosis.cause != Cause.DIVERGED:  # trainers do stop on a NaN and exit with 0
+    meant_to_exit = facts.own_exit and diagnosis.cause != Cause.DIVERGED  # trainers do exit with 0 on a NaN
+    if meant_to_exit or facts.interruption or facts.exit_code == NOT_FINISHED or facts.steps.at_total:
         return _no_fault("It handled the errors in its log.")
     if diagnosis.cause == Cause.BAD_HOST:  # a wrapper may hide a crash, which is worth a strike and no more
         return replace(diagnosis, cause=Cause.LONE_RANK)
@@ -162,7 +170,7 @@ def _ran_to_its_end(facts: AttemptFacts) -> bool:
     if facts.has_outputs:
         return True
     # The exit code is then the only sign. It must not be a command that leaves as asked, or hide a crash.
-    if facts.interruption and (facts.trains or facts.interruption[0] != "walltime"):
+    if facts.interruption and (facts.trains or facts.interruption[0] not in ("walltime", "extended")):
         return False
     return facts.diagnosis.cause == Cause.NONE
 
@@ -182,7 +190,7 @@ def _failed_only_on_the_way_out(facts: AttemptFacts) -> bool:
 
 
 def _failed_in_an_outage(facts: AttemptFacts) -> bool:
-    """Whatever a trainer says as its files vanish, it costs no host, checkpoint or budget."""
+    """Whatever a trainer says as its files vanish, it costs no host, checkpoint or retry."""
     failed = not _exited_cleanly(facts) or facts.diagnosis.cause != Cause.NONE
     explained = facts.diagnosis.cause in (*_FROM_THE_SCHEDULER, Cause.QUOTA, Cause.DIVERGED)
     return (
@@ -230,6 +238,8 @@ def _interrupted(kind: InterruptionKind, reason: str, found: Diagnosis) -> Attem
         decision = Decision("stop", "it will not start from step 0 unasked")
     elif kind == "updated":
         decision = Decision("relaunch", "the new version takes over")
+    elif kind == "extended":
+        decision = Decision("relaunch", "the job has more time")
     else:
         diagnosis = Diagnosis("scheduler", Cause.WALLTIME if kind == "walltime" else Cause.PREEMPTED, reason)
         decision = Decision("handover", "the successor takes over")

@@ -7,8 +7,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from campaign.base.diagnosis import NOT_FINISHED as NOT_FINISHED
-from campaign.base.diagnosis import Cause, Diagnosis, Scope
+from campaign.base.diagnosis import NOT_FINISHED, Cause, Diagnosis, Scope
 from campaign.logs.aborts import closing_complaint
 from campaign.logs.findings import quote
 from campaign.logs.reader import LogReader
@@ -153,16 +152,21 @@ def _hang(seen: Observations) -> Diagnosis:
     culprits = holding_up(seen.ranks)
     if not culprits:
         scope: Scope = "software" if seen.world == 1 and len(seen.hosts) == 1 else "fabric"
+        hint = ""
+        if len(seen.hosts) > 1 and seen.ranks and all(rank.device == "untimed" for rank in seen.ranks):
+            hint = " With TORCH_NCCL_ENABLE_TIMING=1 in the stage's `env`, a hung kernel can be found."
         return replace(
             seen.log,
             scope=scope,
             cause=Cause.UNEXPLAINED,
             blame=(),
-            reason=f"{opening}, and no rank stands out.",
+            reason=f"{opening}, and no rank stands out.{hint}",
             quote="",
         )
     first = culprits[0]
     how = "has stopped responding" if first.stale else "is the one that the others wait for"
+    if first.device == "queued":
+        how = "has a device that does not get to the collective that the others have started"
     evidence = [
         f"rank {rank.rank} on {rank.host}: collectives {dict(rank.groups)}, "
         f"at {' < '.join(rank.stack[:3]) or '?'}"

@@ -34,9 +34,7 @@ class FailedChecks:
 
     failed: int
     passed: int
-    others_are_well: (
-        bool  # a host passed that shares their network and storage; the head alone does not count
-    )
+    others_are_well: bool  # a host other than the head has passed, and shares their network and storage
     seconds: float  # for which they have all been failing
     enough_remain: bool  # to train without them
     storage: bool = False  # they cannot reach a shared folder

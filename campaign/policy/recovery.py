@@ -61,24 +61,22 @@ class Decision:
 
 
 def attempts_exhausted(situation: Situation) -> str | None:
-    """Why no further attempt may be made, if the budget is spent."""
-    without_progress = len(situation.without_progress)
-    return (
-        f"{without_progress} attempts in a row made no progress"
-        if without_progress >= situation.limits.attempts
-        else None
-    )
+    """Why no further attempt may be made, if a retry limit is reached."""
+    count = len(situation.without_progress)
+    return f"{count} attempts in a row made no progress" if count >= situation.limits.attempts else None
 
 
 def decide(diagnosis: Diagnosis, situation: Situation) -> Decision:
-    """The remedy for the cause, unless the budget is spent. Repeated relaunches back off."""
+    """The remedy for the cause, unless a retry limit is reached. Relaunches that gain nothing back off."""
     decision = _action_for(diagnosis, situation)
     without_progress = len(situation.without_progress)
     if decision.action == "stop":
         return decision
     if why := attempts_exhausted(situation):
         return replace(decision, action="stop", reason=why)
-    if decision.action != "relaunch" or decision.fall_back or not without_progress:
+    last = situation.attempts[-1]
+    has_advanced = (last.failure_save_step or 0) > (last.resumed_from or 0)
+    if decision.action != "relaunch" or decision.fall_back or not without_progress or has_advanced:
         return decision
     patience = STORAGE_BACKOFF if diagnosis.cause in (Cause.STORAGE, Cause.QUOTA) else 1
     return replace(decision, delay=patience * min(LONGEST_BACKOFF, 2 ** (without_progress - 1) / 2))
@@ -103,11 +101,8 @@ def _action_for(diagnosis: Diagnosis, situation: Situation) -> Decision:
         repeats = sum(attempt.cause in _SOFTWARE for attempt in situation.without_progress)
         if repeats >= situation.limits.repeats:
             return Decision("stop", f"{repeats} attempts failed in software without progress")
-        if (
-            cause == Cause.BAD_CHECKPOINT
-            and situation.can_fall_back
-            and _is_bad_for_certain(diagnosis, situation)
-        ):
+        may_fall_back = cause == Cause.BAD_CHECKPOINT and situation.can_fall_back
+        if may_fall_back and _is_bad_for_certain(diagnosis, situation):
             return Decision("relaunch", "the checkpoint before that one is tried", fall_back=True)
         return Decision("relaunch", "no host is at fault")
     if cause == Cause.LONE_RANK:
@@ -144,19 +139,12 @@ def _stayed_bad(hosts: tuple[str, ...], situation: Situation) -> bool:
 
 def _same_step(situation: Situation) -> list[AttemptRecord]:
     """The latest attempts without progress that all failed at one step, if there are enough to matter."""
-    without_progress = [attempt for attempt in situation.without_progress if attempt.cause != Cause.BAD_HOST]
+    failed = [attempt for attempt in situation.without_progress if attempt.cause != Cause.BAD_HOST]
     has_trained = any(attempt.step is not None for attempt in situation.attempts)
-    if (
-        without_progress
-        and without_progress[-1].step is None
-        and has_trained
-        and len(situation.active) >= UNLUCKY_NODES
-    ):
+    if failed and failed[-1].step is None and has_trained and len(situation.active) >= UNLUCKY_NODES:
         return []
-    differing = (
-        place + 1 for place, old in enumerate(without_progress) if old.step != without_progress[-1].step
-    )
-    run = without_progress[max(differing, default=0) :]
+    differing = (place + 1 for place, old in enumerate(failed) if old.step != failed[-1].step)
+    run = failed[max(differing, default=0) :]
     return run if len(run) >= situation.limits.repeats else []
 
 
@@ -176,7 +164,7 @@ def _strike(culprits: tuple[str, ...], situation: Situation) -> Decision:
         if not situation.spares:
             return replace(_stop_at_same_step(run), strike=culprits)
     if not replaceable:
-        return Decision("relaunch", "no better spare is free", strike=culprits)
+        return Decision("relaunch", "there is no better node to swap in", strike=culprits)
     struck_out = tuple(host for host in culprits if scores[host] >= EXCLUDING_SUSPICION)
     out = () if fail_together(struck_out) else struck_out
     reason = "it has failed repeatedly, and a spare takes its place" if out else "a spare takes its place"

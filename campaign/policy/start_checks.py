@@ -13,9 +13,22 @@ NO_STEPS_SECONDS = 180
 NO_STEPS_BESIDE_SAVES_SECONDS = 30
 NO_SAVES_SECONDS = 300  # of training
 ANNOUNCED_SAVE_SECONDS = 30  # for a save that the trainer has spoken of to show in the folder
+NO_SAVE_ON_FAILURE_SECONDS = 10  # of training, since a step in the log may come before the trainer's word
 FIRST_LOSSES = 5
 TRAININGS = "trainings"
-LASTING_TOPICS = ("branch", "resume", "shared folder", TRAININGS)  # these still matter once the stage is done
+REWARD = "reward"
+# These still matter once the stage is done.
+LASTING_TOPICS = (
+    "branch",
+    "resume",
+    "shared folder",
+    TRAININGS,
+    REWARD,
+    "metrics",
+    "dropped metrics",
+    "tensorboard",
+    "wandb",
+)
 
 
 @dataclass(frozen=True)
@@ -32,12 +45,14 @@ class StartFacts:
     training_for: float = 0
     sees_saves: bool = False
     save_announced: float | None = None
+    answers_on_failure: bool = False  # the trainer has said that it saves on failure, or why it does not
 
 
-def check_steps(facts: StartFacts, earlier: Sequence[AttemptRecord]) -> str | None:
+def check_steps(facts: StartFacts, earlier: Sequence[AttemptRecord], resumed: bool = False) -> str | None:
+    """Saves show that it trains, unless it has `resumed` from them."""
     if facts.step is not None or facts.will_report or any(old.step is not None for old in earlier):
         return ""
-    if facts.age < (NO_STEPS_BESIDE_SAVES_SECONDS if facts.sees_saves else NO_STEPS_SECONDS):
+    if facts.age < (NO_STEPS_BESIDE_SAVES_SECONDS if facts.sees_saves and not resumed else NO_STEPS_SECONDS):
         return None
     return (
         "No steps are seen so far. If it trains, its loss is not guarded and a hang may take 30 minutes to "
@@ -56,6 +71,18 @@ def check_saves(facts: StartFacts, generation: Generation, folder: str) -> str |
         return None
     seen = "Its saves are not recognised: it speaks of one, and none is" if announced else "No save is yet"
     return f"{seen} seen in {folder}, so it cannot be resumed or rolled back from here. {remedy}"
+
+
+def check_on_failure(facts: StartFacts, has_ended: bool) -> str | None:
+    """For a stage that has asked for it."""
+    if facts.answers_on_failure:
+        return ""
+    if facts.step is None or not (has_ended or facts.training_for >= NO_SAVE_ON_FAILURE_SECONDS):
+        return None
+    return (
+        "`checkpoints.on_failure` has no effect, so a failure goes back to the last checkpoint. It needs "
+        "`Checkpointer` or a recipe under DDP or HSDP, or Hugging Face's Trainer under DDP with its adapter."
+    )
 
 
 def _usual_first_step(earlier: Sequence[AttemptRecord]) -> int | None:

@@ -2,6 +2,7 @@
 
 Progress is a new step, a collective or a checkpoint. The longest pause so far sets the limit, which is
 stretched while the ranks are visibly at work. A bar that advances, as in an evaluation, restarts it.
+Ranks that wait for a device spin, so where ranks wait, the use of the CPU alone stretches it only a little.
 """
 
 import re
@@ -12,16 +13,18 @@ from typing import NamedTuple
 
 from campaign.base.durations import format_duration
 from campaign.journal.history import AttemptRecord
-from campaign.policy.hang_attribution import RankState
+from campaign.policy.hang_attribution import Counters, RankState
 from campaign.spec.stage import WatchdogSettings
 
 MAX_TIMEOUT_SECONDS = 1800  # for start-up, for idle output, and for a step that is visibly at work
 MAX_BAR_SECONDS = 4 * 3600  # without progress, for which a bar that advances counts as work
 SHORTEST_LEARNED = 60  # the least limit, in seconds, that pauses can teach
+SPIN_SECONDS = 150  # for which ranks may use the CPU while their stacks and I/O stand still
 MARGIN = 3  # times the longest pause seen so far
 SETUP_COLLECTIVES = 8  # wrapping a model in DDP takes fewer than this for each rank
 MANY_STEPS = 10  # without a loss or a collective, fewer may be any script's "Step 2/3"
 UNRELATED_AFTER = 3600  # an attempt that ran this long does not repeat the failure before it
+_CHILD_PROGRAM = "child program"  # or a socket; a wait for either is no work if nothing moves
 
 # Not `validate_batch`, `save_metrics` or torch's `compile_wrapper`, which run in every step.
 _PHASE_FUNCTIONS = {
@@ -81,11 +84,13 @@ class Watchdog:
         self.timed_out_after = 0.0
         self._progress_at = self._output_at = 0.0
         self._worked_at = self._bar_at = float("-inf")
+        self._stirred_at = float("-inf")  # when a rank last did more than spin
         self._has_loss = False
         self._step: int | None = None
         self._steps = self._bursts = self._collectives = self._per_rank = 0
         self._phases_done: set[str] = set()
-        self._phases_now: set[str] = set()
+        self._phases_now: set[str] = set()  # seen since the last step
+        self._phases_open: set[str] = set()  # of those, the ones that are not known to have ended
 
     def expect_first_step(self, now: float) -> None:
         """The trainer will report its steps, so whatever looked like one until now was start-up."""
@@ -103,7 +108,7 @@ class Watchdog:
                 self._phases_done |= self._phases_now
             self._steps += 1
             self._step = step
-            self._phases_now = set()
+            self._phases_now, self._phases_open = set(), set()
 
     def saw_collectives(self, now: float, total: int, ranks: int) -> None:
         if total > self._collectives:
@@ -119,10 +124,16 @@ class Watchdog:
     def saw_phase(self, phase: str) -> None:
         """A save, an evaluation or a compile is under way."""
         self._phases_now.add(phase)
+        self._phases_open.add(phase)
+
+    def saw_phases(self, phases: Collection[str]) -> None:
+        """These are under way, and no others."""
+        self._phases_now.update(phases)
+        self._phases_open = set(phases)
 
     def saw_write(self, now: float) -> None:
         """A checkpoint or an output has grown: not progress, but a reason to wait for it."""
-        self._worked_at = now
+        self._worked_at = self._stirred_at = now
 
     def saw_bar(self, now: float) -> None:
         """The bar of an evaluation, an upload or the like has advanced."""
@@ -190,7 +201,7 @@ class Watchdog:
         if self._training and self.limits.step is None:
             if now - since < MAX_TIMEOUT_SECONDS and (ranks is None or self._may_be_healthy(now, ranks)):
                 return None
-            if not any(rank.stale for rank in ranks or ()):
+            if not any(rank.frozen for rank in ranks or ()):
                 self.timed_out_after = now - since
         elif awaited is _Awaited.FIRST_STEP and self.limits.startup is None:
             working = ranks is None or any(rank.busy and not rank.waiting for rank in ranks)
@@ -202,29 +213,62 @@ class Watchdog:
 
     def _may_be_healthy(self, now: float, ranks: Sequence[RankState]) -> bool:
         """Whether the ranks, or what the log has announced, give a reason to outwait the limit."""
-        pause = now - self._progress_at
         free = [rank for rank in ranks if not rank.waiting and not rank.gone]
-        if any(rank.busy for rank in free):
+        spinning = any(rank.busy for rank in free)  # unless it turns out to be work
+        if spinning and self._may_be_working(now, ranks):
             self._worked_at = now
             return True
-        if any(rank.stale for rank in free):
+        if any(rank.frozen for rank in free):
             return False
         if (
-            now - self._worked_at < SHORTEST_LEARNED
+            (now - self._worked_at < SHORTEST_LEARNED and not spinning)
             or now - self._moved_at < self.extra_timeout
             or self._step in self.doubted_steps
         ):
             return True
-        # A program that was started long before this pause is the trainer itself, under a wrapper.
-        if any(rank.awaits is not None and rank.awaits < pause + 2 for rank in free):
-            self.saw_phase("child program")
-        for phase, function in _PHASE_FUNCTIONS.items():
-            if any(function.search(frame) for rank in free for frame in rank.stack):
-                self.saw_phase(phase)
-        if self._phases_now - self._phases_done:
+        self._note_phases(now, free)
+        phases = (self._phases_now - self._phases_done) | (self._phases_open if spinning else set())
+        if phases - {_CHILD_PROGRAM}:
+            return True
+        if phases and (any(rank.still is None for rank in free) or self._may_be_working(now, ranks)):
             return True
         # One burst of collectives, and then nobody waits for anybody: that is a model being set up.
         return self._steps < 2 and self._bursts < 3 and len(free) == len(ranks)
+
+    def _may_be_working(self, now: float, ranks: Sequence[RankState]) -> bool:
+        """Whether the ranks that are waited for may be doing more than spin or wait."""
+        counters = Counters(ranks)
+        alive = [rank for rank in ranks if not rank.gone]
+        is_starting = not self._steps and self._bursts < MANY_STEPS  # as when one rank builds an index
+        if is_starting or not _may_be_waiting(alive, counters):
+            return True
+        free = [rank for rank in alive if not rank.waiting]
+        # A victim's polling, logger or data loader is not work.
+        for rank in [rank for rank in free if not counters.excuses(rank)] or free:
+            if rank.still is None and rank.busy:  # its stack cannot be seen
+                return True
+            if rank.still is not None:
+                self._stirred_at = max(self._stirred_at, now if rank.works else now - rank.still)
+        return now - max(self._moved_at, self._stirred_at) < SPIN_SECONDS
+
+    def _note_phases(self, now: float, free: Sequence[RankState]) -> None:
+        # A program that was started long before this pause is the trainer itself, under a wrapper.
+        if any(rank.awaits is not None and rank.awaits < now - self._progress_at + 2 for rank in free):
+            self.saw_phase(_CHILD_PROGRAM)
+        frames = {frame for rank in free for frame in rank.stack}
+        for phase, function in _PHASE_FUNCTIONS.items():
+            if any(map(function.search, frames)):
+                self.saw_phase(phase)
+
+
+def _may_be_waiting(ranks: Sequence[RankState], counters: Counters) -> bool:
+    """Whether some ranks wait for others, or all for their devices. If not, all may just be computing."""
+    if any(map(counters.excuses, ranks)):
+        return True
+    if any(rank.blocker for rank in ranks) and all(rank.blocker or rank.device == "unseen" for rank in ranks):
+        return True
+    left_behind = any(rank.stale and counters.is_behind(rank) for rank in ranks)
+    return left_behind and not all(rank.stale for rank in ranks)
 
 
 def _extra_timeout(earlier: Sequence[AttemptRecord]) -> float:

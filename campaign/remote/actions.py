@@ -5,6 +5,7 @@ import time
 
 from campaign.base.errors import BadInput, CampaignError
 from campaign.chain import control
+from campaign.journal.index import add_to_index
 from campaign.journal.layout import RunDir, is_run_directory
 from campaign.journal.state import State
 from campaign.plan.apply import PlanChanged, declare, propose_plan, require_startable
@@ -42,9 +43,7 @@ def run(request: Request, key: IdempotencyKey) -> tuple[State, list[str]]:
         workdir, name = site_paths.workdir(request), request.name or ""
         if existing is None or not baseline.is_outdated(existing):
             unpack(request.files, workdir, name, directory)
-        elif not holds(
-            workdir / name, request.files
-        ):  # it was not another delivery of this request that froze them
+        elif not holds(workdir / name, request.files):  # or another delivery of this request has frozen them
             raise _changed_since()
     file = site_paths.campaign_file(request)
     plan = load_plan(file, request.profile, site_paths.overrides(request))
@@ -53,6 +52,7 @@ def run(request: Request, key: IdempotencyKey) -> tuple[State, list[str]]:
         require_startable(plan.stages.values())
     new_plan = propose_plan(plan, file, directory)
     state = _with_key(State(RunDir.create(directory, plan.name), "remote"), key)
+    add_to_index(state.run)
     try:
         start = declare(state, new_plan, request.update and not baseline.is_outdated(state))
     except PlanChanged:

@@ -23,4 +23,4 @@ class GlobusRefused(CampaignError):
 
 def require_extra() -> None:
     if not all(map(importlib.util.find_spec, ("globus_sdk", "globus_compute_sdk"))):
-        raise BadInput("Globus needs an extra that is not installed: pip install 'parsl-campaign[globus]'")
+        raise BadInput("Globus needs its SDKs: pip install 'globus-compute-sdk>=4.19' 'globus-sdk>=4.10'")

@@ -13,7 +13,7 @@ COMPUTE = "https://compute.actions.globus.org/v3"
 TRANSFER = "https://transfer.actions.globus.org/transfer"
 TRANSFER_SECONDS = 7 * 86400
 CALL_SECONDS = 86400  # a multi-user endpoint's worker waits in the site's queue
-POLL_SECONDS = 300
+POLL_SECONDS = 180  # ALCF's endpoint ends a worker's job after 240 s idle, and a later call queues anew
 
 _REPLY = "$.call.details.results[0].output"
 _PATH = {"type": "string", "pattern": "[^/]$", "description": "Of a file or a folder, with no / at the end"}

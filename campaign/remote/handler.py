@@ -15,7 +15,7 @@ from campaign.remote import actions, site_paths
 from campaign.remote.idempotency import IdempotencyKey
 from campaign.remote.protocol import Request, decode, reply, validate
 from campaign.remote.transfers import advance_transfers
-from campaign.report.status import current_status, describe
+from campaign.report.status import ask_and_report, current_status, describe
 
 _ACTIONS = {"run": actions.run, "stop": actions.stop, "branch": actions.add_branch}
 _CREDENTIAL = re.compile(r"(GLOBUS|FUNCX)_.*(SECRET|TOKEN).*")
@@ -42,8 +42,8 @@ def _serve(request: Request) -> Record:
     if not request.changes_something:
         state = site_paths.open_campaign(site_paths.run_directory(request))
         if request.action == "status":
-            return _answer(request, current_status(state), [])
-        return _answer(request, *_reconcile(state))
+            return _answer(request, describe(state, ask_and_report(state)), [])
+        return _answer(request, *_reconcile(state, repair=True))
     is_duplicate = not key.take(lambda: actions.read_baseline(request))
     if result := key.result:
         status = current_status(site_paths.open_campaign(Path(result["dir"])))
@@ -61,11 +61,11 @@ def _serve(request: Request) -> Record:
     return _answer(request, status, lines, error, is_duplicate)
 
 
-def _reconcile(state: State) -> tuple[Record, list[str], str | None]:
+def _reconcile(state: State, repair: bool = False) -> tuple[Record, list[str], str | None]:
     """Advance transfers and queue missing jobs. Returns the status, lines for the user, and any error."""
     lines = advance_transfers(state)
     with _without_credentials():
-        report = reconcile(state)
+        report = reconcile(state, repair=repair)
     lines += [f"Queued job {slot.job} for {slot.stage}." for slot in report.submitted]
     refusals = {stage: f"could not queue a job for {stage}: {why}" for stage, why in report.errors.items()}
     status = describe(state, report.jobs)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from campaign.base.disk import Numbered, Record, claim, read_claim
 from campaign.base.errors import BadInput
+from campaign.journal.commands import covering_names
 from campaign.journal.state import State
 from campaign.remote.config import state_folder
 from campaign.remote.protocol import Request
@@ -124,6 +125,6 @@ class IdempotentCommands(Numbered):
         return [
             name
             for name in command["names"]
-            if not any(names is None or {name, name.partition("@")[0]} & {*names} for names in later_names)
+            if not any(names is None or covering_names(name) & {*names} for names in later_names)
             and (name in self._baseline.failed or not self._state.snapshot.failure(name))
         ]

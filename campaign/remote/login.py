@@ -97,7 +97,7 @@ def _explain(service: str, error: globus_sdk.GlobusAPIError) -> CampaignError:
     if status == 429:
         return Unreachable(f"{service} limits the rate of requests, and the limit is reached: wait a minute")
     if status >= 500:
-        return Unreachable(f"{service} is in problem ({status}: {said}): try again later")
+        return Unreachable(f"{service} has a problem ({status}: {said}): try again later")
     if status == 401 or isinstance(error, globus_sdk.AuthAPIError):
         return _login_needed("has expired or was revoked")
     return GlobusRefused(

@@ -104,11 +104,7 @@ def _is_ours(state: State, pin: str) -> bool:
 
 def _unpin(state: State, pin: str | None) -> None:
     state.refresh()
-    if (
-        pin
-        and _is_ours(state, pin)
-        and all(attempt.intent["pin"] != pin for attempt in unfinished_sends(state))
-    ):
+    if pin and _is_ours(state, pin) and all(other.intent["pin"] != pin for other in unfinished_sends(state)):
         append_command(state.run.commands, "unpin", [pin])
 
 
@@ -145,11 +141,8 @@ def describe_outcome(attempt: TransferAttempt) -> str:
 
 def _rename_into_place(attempt: TransferAttempt, globus: "GlobusTransfer") -> str | None:
     """Give the manifest and then the artifact their names. Says what went wrong, if anything did."""
-    collection, hidden, path = (
-        attempt.intent["destination"],
-        attempt.intent["items"][0]["to"],
-        attempt.intent["path"],
-    )
+    intent = attempt.intent
+    collection, hidden, path = intent["destination"], intent["items"][0]["to"], intent["path"]
     try:
         if globus.kind(collection, path):
             # Either the renames have been done already, or something else has taken the path meanwhile.

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from campaign.base.errors import BadInput
+from campaign.journal.index import add_to_index
 from campaign.journal.layout import RunDir, is_run_directory
 from campaign.journal.state import State
 from campaign.remote.config import load_config
@@ -77,6 +78,7 @@ def _only(candidates: list[Path], where: Path) -> Path:
 def open_campaign(directory: Path) -> State:
     run = RunDir(directory)
     run.expect(run.name)
+    add_to_index(run)
     return State(run, "remote")
 
 

@@ -7,15 +7,22 @@ killed.
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from campaign.base.disk import Numbered, Record, claim, read_claim
 from campaign.remote.errors import GlobusRefused, require_extra
 
 if TYPE_CHECKING:
-    from campaign.remote.transfer_client import GlobusTransfer, TransferProgress
+    from campaign.remote.transfer_client import GlobusTransfer
 
 log = logging.getLogger(__name__)
+
+
+class TransferProgress(NamedTuple):
+    """`stuck` is a task that Globus keeps, and goes on with once its problem is fixed."""
+
+    state: Literal["active", "stuck", "succeeded", "failed"]
+    problem: str = ""
 
 
 def connect(interactive: bool = False) -> "GlobusTransfer":
@@ -65,10 +72,8 @@ class TransferAttempt:
     def end(self, failure: str | None, **details: Any) -> bool:
         return claim(self.folder / "outcome", {"failure": failure, **details})
 
-    def progress(self, globus: "GlobusTransfer") -> "TransferProgress":
+    def progress(self, globus: "GlobusTransfer") -> TransferProgress:
         """Submits the task first, if it is not known to have been."""
-        from campaign.remote.transfer_client import TransferProgress
-
         if self.task is None:
             try:
                 claim(self.folder / "task", {"id": globus.submit(self.intent)})

@@ -1,22 +1,14 @@
 """A thin client for Globus Transfer: stat, submit, poll and rename."""
 
-from typing import Literal, NamedTuple
-
 import globus_sdk
 
 from campaign.base.disk import Record
 from campaign.remote.errors import GlobusRefused, Unreachable
 from campaign.remote.login import globus_app, translating_errors
+from campaign.remote.transfer_attempts import TransferProgress
 
 SERVICE = "Globus Transfer"
 TIMEOUT_SECONDS = 30
-
-
-class TransferProgress(NamedTuple):
-    """`stuck` is a task that Globus keeps, and goes on with once its problem is fixed."""
-
-    state: Literal["active", "stuck", "succeeded", "failed"]
-    problem: str = ""
 
 
 class GlobusTransfer:

@@ -2,9 +2,9 @@
 
 import logging
 
-from campaign.artifacts.checksums import file_names, find_damage
+from campaign.artifacts.checksums import file_names
 from campaign.artifacts.lineage import lineage
-from campaign.artifacts.manifest import damaged_companion
+from campaign.artifacts.manifest import manifest_damage
 from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
 from campaign.checkpoints.retention import is_pinned
@@ -45,7 +45,7 @@ def damage_of(entry: Entry) -> str | None:
     try:
         manifest = _readable_manifest(entry)
         sums = manifest["files"]
-        damage = find_damage(entry.path, sums) or damaged_companion(entry.path, manifest)
+        damage = manifest_damage(entry.path, manifest)
         extra = [] if damage or not entry.output else sorted(set(file_names(entry.path)) - set(sums))
     except (CampaignError, OSError, KeyError, TypeError) as error:
         return str(error)

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Sequence
 from pathlib import Path
 
+from campaign.base.diagnosis import Cause
 from campaign.base.disk import Record
 from campaign.base.errors import BadInput
 from campaign.base.text import encoding_of
@@ -37,14 +38,17 @@ def explain_log(path: Path, exit_code: int | None, hosts: Sequence[str], ranks_p
 
 
 def explain_attempt(state: State, stage: str, number: int | None) -> Record:
-    state.stage_named(stage)
+    state.running_stage(stage)
     attempts = state.history.stage(stage).attempts
     if number is not None:
         chosen = [attempt for attempt in attempts if attempt.number == number]
         if not chosen:
             raise BadInput(f"{stage} has had {len(attempts)} attempts, so there is no attempt {number}")
     else:
-        chosen = [attempt for attempt in attempts if attempt.scope != "none"] or list(attempts)
+        incidents = [attempt for attempt in attempts if attempt.scope != "none"]
+        # To reach the walltime with a new checkpoint is no failure.
+        failures = [each for each in incidents if not (each.cause == Cause.WALLTIME and each.progressed)]
+        chosen = failures or incidents or list(attempts)
     if not chosen:
         word, reason = state.status(stage)
         scope = "scheduler" if word == "failed" and state.slots(stage) else "none"

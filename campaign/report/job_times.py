@@ -1,15 +1,14 @@
 """Reads from the run directory when a stage's jobs and attempts ran, in the form that `goodput.py` takes."""
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from campaign.base.diagnosis import Cause
 from campaign.chain.job_status import JobStates
-from campaign.journal.curves import Point, read_curve
+from campaign.chain.usage import JobUsage, chain_usage
 from campaign.journal.event_log import EventLog
 from campaign.journal.events import (
     AttemptEnded,
@@ -24,10 +23,10 @@ from campaign.journal.progress_file import read_progress
 from campaign.journal.slots import JobSlot
 from campaign.journal.state import State
 from campaign.report.goodput import JobTimes
-from campaign.report.phases import AttemptTimes, StepTime
+from campaign.report.phases import AttemptTimes
+from campaign.report.step_times import CurveTimes, StepTime, read_curve_times
 
-_CLEAN_ENDINGS = (Cause.NONE, Cause.WALLTIME, Cause.PREEMPTED)
-_LARGEST_STEP = 2**53
+CLEAN_ENDINGS = (Cause.NONE, Cause.WALLTIME, Cause.PREEMPTED)
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +35,8 @@ log = logging.getLogger(__name__)
 class JournalDetails:
     """The events that the campaign's state does not keep, and that the accounting needs."""
 
-    committed: defaultdict[int, list[StepTime]] = field(
-        default_factory=lambda: defaultdict(list)
-    )  # by attempt
+    # By attempt.
+    committed: defaultdict[int, list[StepTime]] = field(default_factory=lambda: defaultdict(list))
     job_exits: dict[int, JobLeft] = field(default_factory=dict)  # by slot; a rerun adds a second
 
 
@@ -54,7 +52,7 @@ class ChainJob:
 @dataclass(frozen=True)
 class Chain:
     jobs: list[ChainJob]
-    curves: dict[int, list[Point]]  # by attempt
+    curves: dict[int, CurveTimes]  # by attempt
 
 
 def read_details(state: State) -> defaultdict[str, JournalDetails]:
@@ -80,32 +78,28 @@ def read_details(state: State) -> defaultdict[str, JournalDetails]:
 
 def read_chain(state: State, name: str, seen: JournalDetails, queue: JobStates, now: float) -> Chain:
     attempts = state.history.stage(name).attempts
-    curves = {attempt.number: _read_points(state, name, attempt) for attempt in attempts}
+    curves = {attempt.number: read_curve_times(state.run.curve(name, attempt.number)) for attempt in attempts}
     slots = {slot.number: slot for slot in state.slots(name)}
     by_slot: defaultdict[int, list[AttemptRecord]] = defaultdict(list)
     for attempt in attempts:
         by_slot[attempt.slot].append(attempt)
+    usages = {usage.charge.slot: usage for usage in chain_usage(state, name, queue, now)}
     reader = _ChainReader(state, name, seen, curves, queue, now)
     jobs = [
-        reader.job(slots[number], by_slot[number]) if number in slots else reader.launched(by_slot[number])
+        _as_charged(reader.job(slots[number], by_slot[number]), usages[number])
+        if number in slots
+        else reader.launched(by_slot[number])
         for number in sorted({*slots, *by_slot})
     ]
     return Chain(jobs, curves)
 
 
-def _read_points(state: State, name: str, attempt: AttemptRecord) -> list[Point]:
-    points = read_curve(state.run.curve(name, attempt.number))
-    return [p for p in points if math.isfinite(p.time) and abs(p.step or 0) < _LARGEST_STEP]
-
-
-def _logged(points: list[Point]) -> list[StepTime]:
-    """A run of losses without steps still shows when training began and ended."""
-    numbered = [StepTime(point.time, point.step) for point in points if point.step is not None]
-    return (
-        numbered
-        if numbered or len(points) < 3
-        else [StepTime(points[0].time, 0), StepTime(points[-1].time, 0)]
-    )
+def _as_charged(each: ChainJob, usage: JobUsage) -> ChainJob:
+    """Where the scheduler has told a job's times, they stand in place of our own records."""
+    if not usage.is_exact or usage.started is None:
+        return each
+    ended = usage.started + usage.charge.seconds
+    return replace(each, job=replace(each.job, started=usage.started, ended=ended, nodes=usage.charge.nodes))
 
 
 class _ChainReader:
@@ -116,7 +110,7 @@ class _ChainReader:
         state: State,
         name: str,
         seen: JournalDetails,
-        curves: Mapping[int, list[Point]],
+        curves: Mapping[int, CurveTimes],
         queue: JobStates,
         now: float,
     ) -> None:
@@ -177,10 +171,10 @@ class _ChainReader:
 
     def _attempt_times(self, attempt: AttemptRecord, job_runs: bool) -> AttemptTimes:
         version = self._state.version_in(attempt.revision, self._name)
-        points, committed = self._curves[attempt.number], self._seen.committed[attempt.number]
+        (points, last_time), committed = self._curves[attempt.number], self._seen.committed[attempt.number]
         seen_at = [attempt.started, attempt.ended or attempt.started]
         if attempt.ended is None or attempt.cut_off:
-            seen_at += [point.time for point in points[-1:]] + [save.time for save in committed[-1:]]
+            seen_at += [last_time or attempt.started, *(save.time for save in committed[-1:])]
             if self._progress and self._progress.attempt == attempt.number:
                 seen_at.append(self._progress.time)
         return AttemptTimes(
@@ -191,7 +185,7 @@ class _ChainReader:
             ending=self._ending(attempt, job_runs),
             generation=attempt.generation,
             resumed_from=attempt.resumed_from,
-            logged=_logged(points),
+            logged=points,
             committed=committed,
             save_stall=attempt.save_stall,
             expects_steps=bool(version.stage.recipe and "steps" in version.stage.arguments),
@@ -205,4 +199,4 @@ class _ChainReader:
             return "running" if job_runs else "failed"
         if attempt.action == "finish":
             return "finished"
-        return "left" if attempt.cause in _CLEAN_ENDINGS and not attempt.cut_off else "failed"
+        return "left" if attempt.cause in CLEAN_ENDINGS and not attempt.cut_off else "failed"

@@ -3,11 +3,14 @@
 import bisect
 import itertools
 import math
+import operator
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from campaign.report.step_times import StepTime, StepTimes
 
 Part = Literal["useful", "redone", "starting", "hung", "saving", "spare"]
 Phases = Iterator[tuple[float, Part]]  # when each ends, and what it was
@@ -15,13 +18,6 @@ Phases = Iterator[tuple[float, Part]]  # when each ends, and what it was
 NEIGHBOURS = 10  # gaps on either side that tell the pace at a place
 RISING_SHARE = 0.9  # of a log's steps have to count up for it to be believed
 OVERDUE = 3  # times the longest gap so far, after which a running attempt is taken to hang
-
-
-class StepTime(NamedTuple):
-    """The trainer had done `step` steps at `time`."""
-
-    time: float
-    step: float
 
 
 @dataclass(frozen=True)
@@ -72,29 +68,62 @@ def phases_of_generation(attempts: Iterable[AttemptTimes]) -> list["AttemptPhase
     return timelines
 
 
-def _rising(points: Iterable[StepTime], attempt: AttemptTimes) -> list[StepTime]:
+def _rising(points: Iterable[tuple[float, float]], attempt: AttemptTimes) -> StepTimes:
     """Each new highest step, at a time inside the attempt, even if the clock was set back meanwhile."""
-    rising: list[StepTime] = []
-    latest, highest = attempt.started, -math.inf
-    for point in points:
-        if point.step > highest:
-            latest, highest = max(latest, min(point.time, attempt.ended)), point.step
-            rising.append(point if point.time == latest else StepTime(latest, highest))
+    rising, latest, highest = StepTimes(), attempt.started, -math.inf
+    for time, step in points:
+        if step > highest:
+            highest = step
+            if time > latest:
+                latest = time if time < attempt.ended else max(latest, attempt.ended)
+            rising.times.append(latest)
+            rising.steps.append(step)
     return rising
 
 
-def _step_points(attempt: AttemptTimes) -> list[StepTime]:
+def _is_rising(points: StepTimes, attempt: AttemptTimes) -> bool:
+    """Whether `_rising` would change nothing, as for most logs. This is far quicker, and makes no copy."""
+    times, steps = points.times, points.steps
+    return (
+        attempt.started <= times[0]
+        and times[-1] <= attempt.ended
+        and all(map(operator.lt, steps, itertools.islice(steps, 1, None)))
+        and all(map(operator.le, times, itertools.islice(times, 1, None)))
+    )
+
+
+def _plausible(steps: Iterable[float], base: float) -> Iterator[bool]:
+    """For each step, whether it may be one of a count that has not started over."""
+    highest = -math.inf
+    for step in steps:
+        if step > highest:
+            highest = step
+        yield step >= base and 2 * step >= highest
+
+
+def _gaps(numbers: Sequence[float]) -> Iterator[float]:
+    return map(operator.sub, itertools.islice(numbers, 1, None), numbers)
+
+
+def _median(counts: Counter[float]) -> float:
+    values = sorted(counts)
+    ranks = list(itertools.accumulate(counts[value] for value in values))
+    low, high = (values[bisect.bisect(ranks, rank // 2)] for rank in (ranks[-1] - 1, ranks[-1]))
+    return (low + high) / 2
+
+
+def _step_points(attempt: AttemptTimes) -> StepTimes:
     """The logged steps. Checkpoints stand in if there are none, or if they do not count up, as by epoch."""
-    base, logged = attempt.resumed_from or 0, attempt.logged
+    base = attempt.resumed_from or 0
+    logged = attempt.logged if isinstance(attempt.logged, StepTimes) else StepTimes(attempt.logged)
     if not logged:
         return _rising(attempt.committed, attempt)
-    highs = itertools.accumulate((point.step for point in logged), max)
-    plausible = [
-        point for point, high in zip(logged, highs, strict=True) if point.step >= max(base, high / 2)
-    ]
+    if len(logged) > 1 and logged.steps[0] >= base and _is_rising(logged, attempt):
+        return logged
+    plausible = bytes(_plausible(logged.steps, base))
     top = max((point.step for point in attempt.committed), default=base)
-    if len(plausible) >= max(1, min(RISING_SHARE * len(logged), len(logged) - 1)):
-        rising = _rising(plausible, attempt)
+    if sum(plausible) >= max(1, min(RISING_SHARE * len(logged), len(logged) - 1)):
+        rising = _rising(itertools.compress(zip(logged.times, logged.steps, strict=True), plausible), attempt)
         if len(rising) > 1 or top <= rising[0].step:
             return rising
     logged_after_saves = all(point.time < logged[-1].time for point in attempt.committed)
@@ -116,7 +145,7 @@ class AttemptPhases:
         self.expects_steps = False
         self.timing: Pace | None = None
         if len(self.points) > 1:
-            stride = statistics.median(new.step - old.step for old, new in itertools.pairwise(self.points))
+            stride = _median(Counter(_gaps(self.points.steps)))
             pace = self._pace_near(1) or 0
             self.timing = Pace(pace, stride, 0)
             self.timing = Pace(pace, stride, self._first_step_begins() - attempt.started)
@@ -131,10 +160,10 @@ class AttemptPhases:
         return 0
 
     def _pace_near(self, gap: int, without: Collection[int] = ()) -> float | None:
-        points = self.points
+        times, steps = self.points.times, self.points.steps
         paces = [
-            (points[near].time - points[near - 1].time) / (points[near].step - points[near - 1].step)
-            for near in range(max(1, gap - NEIGHBOURS), min(len(points), gap + NEIGHBOURS + 1))
+            (times[near] - times[near - 1]) / (steps[near] - steps[near - 1])
+            for near in range(max(1, gap - NEIGHBOURS), min(len(steps), gap + NEIGHBOURS + 1))
             if near not in without
         ]
         return statistics.median_low(paces) if paces else None
@@ -149,9 +178,7 @@ class AttemptPhases:
         """Seconds of saving by gap: as the trainer told them, or else by how much the gap was too long."""
         attempt, points = self.attempt, self.points
         stalls: defaultdict[int, float] = defaultdict(float)
-        afters = [
-            bisect.bisect(points, save.step, key=lambda point: point.step) for save in attempt.committed
-        ]
+        afters = [bisect.bisect(points.steps, save.step) for save in attempt.committed]
         if attempt.save_stall:
             for gap in afters:
                 stalls[gap] += attempt.save_stall / len(afters)
@@ -180,7 +207,7 @@ class AttemptPhases:
             return
         stalls, old = self._stalls(), StepTime(self._first_step_begins(), self.base)
         yield old.time, "starting"
-        first_lost = bisect.bisect(self.points, self.kept, key=lambda point: point.step)
+        first_lost = bisect.bisect(self.points.steps, self.kept)
         boundaries = {end for gap in (*stalls, first_lost, len(self.points)) for end in (gap - 1, gap)}
         for gap in sorted(boundary for boundary in boundaries if 0 <= boundary < len(self.points)):
             new = self.points[gap]
@@ -224,7 +251,7 @@ class AttemptPhases:
         pace, stride = self._pace_near(len(self.points)) or self.timing.pace, self.timing.stride
         left = attempt.ended - last.time
         if attempt.ending == "running":
-            gaps = (new.time - old.time for old, new in itertools.pairwise(self.points))
+            gaps = _gaps(self.points.times)
             unseen = left if left <= OVERDUE * max(stride * pace, max(gaps, default=0)) else stride * pace / 2
         elif orderly and saved >= last.step and (attempt.logged or attempt.ending == "left"):
             unseen = 0

@@ -6,10 +6,10 @@ from typing import Any
 
 from campaign.artifacts.types import Metrics
 from campaign.journal.state import State
+from campaign.spec.goals import goal_by_name
 
 TOLERANCE = 0.02  # of the best score so far
 
-_LOWER_IS_BETTER = re.compile(r"loss|perplexity|ppl|error|nll|bits_per|\b[wc]er\b|mse|mae", re.IGNORECASE)
 _NOT_A_SCORE = re.compile(
     r"step|epoch|time|second|count|examples|samples|tokens|stderr|format|^n$|^num_", re.IGNORECASE
 )
@@ -34,9 +34,13 @@ def regressions(state: State) -> list[str]:
                 if not isinstance(artifact, Metrics) or artifact.flaw():
                     continue
                 for key, value in _numbers(artifact.read()):
-                    series.setdefault(key, []).append((value, int(run.partition("@")[2])))
+                    series.setdefault(key, []).append((value, int(run.rpartition("@")[2])))
         for key, points in series.items():
-            best, best_step = min(points) if _LOWER_IS_BETTER.search(key) else max(points)
+            try:
+                goal, _ = goal_by_name(key)
+            except ValueError:  # the name reads both ways
+                continue
+            best, best_step = min(points) if goal == "lowest" else max(points)
             last, last_step = points[-1]
             if not abs(last - best) <= TOLERANCE * abs(best):
                 warnings.append(

@@ -5,14 +5,19 @@ from typing import Any
 
 from campaign.base import clock
 from campaign.base.disk import Record
-from campaign.chain.job_status import JobStates, query_jobs
+from campaign.chain.attention import alarms_in, assess_stages
+from campaign.chain.budget import BudgetRoom
+from campaign.chain.job_status import JobStates, job_of, query_jobs
+from campaign.chain.stalls import report_stalls_as_reader
 from campaign.journal.history import AttemptRecord
 from campaign.journal.progress_file import ProgressReport, read_progress
 from campaign.journal.slots import JobSlot
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.policy.hosts import excluded_hosts
+from campaign.report.costs import add_costs
 from campaign.report.scores import regressions
+from campaign.report.sweeps import add_sweeps, choice_warnings
 from campaign.report.warnings import campaign_warnings, suspect_stages
 from campaign_providers.jobs import JobInfo
 
@@ -25,6 +30,14 @@ def _all_slots(state: State) -> list[JobSlot]:
 
 def current_status(state: State) -> Record:
     return describe(state, ask_scheduler(state))
+
+
+def ask_and_report(state: State) -> JobStates:
+    """`ask_scheduler`, and then send `stalled` for whatever needs a person and has not been told."""
+    asked_at = clock.now()
+    jobs = ask_scheduler(state)
+    report_stalls_as_reader(state, jobs, asked_at)
+    return jobs
 
 
 def ask_scheduler(state: State) -> JobStates:
@@ -43,46 +56,49 @@ def ask_scheduler(state: State) -> JobStates:
 
 def describe(state: State, jobs: JobStates) -> Record:
     """`jobs` may be a little old: a slot that it lacks is taken to be as the disk says."""
-    stages = {name: _stage(state, version, jobs) for name, version in state.plans.stages.items()}
+    budget = BudgetRoom(state, jobs)
+    stages = {name: _stage(state, version, jobs, budget) for name, version in state.plans.stages.items()}
     for name, checkpoint in suspect_stages(state.snapshot).items():
         stages[name]["suspect"] = checkpoint
-    stage_states = {state.status(name).state for name in state.plans.stages}
-    infos = [_info(state, slot, jobs) for slot in _all_slots(state) if slot.outcome in (None, "started")]
+    add_sweeps(stages, state)
+    stage_states = {state.status(name).state for name in stages if not stages[name].get("passed_over")}
+    infos = [job_of(slot, jobs) for slot in _all_slots(state) if slot.outcome in (None, "started")]
     if stage_states == {"done"}:
         overall = "done"
     elif stage_states and not stage_states & {"ready", "waiting", "transferring"}:
         overall = "failed" if "failed" in stage_states else "stopped"
-    elif "transferring" in stage_states or any(info.state in ("queued", "running") for info in infos):
+    elif "transferring" in stage_states or any(map(_will_work, infos)):
         overall = "running"
     else:
         overall = "unknown" if any(info.state == "unknown" for info in infos) else "stalled"
-    return {
+    status = {
         "name": state.run.name,
         "dir": str(state.run.path),
         "state": overall,
+        "attention": [
+            {"stage": name, "reason": alarm.reason}
+            for name, alarm in alarms_in(assess_stages(state, jobs)).items()
+        ],
         "excluded": sorted(excluded_hosts(state.snapshot, clock.now())),
-        "warnings": [*campaign_warnings(state), *regressions(state)],
+        "warnings": [*campaign_warnings(state), *choice_warnings(state), *regressions(state)],
         "stages": stages,
     }
+    add_costs(status, state, jobs)
+    return status
 
 
-def _info(state: State, slot: JobSlot, jobs: JobStates) -> JobInfo:
-    known = jobs.get((slot.stage, slot.number))
-    if slot.ending is not None:
-        return slot.ended_job()
-    if known is None or (known.state == "queued" and slot.outcome == "started"):
-        return JobInfo(slot.job or "", "running" if slot.outcome == "started" else "queued")
-    return known
+def _will_work(job: JobInfo) -> bool:
+    return job.state == "running" or (job.state == "queued" and not (job.stuck or job.blocked))
 
 
-def _stage(state: State, version: StageVersion, jobs: JobStates) -> Record:
+def _stage(state: State, version: StageVersion, jobs: JobStates, budget: BudgetRoom) -> Record:
     name = version.stage.name
-    slots = [(slot, _info(state, slot, jobs)) for slot in state.slots(name)]
+    slots = [(slot, job_of(slot, jobs)) for slot in state.slots(name)]
     attempts = state.history.attempts(version)
     word, reason = state.status(name)
     shown: str = "waiting" if word == "blocked" else word
     if word == "ready":
-        shown, reason = _activity(state, name, slots, attempts)
+        shown, reason = _activity(state, name, slots, attempts, budget)
     progress = read_progress(state.run.progress_file(name), attempts[-1].number) if attempts else None
     progress = progress or ProgressReport(attempt=0, time=0)
     generation = state.history.generation(version)
@@ -108,8 +124,7 @@ def _stage(state: State, version: StageVersion, jobs: JobStates) -> Record:
         "checkpoint": None if newest is None else _checkpoint(state, version, newest),
         "spares": list(attempts[-1].spares) if attempts and shown == "running" else [],
         "outputs": {
-            output: str(artifact.path)
-            for output, artifact in state.run.committed_outputs(state.plans.stages[name]).items()
+            output: str(artifact.path) for output, artifact in state.run.committed_outputs(version).items()
         },
         "jobs": [
             {"id": slot.job or info.id, "state": info.state, "reason": info.reason}
@@ -137,7 +152,11 @@ def _checkpoint(state: State, version: StageVersion, step: int) -> Record:
 
 
 def _activity(
-    state: State, name: str, slots: list[tuple[JobSlot, JobInfo]], attempts: list[AttemptRecord]
+    state: State,
+    name: str,
+    slots: list[tuple[JobSlot, JobInfo]],
+    attempts: list[AttemptRecord],
+    budget: BudgetRoom,
 ) -> tuple[str, str]:
     """The state and reason of a stage that should have a job."""
     live = [
@@ -154,6 +173,8 @@ def _activity(
             return "running", f"Its successor could not be queued, and that is tried again: {error}"
         if not attempts or attempts[-1].slot != working[-1].number:
             return "running", ""  # it has only just started
+        if budget.is_taken(name):
+            return "running", "The budget leaves no room for a successor."
         return "running", "No successor is queued; `campaign run --repair` queues one where a job may not."
     if working:
         if attempts and attempts[-1].without_heartbeat:
@@ -163,7 +184,14 @@ def _activity(
         why = f" ({waiting[0].reason})" if waiting[0].reason else ""
         return (
             "queued",
-            f"Job {waiting[0].id or '?'} {'cannot start' if waiting[0].stuck else 'is waiting'}{why}.",
+            f"Job {waiting[0].id or '?'} {'is waiting' if _will_work(waiting[0]) else 'cannot start'}{why}.",
+        )
+    if budget.is_taken(name):
+        return "waiting", "It waits for other jobs to end, since they may use all that is left of the budget."
+    if slots and slots[-1][0].met_full_queue:
+        return (
+            "waiting",
+            f"It waits for room in the queue ({error}); jobs and `--repair` try again.",
         )
     why = f" ({error})" if error else ""
     return "waiting", f"No job is queued{why}; `campaign run FILE --repair` queues one."

@@ -18,15 +18,14 @@ from campaign.journal.history import AttemptRecord
 from campaign.journal.state import State
 from campaign.report.goodput import PARTS, JobAccount, account
 from campaign.report.hosts import describe_hosts
-from campaign.report.job_times import ChainJob, JournalDetails, read_chain, read_details
-from campaign.report.page.thinning import thin_curves
+from campaign.report.job_times import CLEAN_ENDINGS, ChainJob, JournalDetails, read_chain, read_details
 from campaign.report.phases import AttemptTimes
+from campaign.report.stage_metrics import read_metrics
 from campaign.report.status import ask_scheduler, describe, describe_attempt
 
 HOUR = 3_600_000  # in milliseconds
 INCIDENTS = ("crash", "swap", "rollback")
 
-_NO_CRASH = (Cause.NONE, Cause.WALLTIME, Cause.PREEMPTED)
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +44,7 @@ def summarize(state: State) -> Record:
         "state": status["state"],
         "time": now,
         "version": campaign.__version__,
+        "attention": status["attention"],
         "warnings": status["warnings"],
         "account": _added(stage["account"] for stage in stages.values()),
         "incidents": {kind: incidents[kind] for kind in INCIDENTS},
@@ -78,14 +78,10 @@ def _stage(
     result = account([each.job for each in chain.jobs])
     jobs = [_job(*pair) for pair in zip(chain.jobs, result.jobs, strict=True)]
     times_by_number = {times.number: times for each in chain.jobs for times in each.job.attempts}
-    current = state.history.attempts(version)
-    curves = thin_curves(
-        {attempt.number: chain.curves[attempt.number] for attempt in current},
-        {attempt.number: attempt.resumed_from or 0 for attempt in current},
-    )
+    metrics = read_metrics(state.run, name, state.history.attempts(version), result.kept)
     attempts = [
         _attempt(attempt, times_by_number[attempt.number], result.kept[attempt.number])
-        | {"curve": curves.get(attempt.number)}
+        | metrics.by_attempt.get(attempt.number, {"curve": None, "metrics": {}})
         for attempt in state.history.stage(name).attempts
     ]
     command = stage.command if isinstance(stage.command, str | None) else shlex.join(stage.command)
@@ -103,11 +99,19 @@ def _stage(
         "spares": stage.spares,
         "parents": sorted(stage.parents),
         "run_of": template if template != name and template in state.plans.stages else None,
+        "family": _family(name, version.like),
+        "metrics": metrics.by_name,
         "account": _added(job["account"] for job in jobs),
         "jobs": jobs,
         "attempts": attempts,
         "incidents": [*_failures(attempts, {each["attempt"] for each in rollbacks}), *rollbacks],
     }
+
+
+def _family(name: str, like: tuple[str, ...]) -> str:
+    """Variants go by their sweep, and branches by the stage that they are like. `@every` runs stand alone."""
+    original = like[0] if like else name
+    return name if original.rpartition("@")[2].isdecimal() else original.partition("@")[0]
 
 
 def _job(each: ChainJob, result: JobAccount) -> Record:
@@ -146,7 +150,7 @@ def _failures(attempts: list[Record], rolled_back: set[int]) -> Iterator[Record]
     for attempt in attempts:
         where = {key: attempt[key] for key in ("generation", "step", "reason")}
         where |= {"time": attempt["last_seen"], "attempt": attempt["number"], "hosts": attempt["blame"]}
-        failed = attempt["cause"] not in _NO_CRASH or attempt["scope"] == "hardware"
+        failed = attempt["cause"] not in CLEAN_ENDINGS or attempt["scope"] == "hardware"
         if failed and not (attempt["cause"] == Cause.DIVERGED and attempt["number"] in rolled_back):
             yield {"kind": "crash", **where}
         if attempt["action"] == "swap":

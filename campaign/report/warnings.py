@@ -7,6 +7,7 @@ from campaign.journal.snapshot import Snapshot
 from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.policy.start_checks import LASTING_TOPICS
+from campaign.spec.earlier_sites import earlier_site_warning
 
 
 def suspect_stages(snapshot: Snapshot) -> dict[str, str]:
@@ -27,6 +28,9 @@ def suspect_stages(snapshot: Snapshot) -> dict[str, str]:
 def campaign_warnings(state: State) -> Iterator[str]:
     history = state.history
     yield from loss_warnings(state)
+    unfinished = (each for each in state.plans.stages.values() if not history.generation(each).done)
+    earlier = (earlier_site_warning(each.stage.site, each.predates) for each in unfinished)
+    yield from sorted(set(filter(None, earlier)))
     for version in state.plans.stages.values():
         yield from _checkpoint_warnings(state, version)
     for name, checkpoint in suspect_stages(state.snapshot).items():
@@ -42,11 +46,8 @@ def campaign_warnings(state: State) -> Iterator[str]:
 
 
 def _checkpoint_warnings(state: State, version: StageVersion) -> Iterator[str]:
-    name, generation, attempts = (
-        version.stage.name,
-        state.history.generation(version),
-        state.history.attempts(version),
-    )
+    name = version.stage.name
+    generation, attempts = state.history.generation(version), state.history.attempts(version)
     if attempts and (first := attempts[0].resumed_from) in generation.adopted:
         start = f"step {first}" if first else "there"  # an overwritten one, of no known step, has 0
         yield (

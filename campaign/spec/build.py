@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,11 @@ from campaign.spec.places import read_place
 from campaign.spec.problems import Problems, advice, listing, spelled
 from campaign.spec.queues import choose_queue
 from campaign.spec.recipe import Recipe, lora_refusal
+from campaign.spec.section_keys import WatchdogKeys
 from campaign.spec.site import Site
-from campaign.spec.stage import Input, Output, Stage
-from campaign.spec.tree import Keys, locate, to_python
+from campaign.spec.spelling import respell
+from campaign.spec.stage import Input, Output, Stage, WatchdogSettings
+from campaign.spec.tree import Keys, from_python, locate, to_python
 
 _STORED_NAME = re.compile(r"\w[\w.+=-]{0,199}", re.ASCII)
 
@@ -37,6 +39,7 @@ class Draft:
     written: StageKeys
     recipe: Recipe | None
     arguments: BaseModel | None  # the recipe's, if they are valid
+    settings: dict[str, str] = field(default_factory=dict)  # its values of the stage's own matrix
 
 
 def draft_stage(name: str, keys: Keys, site: Site, folder: Path, problems: Problems) -> Draft | None:
@@ -79,6 +82,11 @@ def draft_stage(name: str, keys: Keys, site: Site, folder: Path, problems: Probl
         if validated is None or problems.count > before:
             return None
         fields["arguments"] = validated.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        for function in recipe.named_functions(validated):
+            try:
+                functions.find_definition(function, folder, site, written.env)
+            except ValueError as error:
+                problems.add(arguments.place, str(error))
         fields["checkpoints"].setdefault("keep", recipe.keep)
         if recipe.preload and fields.setdefault("restart", "warm") == "warm":
             fields["preload"] = tuple(dict.fromkeys((*recipe.preload, *written.preload)))
@@ -101,6 +109,14 @@ def _given(section: BaseModel | None) -> dict[str, Any]:
     return {name: getattr(section, name) for name in section.model_fields_set} if section else {}
 
 
+def site_heartbeat_limit(site: Site) -> float:
+    """The `watchdog.node` of a stage that does not set it. Mistakes in the site are told elsewhere."""
+    problems = Problems()
+    defaults = respell(from_python(site.defaults, site.name), StageKeys, problems)
+    written = problems.validate(WatchdogKeys, defaults.section("watchdog"))
+    return WatchdogSettings().node if written is None or written.node is None else written.node
+
+
 def _settings(written: StageKeys, site: Site, folder: Path) -> dict[str, Any]:
     """The fields that need nothing but the keys and the site."""
     fields = {name: value for name, value in _given(written).items() if name in Stage.model_fields}
@@ -110,6 +126,7 @@ def _settings(written: StageKeys, site: Site, folder: Path) -> dict[str, Any]:
     if "pattern" in checkpoints and not has_step(checkpoints["pattern"]):
         checkpoints.setdefault("keep", COPIES_KEPT)
     share = written.spares
+    limits = {name: limit for name, limit in _given(written.watchdog).items() if limit is not None}
     return fields | {
         "inputs": {},
         "after": (),
@@ -117,10 +134,12 @@ def _settings(written: StageKeys, site: Site, folder: Path) -> dict[str, Any]:
         "ranks_per_node": written.ranks_per_node or site.ranks_per_node,
         "queue": written.queue or site.queue,
         "checkpoints": checkpoints,
-        "watchdog": {name: limit for name, limit in _given(written.watchdog).items() if limit is not None},
+        "watchdog": {"node": site_heartbeat_limit(site)} | limits,  # which `watchdog: off` leaves on
         "limits": _given(written.limits),
+        "budget": _given(written.budget),
         "guard": _given(written.guard),
         "notify": _given(written.notify),
+        "wandb": dict(written.wandb or {}),
         "signatures": [dict(signature) for signature in written.signatures],
         "drill": [dict(fault) for fault in written.drill],
     }
@@ -216,6 +235,9 @@ def _check_sizes(stage: Stage, keys: Keys, problems: Problems) -> None:
         problems.add(keys.places["min_nodes"], f"{stage.min_nodes} is more than the {stage.nodes} of `nodes`")
     if stage.grace and stage.grace >= stage.walltime:
         problems.add(keys.places["grace"], "must be shorter than the walltime, or no time is left to train")
+    is_own = "defaults" not in keys.places.get("min_walltime", "").rpartition(": ")[2].split(".")
+    if is_own and stage.min_walltime and stage.min_walltime > stage.walltime:
+        problems.add(keys.places["min_walltime"], "must not be longer than the walltime")
     last = recipes.last_step(stage) if stage.drill else None
     for index, fault in enumerate(stage.drill):
         if fault.node is not None and fault.node >= stage.nodes:
@@ -244,9 +266,13 @@ def link_stage(draft: Draft, sources: Sources, problems: Problems) -> Stage:
                 raise ValueError("a stage can have only one `@every` input")
             if source.kind == "every" and draft.stage.checkpoints.path:
                 raise ValueError("its runs would share one checkpoint folder; remove checkpoints.path")
-            inputs[name] = source
         except ValueError as error:
             problems.add(locate(keys, ["inputs", typed, "from"]), str(error))
+            continue
+        try:
+            inputs[name] = sources.ranked(source, given.best) if given.best else source
+        except ValueError as error:
+            problems.add(locate(keys, ["inputs", typed, "best"]), str(error))
     if draft.recipe and problems.count == before:
         _check_recipe_inputs(draft, draft.recipe, frozenset(inputs), problems)
     after: dict[str, None] = {}
@@ -260,7 +286,7 @@ def link_stage(draft: Draft, sources: Sources, problems: Problems) -> Stage:
 
 def _check_parent(typed: str, sources: Sources) -> str:
     parent = sources.stage(typed)
-    if parent.is_template:
+    if any(each.is_template for each in (parent, *map(sources.stage, parent.variants))):
         raise ValueError(every_refusal(parent.name))
     return parent.name
 
@@ -272,8 +298,11 @@ def every_refusal(parent: str) -> str:
 def _fit_recipe(typed: str, source: Input, draft: Draft) -> tuple[str, Input]:
     if draft.recipe is None:
         return typed, source
-    name = spelled(typed, draft.recipe.inputs)
-    if name is None:
+    name = kind = spelled(typed, draft.recipe.inputs)
+    for key, wanted in draft.recipe.inputs.items():
+        if kind is None and wanted.several and typed.lower().startswith((f"{key}_", f"{key}-")):
+            name, kind = typed, key
+    if name is None or kind is None:
         raise ValueError(
             f"the recipe {draft.stage.recipe} takes no such input{advice(typed, draft.recipe.inputs)}"
         )
@@ -282,7 +311,7 @@ def _fit_recipe(typed: str, source: Input, draft: Draft) -> tuple[str, Input]:
     if is_readable and (refusal := lora_refusal(draft.stage.recipe, name, path)):
         raise ValueError(refusal)
     who = f"the recipe {draft.stage.recipe} takes"
-    return name, conform(source, draft.recipe.inputs[name].types, who, exact=True)
+    return name, conform(source, draft.recipe.inputs[kind].types, who, exact=True)
 
 
 def _check_recipe_inputs(draft: Draft, recipe: Recipe, given: frozenset[str], problems: Problems) -> None:

@@ -7,24 +7,42 @@ from typing import Any
 
 from campaign.base.durations import format_duration
 from campaign.spec.requests import job_request
-from campaign.spec.stage import Input, Stage
+from campaign.spec.stage import Budget, Input, Stage
 
 _RESULT = ("command", "function", "recipe", "arguments", "env", "launch", "inputs", "outputs")
-_DURATIONS = ("walltime", "grace", "exclude_for", "checkpoints.every", "watchdog.", "site.node_mtbf")
+_DURATIONS = (
+    "notify.stalled_after",
+    "walltime",
+    "min_walltime",
+    "grace",
+    "exclude_for",
+    "pair_test",
+    "checkpoints.every",
+    "watchdog.",
+    "site.node_mtbf",
+)
 _ABSENT = object()
 
 
 def describe_changes(old: Stage, new: Stage) -> list[str]:
     """One line for each key that differs, such as `with.lr: 0.002 -> 1e-05`."""
+    if old.sweep != new.sweep:
+        return ["now has variants" if new.sweep else "has no variants any more"]
     before, after = _as_written(old), _as_written(new)
     if old.site.name != new.site.name:  # the rest of the site follows from that
         before["site"], after["site"] = old.site.name, new.site.name
     return list(_differences(before, after, ""))
 
 
+def describe_budget_change(old: Budget, new: Budget) -> list[str]:
+    return list(_differences(old.model_dump(), new.model_dump(), "budget"))
+
+
 def alters_result(old: Stage, new: Stage) -> bool:
     """Whether what `old` committed may differ from what `new` would."""
     before, after = (stage.model_dump(mode="json", include=set(_RESULT)) for stage in (old, new))
+    for source in (*before["inputs"].values(), *after["inputs"].values()):
+        (source["best"] or {}).pop("assumed", None)
     return not _same(before, after)
 
 
@@ -51,7 +69,9 @@ def relocated(stage: Stage, old: Path, new: Path) -> Stage:
 
 
 def describe_input(source: Input) -> str:
-    """The input as a user would write it."""
+    """The input as a user would write it, or what it is chosen by."""
+    if best := source.best:
+        return f"{source.stage}.{source.output} with the {best.goal} {best.reference}"
     return {
         "output": f"{source.stage}.{source.output}",
         "checkpoint": f"{source.stage}@{source.step}",
@@ -63,9 +83,15 @@ def describe_input(source: Input) -> str:
 
 
 def _as_written(stage: Stage) -> dict[str, Any]:
-    keys = stage.model_dump(mode="json")
+    stage = stage.undecided()
+    keys = stage.model_dump(mode="json", exclude={"variant"})
+    if stage.sweep:  # each variant that comes or goes has its own line
+        keys["after"] = []
+    del keys["site"]["scrontab"]  # which changes nothing that runs
     keys["inputs"] = {
-        name: f"{describe_input(i)} ({i.type or 'any type'})" for name, i in stage.inputs.items()
+        name: f"{describe_input(i)}{', by default' if i.best and i.best.assumed else ''} "
+        f"({i.type or 'any type'})"
+        for name, i in stage.inputs.items()
     }
     for output in keys["outputs"].values():
         output["from"] = output.pop("place")
@@ -96,6 +122,8 @@ def _show(value: Any, key: str) -> str:
         return "(unset)"
     if isinstance(value, int | float) and key.startswith(_DURATIONS):
         return "off" if value == 0 and key.startswith("watchdog.") else format_duration(value)
+    if key == "budget.node_hours":
+        return f"{value:.12g}"
     if isinstance(value, str) and value.isprintable() and value.strip() == value != "":
         return json.dumps(value) if key.startswith("with.") and value[0].isdigit() else value
     return json.dumps(value, ensure_ascii=False)

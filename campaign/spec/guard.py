@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from campaign.spec.keys import GuardKeys
 from campaign.spec.layers import apply_section_overrides
 from campaign.spec.problems import Problems
+from campaign.spec.section_keys import GuardKeys
 from campaign.spec.stage import GuardSettings
 
 

@@ -6,16 +6,22 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from campaign.artifacts.types import TYPES, Artifact
 from campaign.spec.changes import describe_input
+from campaign.spec.goals import goal_by_name, split_goal
 from campaign.spec.layers import same_name
 from campaign.spec.problems import advice, listing, nearest, spelled
 from campaign.spec.recipes import last_step
-from campaign.spec.stage import Input, Stage
+from campaign.spec.stage import Best, Input, Stage
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _HUB_MODEL = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?")
+_HUB_DATASET = re.compile(
+    r"datasets/(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>refs/\w+/[\w.-]+|\w[\w.%-]*))?(/(?P<path>[^*?@]+))?"
+)
+_LABEL = re.compile(r"[\w-]+-[\w-]+", re.ASCII)  # of a variant
 _COLLECTION = re.compile(r"\w[\w.-]*")
 _STEP = re.compile(r"(?:(every)[-:= ]*|(?:step|checkpoint)[-_:= ]*)?(\d[\d_]{0,15})", re.IGNORECASE)
 
@@ -30,18 +36,25 @@ class Sources:
 
     @functools.cached_property
     def _outputs(self) -> dict[str, str]:
-        return {f"{stage.name}.{name}": name for stage in self.stages.values() for name in stage.outputs}
+        return {f"{stage.name}.{name}": name for stage in self._written for name in stage.outputs}
+
+    @property
+    def _written(self) -> list[Stage]:
+        return [stage for stage in self.stages.values() if not stage.variant]
 
     @functools.cached_property
     def _artifacts(self) -> dict[str, list[tuple[str, str]]]:
         index: dict[str, list[tuple[str, str]]] = {}
-        for stage in self.stages.values():
+        for stage in self._written:
             for name, output in stage.outputs.items():
                 index.setdefault(output.name.lower(), []).append((stage.name, name))
         return index
 
     def stage(self, typed: str) -> Stage:
         name = same_name(typed, self.stages)
+        sweep, _, label = typed.partition("@")
+        if name is None and _LABEL.fullmatch(label):  # `sweeps.py` sees whether there is such a variant
+            return self.stage(sweep).model_copy(update={"name": f"{self.stage(sweep).name}@{label}"})
         if name is None:
             raise ValueError(f"there is no stage {typed}{advice(typed, self.stages)}")
         return self.stages[name]
@@ -60,6 +73,24 @@ class Sources:
             raise ValueError("expected a stage, an artifact, a path or hf://ORG/MODEL")
         return conform(found, [declared], "`type` says") if declared else found
 
+    def ranked(self, source: Input, typed: str) -> Input:
+        """`source`, to be taken from the variant that is best by `typed`, such as `lowest score.loss`."""
+        if source.kind != "output":
+            raise ValueError(
+                "`best` chooses an output of a sweep, such as tune.hf, and no checkpoint or path"
+            )
+        goal, reference = split_goal(typed)
+        stage, _, metric = (part.strip() for part in reference.partition("."))
+        if not metric:
+            raise ValueError(f"expected STAGE.METRIC, such as score.accuracy, not {typed:.60}")
+        reference = f"{self.stage(stage).name}.{metric}"
+        try:
+            goal, is_sure = (goal, True) if goal else goal_by_name(metric)
+        except ValueError as error:
+            raise ValueError(f"{error}; write `lowest {reference}` or `highest {reference}`") from None
+        best = Best(stage=self.stage(stage).name, metric=metric, goal=goal, assumed=not is_sure)
+        return source.model_copy(update={"best": best})
+
     def _parse(self, text: str, declared: str | None, reader: Stage) -> Input:
         if url := _URL.fullmatch(text.strip()):
             return self._path(url[2], reader) if url[1].lower() == "file" else _remote(url[1].lower(), url[2])
@@ -70,6 +101,12 @@ class Sources:
         name = same_name(head, self.stages)
         if name and on_disk and (name != head or name == reader.name):
             name = None
+        label, after_label, rest = re.split(r"([.@]|$)", tail, maxsplit=1)
+        if name and mark == "@" and _LABEL.fullmatch(label) and not _STEP.fullmatch(label):
+            variant = self.stage(f"{name}@{label}")
+            if after_label == "@":
+                return self._checkpoint(variant, rest, declared)
+            return self._output(variant, rest if after_label else None)
         if mark == "@" and (name or (not on_disk and _STEP.fullmatch(tail))):
             return self._checkpoint(self.stage(head), tail, declared)
         makers = [pair for pair in self._artifacts.get(text.strip().lower(), ()) if pair[0] != reader.name]
@@ -155,14 +192,29 @@ def split_globus(location: str) -> tuple[str, str]:
     return collection, "/" + "/".join(parts)
 
 
+def split_hub_dataset(location: str) -> tuple[str, str | None, str]:
+    """`datasets/ORG/NAME@REVISION/PATH` as the data set's name, its revision and a path in it."""
+    match = _HUB_DATASET.fullmatch(location)
+    if not match or ".." in location or not location.isprintable():
+        raise ValueError(
+            "expected hf://datasets/ORG/NAME, then @REVISION and /PATH if needed, where PATH is a file or "
+            f"a folder and no glob; not hf://{location}"
+        )
+    return match["name"], match["revision"] and unquote(match["revision"]), (match["path"] or "").strip("/")
+
+
 def _remote(scheme: str, rest: str) -> Input:
     if scheme == "globus":
         return Input(kind="globus", location="".join(split_globus(rest)))
     if scheme != "hf":
         raise ValueError(
-            f"{scheme}:// is not supported; give a path, hf://ORG/MODEL or globus://COLLECTION/PATH"
+            f"{scheme}:// is not supported; give a path, hf://ORG/MODEL, hf://datasets/ORG/NAME "
+            "or globus://COLLECTION/PATH"
         )
     model = rest.rstrip("/")
+    if model.startswith("datasets/"):
+        split_hub_dataset(model)
+        return Input(kind="hub", location=model, type="dataset")
     if not _HUB_MODEL.fullmatch(model) or ".." in model:
         raise ValueError(f"expected hf://ORG/MODEL or hf://ORG/MODEL@REVISION, not hf://{rest}")
     return Input(kind="hub", location=model, type="hf-checkpoint")

@@ -7,8 +7,9 @@ from typing import Any
 from campaign.base.errors import BadInput
 from campaign.spec import values
 from campaign.spec.document import bare_scalar, parse
-from campaign.spec.keys import BODIES, ProfileKeys, StageKeys
+from campaign.spec.keys import BODIES, OWN_SITE_KEYS, ProfileKeys, StageKeys
 from campaign.spec.problems import Problems, advice, spelled
+from campaign.spec.section_keys import BudgetKeys
 from campaign.spec.spelling import respell, shapes
 from campaign.spec.tree import MAX_DEPTH, Keys, is_null, merge
 
@@ -29,6 +30,7 @@ def overlay_stage(under: Keys, over: Keys) -> Keys:
     if given := bodies(over):
         replaced = [body for body in bodies(under) if body not in given]
         under = under.without(*replaced, *(["with"] if given == ["command"] else []))
+    under = under.without(*(key for key in OWN_SITE_KEYS if key in over.section("site")))
     for section in ("inputs", "outputs"):
         if section in under and isinstance(over.get(section), Keys):
             over = over.without()
@@ -89,14 +91,17 @@ def apply_overrides(campaign: Keys, overrides: Sequence[str], problems: Problems
 
 
 def _is_stage_path(path: list[str], stages: Keys) -> bool:
-    """Whether a stage named `name` or `source` is meant: those keys have nothing under them."""
-    return len(path) > 1 and path[0] in ("name", "source") and path[0] in stages
+    """Whether a stage that is named like a top-level key is meant: that key has no such key under it."""
+    if len(path) < 2 or path[0] not in stages:
+        return False
+    return path[0] in ("name", "source") or (path[0] == "budget" and not spelled(path[1], shapes(BudgetKeys)))
 
 
 def _stray(path: list[str], stages: Keys) -> str:
     key = ".".join(path)
-    if spelled(path[0], shapes(StageKeys)):
-        return f"say which stage, as in {next(iter(stages), 'STAGE')}.{key}, or use defaults.{key}"
+    if known := spelled(path[0], shapes(StageKeys)):
+        for_all = "site" if known in OWN_SITE_KEYS else "defaults"
+        return f"say which stage, as in {next(iter(stages), 'STAGE')}.{key}, or use {for_all}.{key}"
     return f"{path[0]} is neither a stage nor a key" + advice(path[0], [*stages, *shapes(ProfileKeys)])
 
 
@@ -104,11 +109,19 @@ def apply_stage_overrides(stage: Keys, name: str, overrides: Sequence[str], prob
     """Apply overrides such as `with.lr=1e-5` to one stage, whose name they may start with."""
     for override in overrides:
         path, value, place = _split(override)
-        for prefix in (["stages", name], [name]):
-            if path[: len(prefix)] == prefix and path[len(prefix) :] and path[0] not in shapes(StageKeys):
-                path = path[len(prefix) :]
-        stage = overlay_stage(stage, respell(_nest(path, value, place), StageKeys, problems))
+        stage = override_stage(stage, without_stage_name(path, name), value, place, problems)
     return stage
+
+
+def without_stage_name(path: list[str], name: str) -> list[str]:
+    for prefix in (["stages", name], [name]):
+        if path[: len(prefix)] == prefix and path[len(prefix) :] and path[0] not in shapes(StageKeys):
+            path = path[len(prefix) :]
+    return path
+
+
+def override_stage(stage: Keys, path: list[str], value: Any, place: str, problems: Problems) -> Keys:
+    return overlay_stage(stage, respell(_nest(path, value, place), StageKeys, problems))
 
 
 def apply_section_overrides(section: str, overrides: Sequence[str], problems: Problems) -> Keys:
@@ -129,6 +142,8 @@ def _split(override: str) -> tuple[list[str], Any, str]:
     if not equals or not all(path) or len(path) > MAX_DEPTH:
         raise BadInput(f"{place}: expected KEY=VALUE, such as sft.with.lr=1e-5")
     is_variable = len(path) > 1 and path[-2].lower() == "env"
+    if is_variable and "matrix" in path[1:-2] and text.lstrip().startswith("["):
+        is_variable = False  # a list of its values
     if not (text.strip() or is_variable or "with" in path[:-1]):  # most likely an unset shell variable
         raise BadInput(f"{place}: has no value; give one, or write null for the default")
     may_be_text = is_variable or path[-1].lower() in ("command", "probe", "check")

@@ -1,7 +1,7 @@
 """A recipe: a function stage with a schema, found through the `campaign.recipes` entry points."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +15,9 @@ log = logging.getLogger(__name__)
 
 # From the validated arguments and the names of the stage's inputs, what is wrong with the pair, if anything.
 InputCheck = Callable[[Any, frozenset[str]], str | None]
+# From the arguments, each input's path if it is on this machine, and the number of a row to show, if any:
+# the lines that `check` prints. It raises BadInput to refuse the data.
+DataPreview = Callable[[Any, Mapping[str, Path | None], int | None], Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class RecipeInput:
     types: tuple[str, ...]  # the artifact types that it takes
     required: bool = True
     whole_model: bool = False  # a LoRA export, which holds only the changes to a model, will not do
+    several: bool = False  # it may also be given as NAME_anything, any number of times
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,9 @@ class Recipe:
     check_inputs: InputCheck = lambda arguments, inputs: None
     guard_kind: Literal["auto", "loss", "policy"] = "auto"  # `guard.kind`, unless the stage says
     uses_campaign_train: bool = False  # has no effect, since a trainer says what it can do
+    preview: DataPreview = lambda arguments, inputs, row: ()
+    # The `module:function`s in the validated arguments, which `check` looks for.
+    named_functions: Callable[[Any], Sequence[str]] = lambda arguments: ()
 
 
 RECIPES = Registry("recipe", "campaign.recipes", Recipe)

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from campaign.base.durations import format_duration
+from campaign.spec.goals import goal_warnings
 from campaign.spec.problems import listing
 from campaign.spec.queues import choose_queue, directed_queue, directive_value, fitting_queues, most_nodes
-from campaign.spec.site import Site
+from campaign.spec.site import Queue, Site
+from campaign.spec.site_warnings import site_warnings
 from campaign.spec.stage import Plan, Stage
 from campaign_providers.jobs import JobRequest
 
@@ -50,7 +52,14 @@ def job_request(
         survive_node_loss=site.survive_node_loss and bool(stage.spares or stage.min_nodes),
         fewest_nodes=stage.min_nodes or stage.nodes,
         max_nodes=most_nodes(queue, nodes, stage.walltime),
+        min_walltime=_min_walltime(stage, queue),
     )
+
+
+def _min_walltime(stage: Stage, queue: Queue) -> float | None:
+    """None if jobs are to have their whole walltime, as a stage that is shorter than a default does."""
+    least = max(stage.min_walltime or stage.walltime, queue.min_walltime)
+    return least if least < stage.walltime else None
 
 
 def _setup(site: Site) -> tuple[str, ...]:
@@ -68,10 +77,14 @@ def may_chain(stage: Stage) -> bool:
     return site.chaining and choose_queue(stage)[1].chaining and (directed is None or directed.chaining)
 
 
-def lacks_account(site: Site) -> str | None:
-    """What to tell a user whose site needs an account and has none."""
+def lacks_account(site: Site, stage: str | None = None) -> str | None:
+    """What to tell a user whose site needs an account and has none. `stage` names one with its own site."""
     if not site.needs_account or site.account or directive_value(site, "-A", "--account"):
         return None
+    if stage:
+        return (
+            f"{site.name} needs an account: give the stage `account`, or pass --set {stage}.account=PROJECT"
+        )
     return (
         f"{site.name} needs an account: write site: {{name: {site.name}, account: PROJECT}}, "
         "or pass --set site.account=PROJECT"
@@ -90,8 +103,8 @@ def missing_paths(stage: Stage) -> dict[str, str]:
 def warnings(plan: Plan) -> list[str]:
     """What may go wrong with a valid plan. Stages that share a warning share its line."""
     stages: dict[str, list[str]] = {}
-    for stage in plan.stages.values():
-        for warning in (*_queue_warnings(stage), *_stage_warnings(stage, plan.folder)):
+    for stage in plan.running.values():
+        for warning in (*_queue_warnings(stage), *_stage_warnings(stage, plan.folder), *site_warnings(stage)):
             stages.setdefault(warning, []).append(stage.name)
     return [f"{listing(names)}: {warning}" for warning, names in stages.items()]
 
@@ -116,6 +129,11 @@ def _queue_warnings(stage: Stage) -> Iterator[str]:
         yield f"`ahead` is {stage.ahead}, but {name} allows a user only {queue.max_jobs} in all"
     if not site.is_local and stage.walltime < 60:
         yield f"the walltime is only {format_duration(stage.walltime)}; a bare number counts seconds"
+    if site.devices_per_node and directive_value(site, "-C", "--constraint") == "cpu":
+        yield (
+            f"it asks for CPU nodes, which fail the check for {site.devices_per_node} devices; give it a "
+            "site for those nodes, or site: {devices_per_node: 0}"
+        )
     if stage.spares and not site.survive_node_loss:
         yield "survive_node_loss is off, so a node that dies ends the job in spite of its spares"
 
@@ -133,6 +151,9 @@ def grace_problem(stage: Stage) -> str | None:
 def _stage_warnings(stage: Stage, folder: Path) -> Iterator[str]:
     if problem := grace_problem(stage):
         yield f"{problem}. Until then the trainer is asked to save halfway through each job"
+    elif stage.min_walltime and not stage.model_copy(update={"walltime": stage.min_walltime}).grace_fits:
+        yield "its grace does not fit its min_walltime, so a job that short is asked to save halfway through"
+    yield from goal_warnings(stage)
     for name, path in missing_paths(stage).items():
         yield f"the input {name} does not exist on this machine: {path}"
     if stage.function and not stage.recipe:

@@ -23,7 +23,7 @@ def json_schema() -> dict[str, Any]:
     definitions = schema["$defs"]
     shorthands = _SHORTHANDS | {
         "OutputKeys": {"enum": definitions["OutputKeys"]["properties"]["type"]["enum"]},
-        "SiteKeys": {"type": "string", "examples": site_names()},
+        **{key: {"type": "string", "examples": site_names()} for key in ("SiteKeys", "StageSiteKeys")},
     }
     site = definitions["SiteKeys"]["properties"]
     for key, registry in (("scheduler", SCHEDULERS), ("launcher", LAUNCHERS)):

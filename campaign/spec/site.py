@@ -37,7 +37,7 @@ class Site(Model):
     name: str = "local"
     scheduler: str = "local"  # a plugin's name
     launcher: str = "local"  # a plugin's name
-    launcher_args: tuple[str, ...] = ()  # added when ranks are launched
+    launcher_args: tuple[str, ...] = ()  # written for ranks; other launches get those that apply
     cpu_bind: str | None = None
     account: str | None = None
     queue: str | None = None
@@ -53,6 +53,7 @@ class Site(Model):
     needs_account: bool = False
     queues: dict[str, Queue] = {}  # best first; with none, any request is passed on
     chaining: bool = True  # whether a job may submit another
+    scrontab: tuple[str, ...] = ()  # the options of a timer; only `check` reads them
     filesystems: tuple[str, ...] = ()  # PBS: `-l filesystems=`
     module_paths: tuple[str, ...] = ()
     node_mtbf: float | None = None  # a prior, in seconds

@@ -10,9 +10,11 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel
 
 from campaign.spec import values
-from campaign.spec.keys import FAULT_WORDS, ProfileKeys, QueueKeys, StageKeys, Written
+from campaign.spec.keys import ProfileKeys, QueueKeys, StageKeys, StageSiteKeys
 from campaign.spec.problems import Problems, advice, fold, nearest, spelled
+from campaign.spec.section_keys import FAULT_WORDS
 from campaign.spec.tree import Items, Keys, is_blank, is_null
+from campaign.spec.written import Written
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
@@ -78,6 +80,8 @@ def _unknown(typed: str, value: Any, model: type[Written]) -> str:
         return "unknown key; write `key: value`, with a space after the colon"
     if issubclass(model, ProfileKeys) and spelled(typed, shapes(StageKeys)):
         return "unknown key here; put it in a stage, or under defaults"
+    if model is StageKeys and (name := spelled(typed, shapes(StageSiteKeys).keys() - {"name"})):
+        return f"unknown key here; write site: {{{name}: ...}}"
     if model is StageKeys and isinstance(value, Keys) and {"command", "recipe", "function"} & set(value):
         return "unknown key; if it is a stage, indent it like the others"
     return "unknown key" + advice(typed, shapes(model))
@@ -94,9 +98,21 @@ def _gather(name: str, value: Any, place: str) -> Any:
     if name in ("after", "filesystems") and isinstance(value, str):
         words = re.findall(r"[^\s,;:]+", value)
         return Items(words, [place] * len(words))
+    if name == "matrix" and isinstance(value, Keys):
+        return _dotted(value, "", Keys(value.place))
     if name == "drill":
         return Items() if values.is_off(value) else _faults(value, place)
     return value
+
+
+def _dotted(keys: Keys, prefix: str, flat: Keys) -> Keys:
+    """`{with: {lr: [...]}}`, which is also what `--set` makes, as `{with.lr: [...]}`."""
+    for name, value in keys.items():
+        if isinstance(value, Keys) and value:
+            _dotted(value, f"{prefix}{name}.", flat)
+        else:
+            flat.put(prefix + name, Items() if isinstance(value, Keys) else value, keys.places[name])
+    return flat
 
 
 def _faults(value: Any, place: str) -> Any:

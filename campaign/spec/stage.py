@@ -21,15 +21,67 @@ def closing_seconds(grace: float) -> float:
     return min(30, grace / 5)
 
 
+class Best(Model):
+    """What ranks the variants of a sweep: a metric of each, or of a stage that runs once for each."""
+
+    stage: str
+    metric: str
+    goal: Literal["highest", "lowest"]
+    assumed: bool = False  # neither the user nor the metric's name gave the goal
+
+    @property
+    def reference(self) -> str:
+        return f"{self.stage}.{self.metric}"
+
+
+class BestCandidate(Model):
+    """One variant, as it stood when the best was chosen."""
+
+    stage: str
+    settings: dict[str, str] = {}
+    value: float | None = None
+    reason: str = ""  # why it has no value
+    generation: int | None = None  # of the stage that was to give the value, if that had finished
+
+
+class BestChoice(Model):
+    """Which variant an input with `best` was taken from, and why."""
+
+    winner: str
+    scorer: str  # the variant that gave its value
+    metric: str
+    goal: str
+    candidates: tuple[BestCandidate, ...]
+    job: str | None = None  # that chose, if a job did
+    time: float = 0
+
+
 class Input(Model):
-    """`output` of a stage; its `checkpoint` at a step; `every` Nth checkpoint; a `path`; a `hub` model."""
+    """`output` of a stage; its `checkpoint` at a step; `every` Nth checkpoint; a `path`; a `hub` repo."""
 
     kind: Literal["output", "checkpoint", "every", "path", "hub", "globus"]
     type: str | None = None
     stage: str | None = None
     output: str | None = None
     step: int | None = None  # for `every`, the period
-    location: str | None = None  # an absolute path, ORG/MODEL[@REVISION], or COLLECTION/PATH
+    location: str | None = None  # an absolute path, what follows hf://, or COLLECTION/PATH
+    best: Best | None = None  # `stage` is then a sweep, until the choice puts its winner there
+    choice: BestChoice | None = None  # a plan stores it apart from the stage
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """Those that it depends on."""
+        scorer = self.choice.scorer if self.choice else self.best.stage if self.best else None
+        return tuple(filter(None, (self.stage, scorer)))
+
+    def decided(self, choice: BestChoice) -> "Input":
+        return self.model_copy(update={"stage": choice.winner, "choice": choice})
+
+    def undecided(self) -> "Input":
+        """As it was written."""
+        if self.choice is None:
+            return self
+        return self.model_copy(update={"stage": self.choice.winner.partition("@")[0], "choice": None})
 
 
 class Output(Model):
@@ -51,6 +103,7 @@ class Checkpoints(Model):
     ordered: bool = True  # whether an adapter saves when the job asks; not for a `launch` without `--dir`
     keep: int | None = None
     keep_every: int | None = None
+    on_failure: bool | None = None  # None: for our own checkpointer, while it costs little
 
 
 class WatchdogSettings(Model):
@@ -63,12 +116,19 @@ class WatchdogSettings(Model):
 
 
 class Limits(Model):
-    """Budgets. Each counts since the last progress."""
+    """Retry limits. Each counts since the last progress."""
 
     repeats: int = 3  # attempts that end with a software error, or at one step
     attempts: int = 10  # failed attempts of any kind
     jobs: int = 3
     walltimes: int = 2  # jobs that ran to their deadline
+    preemptions: int = 10  # jobs that the scheduler preempted or shortened
+
+
+class Budget(Model):
+    """The most that the scheduler may charge for a campaign's jobs, or for one stage's. None is no limit."""
+
+    node_hours: float | None = None
 
 
 class GuardSettings(Model):
@@ -92,7 +152,18 @@ class Notify(Model):
 
     command: str | tuple[str, ...] | None = None
     webhook: str | None = None
+    mail: str | None = None  # addresses for the scheduler's own mail, with commas between them
     on: tuple[str, ...] = ("finished", "failed", "rollback", "excluded")
+    stalled_after: float | None = None  # without progress; None takes the default, and zero is never
+
+
+class WandbSettings(Model):
+    """Where in Weights & Biases a stage's metrics go. None leaves the choice to W&B's own settings."""
+
+    enabled: bool = False
+    project: str | None = None
+    entity: str | None = None
+    mode: Literal["online", "offline"] | None = None
 
 
 class Fault(Model):
@@ -128,14 +199,18 @@ class Stage(Model):
     outputs: dict[str, Output] = {}
     main_output: str | None = None
     after: tuple[str, ...] = ()
+    sweep: bool = False  # it does not run itself, but stands for its variants, which are its `after`
+    variant: dict[str, dict[str, str]] = {}  # of a variant: its values, by the stage whose matrix has them
 
     nodes: int = 1
     spares: int = 0
     min_nodes: int | None = None
     ranks_per_node: int = 1
     walltime: float = 3600
+    min_walltime: float | None = None  # the scheduler may shorten a job to this, to start it sooner
     queue: str | None = None  # the stage's, or else the site's
     ahead: int = 0  # jobs that `run` keeps queued behind the first, for sites where a job cannot submit
+    budget: Budget = Budget()
 
     signal: str | None = None  # such as SIGUSR1
     grace: float | None = None  # how long the trainer gets to save and leave
@@ -145,8 +220,11 @@ class Stage(Model):
     guard: GuardSettings = GuardSettings()
     exclude_for: float | None = None  # how long a bad host stays excluded; by default for the campaign
     probe: str | tuple[str, ...] | None = None  # the user's own check of a node
+    pair_test: float = 0  # the time limit of a round of tests of nodes in pairs; zero for no tests
     signatures: tuple[Signature, ...] = ()
     notify: Notify = Notify()
+    tensorboard: bool | None = None  # None: if it is installed
+    wandb: WandbSettings = WandbSettings()
     drill: tuple[Fault, ...] = ()
     restart: Literal["cold", "warm"] = "cold"
     preload: tuple[str, ...] = ()  # modules that a warm parent imports, besides torch
@@ -159,14 +237,44 @@ class Stage(Model):
         return any(source.kind == "every" for source in self.inputs.values())
 
     @property
+    def variants(self) -> tuple[str, ...]:
+        """Of a sweep, in the order of its matrix."""
+        return self.after if self.sweep else ()
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """Of a variant: each matrix key with its value, and with its stage in front if there are several."""
+        return {
+            f"{sweep}.{key}" if len(self.variant) > 1 else key: value
+            for sweep, values in self.variant.items()
+            for key, value in values.items()
+        }
+
+    @property
+    def choices(self) -> dict[str, BestChoice]:
+        return {name: source.choice for name, source in self.inputs.items() if source.choice}
+
+    def undecided(self) -> "Stage":
+        """As it was written, before any choice."""
+        if not self.choices:
+            return self
+        return self.model_copy(update={"inputs": {key: old.undecided() for key, old in self.inputs.items()}})
+
+    @property
     def grace_fits(self) -> bool:
         """Whether the `grace` that was asked for can be given in full before each deadline."""
         grace = self.grace or 0
         return grace + closing_seconds(grace) <= MOST_GRACE_SHARE * self.walltime
 
     @property
+    def prerequisites(self) -> frozenset[str]:
+        """The parents that have to be done first. One whose checkpoint it reads may still be running."""
+        read_whole = (each.stage for each in self.inputs.values() if each.stage and each.kind == "output")
+        return frozenset(self.after).union(read_whole)
+
+    @property
     def parents(self) -> frozenset[str]:
-        return frozenset(self.after).union(source.stage for source in self.inputs.values() if source.stage)
+        return frozenset(self.after).union(*(source.stages for source in self.inputs.values()))
 
 
 class Plan(Model):
@@ -176,3 +284,9 @@ class Plan(Model):
     folder: Path  # of the campaign file
     source: tuple[str, ...] | None = None  # relative to `folder`
     stages: dict[str, Stage]  # parents first
+    budget: Budget = Budget()
+
+    @property
+    def running(self) -> dict[str, Stage]:
+        """The stages without the sweeps, whose variants run in their place."""
+        return {name: stage for name, stage in self.stages.items() if not stage.sweep}

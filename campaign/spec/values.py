@@ -96,7 +96,7 @@ def positive(value: Any) -> int:
     return whole(value, 1)
 
 
-def _factor(value: Any) -> float:
+def factor(value: Any) -> float:
     try:
         number = float(word(value))
     except ValueError:
@@ -109,7 +109,7 @@ def _factor(value: Any) -> float:
 def _share(value: Any) -> float:
     typed = word(value)
     try:
-        return _factor(typed.removesuffix("%")) / (100 if typed.endswith("%") else 1)
+        return factor(typed.removesuffix("%")) / (100 if typed.endswith("%") else 1)
     except ValueError:
         raise ValueError(f"expected a share above zero, such as 10% or 0.1, not {shown(value)}") from None
 
@@ -131,6 +131,10 @@ def span(value: Any) -> float:
     if seconds == 0:
         raise ValueError("must be longer than zero")
     return seconds
+
+
+def is_on(value: Any) -> bool:
+    return word(value) in _ON
 
 
 def is_off(value: Any) -> bool:
@@ -263,7 +267,7 @@ Line = Annotated[str, reading(line, {"type": ["string", "number"]})]
 Name = Annotated[str, reading(name, {"type": ["string", "integer"], "pattern": f"^{NAME_PATTERN}$"})]
 Whole = Annotated[int, reading(whole, {"type": "integer", "minimum": 0})]
 Positive = Annotated[int, reading(positive, {"type": "integer", "minimum": 1})]
-Factor = Annotated[float, reading(_factor, {"type": "number", "exclusiveMinimum": 0})]
+Factor = Annotated[float, reading(factor, {"type": "number", "exclusiveMinimum": 0})]
 Share = Annotated[float, reading(_share, {"type": ["number", "string"], "examples": ["10%", 0.1]})]
 Flag = Annotated[bool, reading(flag, {"type": "boolean"})]
 Duration = Annotated[float, reading(duration, _TIME)]

@@ -1,7 +1,6 @@
 """The job's agents: one on each node, spares included."""
 
 import logging
-import os
 import secrets
 import socket
 import sys
@@ -14,14 +13,13 @@ from campaign.base.disk import write_record
 from campaign.node import head_monitor, lease_watcher, messages, probe, threads
 from campaign.node.launch_files import AgentsFile, CachePlan
 from campaign.policy.hang_attribution import RankState
-from campaign.supervisor.agent_launches import MOST_LAUNCHES, AgentLaunches
+from campaign.supervisor.agent_launches import AgentLaunches
+from campaign.supervisor.agent_starter import AgentStarter
 from campaign.supervisor.attempt_reports import AttemptReports
-from campaign.supervisor.awake_clock import AwakeClock
 from campaign.supervisor.heartbeat_server import Decoder, HeartbeatServer
 from campaign.supervisor.launching import LauncherMissing, Machine
 from campaign.supervisor.probing import ProbeFault, ProbeSpec
 
-FIRST_AGENT_SECONDS = 60
 BEATS_PER_SECOND = 2500
 HEAD_MONITORS = 2
 REDIAL_SECONDS = 2  # for an agent that has only lost its connection
@@ -49,7 +47,6 @@ class AgentPool:
         self.token = secrets.token_hex(6)
         self.rank_key = secrets.token_hex(16)
         self.agent_prefix = f"{'@' if sys.platform == 'linux' else '/tmp/'}campaign-{self.token}"
-        self.without_heartbeat: set[str] = set()  # hosts that are used although no agent gets through
         self._revivals: dict[str, tuple[int, float]] = {}  # how many, and when the next may be
         key = secrets.token_hex(16)
         (folder / "unheard").mkdir(parents=True, exist_ok=True)
@@ -57,6 +54,7 @@ class AgentPool:
         self.news = self._server.news  # set when an agent or a launcher has something for the main loop
         self._file = folder / "agents.json"
         self._launches = AgentLaunches(machine, self._file, self.news)
+        self._starter = AgentStarter(self._server, self._launches, folder / "unheard", self.silence_limit)
         here = ["127.0.0.1"] if machine.virtual else [socket.gethostname(), machine.spellings[hosts[0]]]
         job: AgentsFile = {
             "file": str(self._file),
@@ -82,6 +80,16 @@ class AgentPool:
         except BaseException:
             self._server.close()
             raise
+
+    @property
+    def signals(self) -> int:
+        """How often agents have had SIGTERM, as they do when Slurm warns of a preemption."""
+        return self._server.signals
+
+    @property
+    def without_heartbeat(self) -> set[str]:
+        """The hosts that are used although no agent gets through."""
+        return self._starter.without_heartbeat
 
     @property
     def fence_seconds(self) -> float:
@@ -150,7 +158,7 @@ class AgentPool:
 
     def inspect(self, hosts: Sequence[str], attempt_id: str, timeout: float) -> dict[str, list[RankState]]:
         """The state of the attempt's ranks on each host that answers."""
-        return self._ask(hosts, {"do": "inspect", "mark": attempt_id}, timeout, _rank_states)
+        return self._ask(hosts, {"do": "inspect", "mark": attempt_id, "details": True}, timeout, _rank_states)
 
     def hash_parts(
         self, shares: Mapping[str, Sequence[tuple[str, int, int]]], timeout: float
@@ -213,47 +221,7 @@ class AgentPool:
 
     def start_agents(self, hosts: Sequence[str], interrupted: Callable[[], bool]) -> list[str]:
         """Start agents where there are none, and return the hosts on which none would start."""
-        connected = self._server.connections()
-        missing = [host for host in hosts if host not in connected and host not in self.without_heartbeat]
-        while missing and not interrupted():
-            self._launches.start(missing)
-            before, missing = len(missing), self._await(missing, interrupted)
-            self._launches.end(missing)
-            if before <= MOST_LAUNCHES or len(missing) == before:
-                break
-        return missing
-
-    def _await(self, hosts: list[str], interrupted: Callable[[], bool]) -> list[str]:
-        """Wait for agents to connect, and return the hosts whose agent did not.
-
-        The last ones get as long as a silent node does, or thrice the time that the others took.
-        """
-        waited, deadline = AwakeClock(), float(FIRST_AGENT_SECONDS)
-        patience = min(max(self.silence_limit, 15), FIRST_AGENT_SECONDS)
-        if self._server.connections():
-            deadline = patience
-        while waited.tick() < deadline and not interrupted():
-            self.news.clear()
-            connected = self._server.connections()
-            self.without_heartbeat = self.without_heartbeat.union(self._cannot_get_through()).difference(
-                connected
-            )
-            waiting = [host for host in hosts if host not in connected and host not in self.without_heartbeat]
-            if len(waiting) < len(hosts):
-                hosts, deadline = waiting, max(waited.now + patience, 3 * waited.now)
-            if self._launches.running().isdisjoint(hosts):
-                break
-            clock.sleep(len(hosts) / 100_000)  # thousands arrive each second
-            clock.wait(self.news, 0.25)
-        return hosts
-
-    def _cannot_get_through(self) -> list[str]:
-        """The hosts whose agent runs, and has said by the disk that it cannot reach us."""
-        try:
-            return os.listdir(self.folder / "unheard")
-        except OSError as error:
-            log.debug("The agents' reports on the disk cannot be read for now: %s", error)
-            return []
+        return self._starter.start(hosts, interrupted)
 
     def launch_failed(self, hosts: Sequence[str]) -> bool:
         """Whether a launcher gave up by itself on one of the hosts, which a second try may mend."""
@@ -276,8 +244,9 @@ class AgentPool:
             owners.setdefault(node.address, []).append(host)
         return {address: hosts[0] for address, hosts in owners.items() if len(hosts) == 1}
 
-    def free_port(self, host: str) -> int:
-        return int(self._ask([host], {"do": "port"}).get(host) or probe.random_port())
+    def free_ports(self, hosts: Sequence[str]) -> dict[str, int]:
+        answers = self._ask(hosts, {"do": "port"})
+        return {host: int(answers.get(host) or probe.random_port()) for host in hosts}
 
     def close(self) -> None:
         self._server.close()
@@ -297,18 +266,29 @@ def _probe_fault(host: str, failure: messages.ProbeFailure | None) -> ProbeFault
 
 def _rank_states(host: str, rows: list[messages.RankRow]) -> list[RankState]:
     """Thousands of hosts tell of the same frames and groups, which are kept once."""
-    return [
-        RankState(
-            host,
-            row["rank"],
-            groups={sys.intern(group): int(count) for group, count in row["groups"].items()},
-            waiting=row["waiting"],
-            stale=row["stale"],
-            busy=row["busy"],
-            gone=row["gone"],
-            stack=tuple(map(sys.intern, row["stack"])),
-            awaits=row["awaits"],
-            size=row["size"],
-        )
-        for row in rows
-    ]
+    states = []
+    for row in rows:
+        stack, each = tuple(map(sys.intern, row["stack"])), row.get("each", {})
+        if len(each) != row["size"]:  # not given, or the ranks do not know their numbers
+            each = {row["rank"]: row["groups"]}
+        states += [
+            RankState(
+                host,
+                rank,
+                groups={sys.intern(group): int(count) for group, count in groups.items()},
+                waiting=row["waiting"],
+                stale=row["stale"],
+                busy=row["busy"],
+                gone=row["gone"],
+                stack=stack,
+                awaits=row["awaits"],
+                size=row["size"] // len(each),
+                still=row.get("still"),
+                blocker=row.get("blocker"),
+                device=row.get("device"),
+                holds_gil=row.get("holds_gil"),
+                works=row.get("works", False),
+            )
+            for rank, groups in each.items()
+        ]
+    return states

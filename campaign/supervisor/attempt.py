@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from campaign.base.diagnosis import Diagnosis
 from campaign.base.disk import Record
 from campaign.logs.progress import Reading
 from campaign.policy.attempt_result import InterruptionKind
+from campaign.policy.failure_save import SaveTerms
 from campaign.policy.watchdog import Watchdog
 from campaign.spec.stage import Fault, Stage
 from campaign.supervisor.attempt_reports import HiddenFailure
@@ -23,6 +24,13 @@ class Interruption:
     reason: str
     urgent: bool = False  # the time to save and leave is over
     signal: str | None = None  # to send if the stage names none
+
+
+class FailureSave(NamedTuple):
+    """How a save on failure went."""
+
+    step: int | None  # None if the last checkpoint has to do
+    seconds: float
 
 
 class JobHooks(Protocol):
@@ -46,10 +54,21 @@ class JobHooks(Protocol):
 
     def take_reading(self, reading: Reading) -> None: ...
 
+    def take_metrics(self, step: int | None, values: dict[str, float]) -> None:
+        """Without a step, they are of the latest one."""
+
     def start_over(self) -> None:
         """The readings so far came from the log, and were not of training."""
 
+    def take_mirror_step(self, step: int) -> None:
+        """The trainer has resumed from the mirror at this step, which is past its checkpoint."""
+
     def take_stall(self, seconds: float) -> None: ...
+
+    def failure_save_terms(self, progress: TrainingProgress) -> SaveTerms | str:
+        """Or why the current step must not be saved."""
+
+    def expect_failure_save(self, step: int) -> None: ...
 
     def record_drill(self, index: int, host: str) -> None: ...
 
@@ -88,6 +107,7 @@ class Outcome:
     progress: TrainingProgress = field(default_factory=TrainingProgress)
     clean: bool = True  # every host confirmed that no rank is left
     launched: bool = True  # False if the launcher started no rank
+    failure_save: FailureSave | None = None  # if one was tried
 
     # The first failure that a wrapper hid. `exit_code` is then 0, unless other ranks failed or had to be
     # killed. Helpers, the trainer's own workers and steps that the command lets fail are left out.

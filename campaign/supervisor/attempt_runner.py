@@ -10,6 +10,8 @@ running      Four times a second, and whenever an agent has news, the loop gathe
 interrupted  The job wants the command to save and leave: the stop file is written and the stage's signal
              is sent. The attempt runs on, also if a rank fails, until all ranks have ended or the job
              calls the interruption urgent.
+saving       After a failure, a hang or the end of the grace period, the surviving ranks save the current
+             step if the trainer can do that. `failure_save.py` leads them, and then releases them.
 settling     A rank has failed. The others get half a second to print their errors, or less if all have.
              A rank that dies after its main script has ended well does not start this.
              Once every rank has ended, the launcher gets five seconds to pass on the rest of the output.
@@ -26,11 +28,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from campaign.base import clock
-from campaign.base.diagnosis import Diagnosis
+from campaign.base.diagnosis import NOT_FINISHED, Diagnosis
 from campaign.base.job_log import JobLog
 from campaign.logs.reader import LogReader
 from campaign.node import processes, storage
-from campaign.policy.diagnose import NOT_FINISHED, Observations, RankExit, diagnose
+from campaign.node.trainer.protocol import TrainerReport
+from campaign.policy.diagnose import Observations, RankExit, diagnose
 from campaign.policy.hang_attribution import RankState, holding_up
 from campaign.supervisor.agent_pool import AgentPool, describe_loss
 from campaign.supervisor.attempt import AttemptSpec, Interruption, JobHooks, Outcome
@@ -38,6 +41,7 @@ from campaign.supervisor.attempt_reports import ColdStart
 from campaign.supervisor.awake_clock import AwakeClock
 from campaign.supervisor.drill import FaultInjector
 from campaign.supervisor.exits import RankExits
+from campaign.supervisor.failure_save import FailureSaveLeader
 from campaign.supervisor.launch_plan import LaunchPlan
 from campaign.supervisor.launching import LauncherProcesses
 from campaign.supervisor.output import OutputReader
@@ -52,6 +56,7 @@ LAUNCHER_SECONDS = 5  # after the last rank, for the launcher to pass on the res
 EXIT_FILES_SECONDS = 1200  # to wait for the disk, if only the shims' files can tell that no rank failed
 UNPARSED_SECONDS = 1800  # for which the watchdog gives no verdict after the log's parser has failed
 WATCHDOG_EXIT = 124
+_KEEPS_ITS_WORK = ("walltime", "preempted", "signalled", "stopped")  # kinds of interruption
 
 
 class AttemptRunner:
@@ -63,13 +68,13 @@ class AttemptRunner:
         agents: AgentPool,
         job_log: JobLog,
         job: JobHooks,
-        on_cold_start: Callable[[ColdStart], None] = lambda _: None,
+        on_cold_start: Callable[[ColdStart], None],
     ) -> None:
         self._spec, self._agents, self._job_log, self._job = spec, agents, job_log, job
         self._on_cold_start = on_cold_start
         self._plan = LaunchPlan(spec, agents)
         self._interruption: Interruption | None = None
-        self._stop_file_due = False
+        self._was_asked = self._stop_file_due = False
         self._hang: str | None = None
         self._end_by = float("inf")  # on the supervising loop's clock
         self._saves_told = 0
@@ -82,7 +87,7 @@ class AttemptRunner:
             outcome = self._conclude()
         finally:
             clean = self._tear_down()
-        return replace(outcome, clean=clean)
+        return replace(outcome, clean=clean, failure_save=self._saver.result)
 
     def _start(self) -> None:
         spec, plan, agents = self._spec, self._plan, self._agents
@@ -93,9 +98,24 @@ class AttemptRunner:
         drill = FaultInjector(spec, plan, agents, self._job.record_drill)
         listeners = (self._watch.take_reading, self._job.take_reading, drill.take_reading)
         start_over = (self._watch.start_over, self._job.start_over)
-        steps = StepSource(self._watch.progress.trainer, listeners, start_over)
-        self._reports.take_trainer_report = steps.take_report
-        self._output = OutputReader(self._job_log, reader, steps.take_logged)
+        trainer = self._watch.progress.trainer
+        steps = StepSource(trainer, listeners, start_over, self._job.take_mirror_step, self._job.take_metrics)
+        self._saver = FailureSaveLeader(
+            spec,
+            plan.attempt_id,
+            agents,
+            self._job,
+            self._watch.progress,
+            self._exited_ranks,
+            lambda: self._output.diagnose(1),
+        )
+
+        def take_report(report: TrainerReport) -> None:
+            self._saver.take_report(report)
+            steps.take_report(report)
+
+        self._reports.take_trainer_report = take_report
+        self._output = OutputReader(self._job_log, reader, steps.take_logged, steps.take_logged_metrics)
         try:
             self._processes = LauncherProcesses(launches, self._output.sink, agents.news)
         except BaseException:
@@ -122,19 +142,30 @@ class AttemptRunner:
         """One turn of the supervising loop."""
         exits = self._exits.so_far()
         self._pass_on_reports()
-        self._watch.progress.names_epochs |= self._output.names_epochs
         self._job.poll(self._watch.progress)
         if interruption := self._job.interruption(self._watch.progress):
             self._interrupt(interruption)
             if interruption.urgent:
+                if self._was_asked and interruption.kind in _KEEPS_ITS_WORK:
+                    self._saver.run()
                 return True
         if len(exits) == self._plan.shims:
             self._end_by = min(self._end_by, now + LAUNCHER_SECONDS)
             return False
-        if not interruption and (failures := self._exits.failures(exits)):
+        failures = self._exits.failures(exits)
+        if (failures or self._saver.is_awaited) and self._saver.run():
+            return False  # that took time, so look afresh
+        if failures and (not interruption or self._saver.has_saved):
             self._end_by = min(self._end_by, now + SETTLE_SECONDS)
-            return failures[0].signal is not None and self._all_have_spoken(exits)
-        return bool(self._agents.silent(self._spec.hosts)) or self._is_hung(now)
+            return failures[0].signal is not None and self._all_have_reported(exits)
+        if self._agents.silent(self._spec.hosts) or self._is_hung(now):
+            self._saver.run()
+            return True
+        return False
+
+    def _exited_ranks(self) -> list[int]:
+        """Where the launched processes start the ranks themselves, their numbers are not the trainer's."""
+        return [each.rank for each in self._exits.so_far()] if self._spec.stage.launch == "ranks" else []
 
     def _note_storage_error(self, what: str, error: OSError) -> None:
         level = logging.DEBUG if what in self._storage_errors else logging.WARNING
@@ -144,16 +175,17 @@ class AttemptRunner:
     def _pass_on_reports(self) -> None:
         while self._reports.cold_starts:
             self._on_cold_start(self._reports.cold_starts.popleft())
+        self._watch.progress.names_epochs |= self._output.names_epochs
         trainer = self._watch.progress.trainer
         for stall in (trainer.stalls if trainer.name else self._output.logged_stalls)[self._saves_told :]:
             self._saves_told += 1
             self._job.take_stall(stall)
 
-    def _all_have_spoken(self, exits: Sequence[RankExit]) -> bool:
+    def _all_have_reported(self, exits: Sequence[RankExit]) -> bool:
         """Whether each rank has ended, or has just printed a traceback."""
         since = clock.monotonic() - SETTLE_SECONDS
-        spoken = {rank for rank, when in self._reports.traceback_at.copy().items() if when > since}
-        return len(spoken.union(ending.rank for ending in exits)) == self._plan.shims
+        printed = {rank for rank, when in self._reports.traceback_at.copy().items() if when > since}
+        return len(printed.union(ending.rank for ending in exits)) == self._plan.shims
 
     def _is_hung(self, now: float) -> bool:
         job, watch, output = self._job, self._watch, self._output
@@ -181,7 +213,7 @@ class AttemptRunner:
 
     def _interrupt(self, interruption: Interruption) -> None:
         asks = self._interruption is None and not interruption.urgent
-        self._interruption = interruption
+        self._interruption, self._was_asked = interruption, self._was_asked or asks
         if asks:
             log.info(f"{interruption.reason} Asking the command to save and leave.")
         if asks or self._stop_file_due:
@@ -223,7 +255,7 @@ class AttemptRunner:
         if self._watch.hung_ranks is not None:
             ranks = self._watch.hung_ranks
         elif self._exit_code(exits) not in (0, NOT_FINISHED) and not cut_short:
-            ranks, silent = self._roll_call()
+            ranks, silent = self._inspect_nodes()
             exits = self._exits.so_far()
         code = self._exit_code(exits)
         exits = self._exits.unmasked(exits)
@@ -257,7 +289,7 @@ class AttemptRunner:
             self._note_storage_error("It is not known whether a Python crashed", error)
             return True
 
-    def _roll_call(self) -> tuple[list[RankState], list[str]]:
+    def _inspect_nodes(self) -> tuple[list[RankState], list[str]]:
         """The ranks' states and the silent hosts. Ranks often notice a dead peer before we do."""
         agents, hosts = self._agents, self._spec.hosts
         ranks, _ = self._watch.inspect(timeout=min(agents.silence_limit, 60) + 5)
@@ -283,6 +315,7 @@ class AttemptRunner:
             isolated=everyone or alone,
             hang=self._hang,
             wrapped=self._spec.stage.launch != "ranks",
+            signatures=self._spec.stage.signatures,
         )
         return diagnose(seen)
 
@@ -312,7 +345,6 @@ class AttemptRunner:
         if not clean:
             clean = processes.end_all(plan.attempt_id) and agents.machine.virtual
         self._output.close(writers_are_dead=clean)
-        self._watch.progress.names_epochs |= self._output.names_epochs
         self._pass_on_reports()
         agents.log_problems()
         try:

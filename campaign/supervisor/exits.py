@@ -6,9 +6,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from campaign.base.diagnosis import NOT_FINISHED
 from campaign.base.disk import read_record
 from campaign.base.errors import CampaignError
-from campaign.policy.diagnose import NOT_FINISHED, RankExit
+from campaign.policy.diagnose import RankExit
 from campaign.supervisor.agent_pool import AgentPool
 from campaign.supervisor.attempt_reports import AttemptReports, HiddenFailure
 from campaign.supervisor.launch_plan import LaunchPlan

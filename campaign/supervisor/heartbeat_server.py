@@ -53,12 +53,13 @@ class HeartbeatServer:
 
     def __init__(self, hosts: Collection[str], key: str, interface: str) -> None:
         self.news = threading.Event()  # something has happened that the main loop should see
+        self.signals = 0  # how often agents have said that they had SIGTERM
         self._hosts, self._key = frozenset(hosts), key.encode()
         self._reports = AttemptReports("")
         self._beat_answers = _beat_answers("")
         self._confirmed_at = float("-inf")
         self._agents: dict[str, AgentConnection] = {}
-        self._strangers: list[AgentConnection] = []
+        self._unidentified: list[AgentConnection] = []
         self._backlog: dict[int, AgentConnection] = {}
         self._questions: dict[int, _Question] = {}
         self._lost: dict[str, float] = {}  # when each connection broke that has not come back
@@ -179,7 +180,7 @@ class HeartbeatServer:
                 self._backlog = {
                     fd: agent for fd, agent in self._backlog.items() if not agent.channel.flush()
                 }
-                self._drop_slow_strangers()
+                self._drop_unidentified()
                 self._changed.notify_all()
             clock.sleep(_REST_SECONDS_PER_NODE * len(self._agents))
 
@@ -188,19 +189,21 @@ class HeartbeatServer:
             for _ in range(1000):
                 sock, (address, _) = self._listener.accept()
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                stranger = AgentConnection(Channel(sock, _LONGEST_HELLO), address, self._clock.now)
-                self._selector.register(sock, selectors.EVENT_READ, stranger)
-                self._strangers.append(stranger)
+                peer = AgentConnection(Channel(sock, _LONGEST_HELLO), address, self._clock.now)
+                self._selector.register(sock, selectors.EVENT_READ, peer)
+                self._unidentified.append(peer)
         except BlockingIOError:
             return  # nobody else is waiting
         except OSError as error:
             self._problems.append((logging.DEBUG, f"A connection could not be accepted: {error}"))
 
-    def _drop_slow_strangers(self) -> None:
-        self._strangers = [each for each in self._strangers if not each.host and not each.channel.broken]
-        for stranger in self._strangers:
-            if self._clock.now - stranger.heard > _HELLO_SECONDS:
-                self._drop(stranger)
+    def _drop_unidentified(self) -> None:
+        self._unidentified = [
+            each for each in self._unidentified if not each.host and not each.channel.broken
+        ]
+        for peer in self._unidentified:
+            if self._clock.now - peer.heard > _HELLO_SECONDS:
+                self._drop(peer)
 
     def _read(self, agent: AgentConnection) -> None:
         """A lost message costs the connection. The agent dials again, and counts as having joined late."""
@@ -224,7 +227,7 @@ class HeartbeatServer:
             self._drop(agent)
 
     def _note_unreadable(self, agent: AgentConnection, why: str) -> None:
-        level = logging.WARNING if agent.host else logging.DEBUG  # a stranger may be a port scanner
+        level = logging.WARNING if agent.host else logging.DEBUG  # it may be a port scanner
         self._problems.append(
             (level, f"An unreadable message came from {agent.host or agent.address}: {why:.200}")
         )
@@ -245,6 +248,9 @@ class HeartbeatServer:
             if message["is"] == "beat":
                 confirmed = clock.monotonic() - self._confirmed_at < _CONFIRMATION_SECONDS
                 self._send(agent, self._beat_answers[confirmed])
+                if message.get("signalled"):
+                    self.signals += 1
+                    self.news.set()
             if message["mark"] == self._reports.attempt_id:
                 self._take_report(host, message)
 

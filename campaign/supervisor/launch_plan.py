@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from campaign.base.disk import write_record
 from campaign.node.launch_files import LaunchFile
+from campaign.spec.binding import binding_misfit
 from campaign.supervisor.agent_pool import AgentPool
 from campaign.supervisor.attempt import AttemptSpec
-from campaign.supervisor.launching import node_command
+from campaign.supervisor.launching import from_nodes_copy, node_command
 from campaign.supervisor.shell_command import ShellCommand
 from campaign_providers.launchers import Launch, Placement
 
@@ -57,18 +58,24 @@ class LaunchPlan:
         if wrapper := self.command.wrapper():
             contents["wrapper"] = wrapper
         write_record(self.file, dict(contents), mode=0o600)
-        argv = node_command("shim", str(self.file))
+        argv = from_nodes_copy(node_command("shim", str(self.file)), spec.ready["pack"])
         if needs_no_launcher:
             return [Launch(argv, machine.env)]
-        if stage.launch == "ranks":
-            placement = replace(placement, cpu_bind=stage.site.cpu_bind, extra_args=stage.site.launcher_args)
-        return machine.launcher.launches(placement, argv, machine.env)
+        return machine.launcher.launches(self._bound(placement), argv, machine.env)
+
+    def _bound(self, placement: Placement) -> Placement:
+        """Ranks get the site's binding, if it fits. A command that runs once on a node gets all of it."""
+        stage, site = self._spec.stage, self._spec.stage.site
+        if stage.launch == "ranks" and not binding_misfit(stage):
+            return replace(placement, cpu_bind=site.cpu_bind, extra_args=site.launcher_args)
+        extra_args = site.launcher_args if self._agents.machine.launcher.filters_args else ()
+        return replace(placement, extra_args=extra_args, all_cores=True, all_devices=stage.launch != "ranks")
 
     def _environment(self, placement: Placement) -> dict[str, str]:
         spec, stage, agents = self._spec, self._spec.stage, self._agents
         env = {
             "MASTER_ADDR": agents.address_of(spec.hosts[0]),
-            "MASTER_PORT": str(agents.free_port(spec.hosts[0])),
+            "MASTER_PORT": str(agents.free_ports(spec.hosts[:1])[spec.hosts[0]]),
             "NNODES": str(len(spec.hosts)),
         }
         if stage.launch == "nodes":  # torchrun takes its options from these

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 from campaign.base import clock
 from campaign.base.errors import CampaignError
 from campaign.node import names, start, storage, threads
+from campaign.node.launch_files import PackPlan
 from campaign.spec.site import Site
 from campaign_providers.launchers import Launch, Launcher, Placement
 
@@ -28,6 +30,33 @@ def node_command(role: str, *arguments: str) -> tuple[str, ...]:
     return (sys.executable, "-I", "-S", start.__file__, role, *arguments)
 
 
+def from_nodes_copy(shared: tuple[str, ...], pack: PackPlan | None) -> tuple[str, ...]:
+    """Wrap a `node_command` in a shell that picks the node's copy of our code, and of our Python if packed.
+
+    A node without a copy runs the command as it is.
+    """
+    parts = {part["kind"]: part for part in pack["parts"]} if pack else {}
+    if not pack or "shim" not in parts:
+        return shared
+
+    def in_copy(kind: str, path: str) -> str:
+        if kind not in parts or not Path(path).is_relative_to(parts[kind]["origin"]):
+            return shlex.quote(path)
+        inside = Path(parts[kind]["name"], Path(path).relative_to(parts[kind]["origin"]))
+        return f'"$campaign_copy"/{shlex.quote(str(inside))}'
+
+    python, script = in_copy("environment", sys.executable), in_copy("shim", start.__file__)
+    copies = {sys.executable: python, start.__file__: script}
+    local = " ".join(copies.get(word) or shlex.quote(word) for word in shared)
+    return (
+        "/bin/sh",
+        "-c",
+        f"for campaign_copy in {shlex.quote(pack['folder'])}*; do "  # its name ends with the host's
+        f"[ -x {python} ] && [ -f {script} ] && exec {local}; "
+        f"done; exec {shlex.join(shared)}",
+    )
+
+
 @dataclass(frozen=True)
 class Machine:
     """The allocation, and how to start processes on it."""
@@ -35,13 +64,16 @@ class Machine:
     spellings: Mapping[str, str]  # short name to the scheduler's, in allocation order
     launcher: Launcher
     virtual: bool  # the hosts are all this one
+    launcher_args: tuple[str, ...] = ()  # the site's
+    spares: tuple[str, ...] = ()  # the hosts beyond those that the stage needs, which begin idle
 
     @classmethod
-    def of(cls, hosts: Sequence[str], site: Site) -> "Machine":
+    def of(cls, hosts: Sequence[str], site: Site, nodes: int | None = None) -> "Machine":
         spellings: dict[str, str] = {}
         for host in hosts:
             spellings.setdefault(names.short_host(host), host)
-        return cls(spellings, site.launcher_plugin, virtual=site.launcher_plugin.virtual_nodes)
+        launcher, spares = site.launcher_plugin, tuple(spellings)[nodes:] if nodes else ()
+        return cls(spellings, launcher, launcher.virtual_nodes, site.launcher_args, spares)
 
     @property
     def hosts(self) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ CLEAN_UP_SECONDS = 20
 _NEEDS_MPI = {
     "CCL_PROCESS_LAUNCHER": ("pmix", "hydra"),
     "CCL_ATL_TRANSPORT": ("mpi",),
-    "CCL_KVS_MODE": ("mpi", "pmi", "pmix_ofi"),
+    "CCL_KVS_MODE": ("mpi", "pmix_ofi"),
     "CAMPAIGN_BACKEND": ("mpi",),
 }
 
@@ -37,10 +37,10 @@ def why_cold(stage: Stage, argv: Sequence[str], env: Mapping[str, str], platform
         return "the command starts its own ranks"
     if stage.mpi:
         return "MPI has to start the ranks"
-    if setting := next((name for name, values in _NEEDS_MPI.items() if env.get(name) in values), None):
-        return f"with {setting}={env[setting]}, MPI or PMIx has to start the ranks"
     if stage.mpi is None and stage.site.launcher_plugin.may_use_mpi:
         return "ranks that mpiexec starts may use MPI (if these do not, set `mpi: false`)"
+    if setting := next((name for name, values in _NEEDS_MPI.items() if env.get(name) in values), None):
+        return f"with {setting}={env[setting]}, MPI or PMIx has to start the ranks"
     try:
         check_shape(argv)
     except NotWarm as error:

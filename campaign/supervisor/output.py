@@ -14,6 +14,7 @@ from dataclasses import replace
 from campaign.base import clock
 from campaign.base.diagnosis import Diagnosis
 from campaign.base.job_log import JobLog
+from campaign.logs.metrics import MetricListener
 from campaign.logs.progress import ProgressReader, Reading
 from campaign.logs.reader import LogReader
 from campaign.node import threads
@@ -35,27 +36,39 @@ class OutputReader:
     The trainer dies if the pipe closes, so an exception in a parser or a listener costs only that one call.
     """
 
-    def __init__(self, job_log: JobLog, reader: LogReader, listener: Callable[[Reading], None]) -> None:
+    def __init__(
+        self,
+        job_log: JobLog,
+        reader: LogReader,
+        listener: Callable[[Reading], None],
+        take_metrics: MetricListener,
+    ) -> None:
         self.bytes_read = 0
         self.logged_stalls: list[float] = []  # seconds, one for each save
         self.unparsed_at: float | None = None  # when a step may have been missed, if none was read since
         self._reader, self._listener = reader, listener
-        self._progress = ProgressReader()
+        self._take_metrics = take_metrics
+        self._metrics: list[tuple[int, int | None, dict[str, float]]] = []  # each after so many readings
+        self._progress = self._new_progress_reader()
         self._writer = LogWriter(job_log.write)
         self._lock = threading.Lock()  # over `_reader`
         self._source, self.sink = os.pipe()
-        self._silenced, self._silence = socket.socketpair()
+        self._stop_reader, self._stop_writer = socket.socketpair()  # `close` wakes the thread by this
         if sys.platform == "linux":
-            try:
-                fcntl.fcntl(
-                    self.sink, fcntl.F_SETPIPE_SZ, _CHUNK
-                )  # a flood is then read in few, large pieces
+            try:  # a flood is then read in few, large pieces
+                fcntl.fcntl(self.sink, fcntl.F_SETPIPE_SZ, _CHUNK)
             except OSError as error:
                 log.debug("The output's pipe keeps its usual size: %s", error)
         self._poll = select.poll()
-        for descriptor in (self._source, self._silenced.fileno()):
+        for descriptor in (self._source, self._stop_reader.fileno()):
             self._poll.register(descriptor, select.POLLIN)
         self._thread = threads.start_thread(_THREAD, self._pump, restart=True)
+
+    def _new_progress_reader(self) -> ProgressReader:
+        return ProgressReader(self._hold_metrics)
+
+    def _hold_metrics(self, step: int | None, values: dict[str, float]) -> None:
+        self._metrics.append((self._progress.readings_in_chunk, step, values))
 
     @property
     def announced(self) -> str | None:
@@ -77,7 +90,7 @@ class OutputReader:
             self.bytes_read += len(chunk)
             self._parse(chunk)
         self._writer.close()
-        self._silenced.close()
+        self._stop_reader.close()
         os.close(self._source)
 
     def _await_more(self) -> bool:
@@ -93,8 +106,17 @@ class OutputReader:
             readings = self._progress.feed(chunk, now)
         except Exception as error:
             threads.report_failure(_THREAD, error)
-            self._progress, self.unparsed_at = ProgressReader(), now  # its state may be what it failed on
+            self._progress = self._new_progress_reader()  # its state may be what it failed on
+            self.unparsed_at = now
             return
+        metrics, self._metrics, passed = self._metrics, [], 0
+        for after, step, values in metrics:  # in the log's order, since one without a step gets the latest
+            self._pass_on(readings[passed:after])
+            self._take_metrics(step, values)
+            passed = after
+        self._pass_on(readings[passed:])
+
+    def _pass_on(self, readings: list[Reading]) -> None:
         for reading in readings:
             with threads.surviving(_THREAD):
                 self._listener(reading)
@@ -108,8 +130,8 @@ class OutputReader:
         """A killed process holds the pipe open until its memory is freed, which takes a while."""
         if not writers_are_dead:
             self.drain(1)
-        self._silence.close()
-        self.drain(1)
+        self._stop_writer.close()
+        self.drain(_FLUSH_SECONDS if writers_are_dead else 1)  # the last lines may hold a NaN
         self._writer.flush(_FLUSH_SECONDS)
 
     def forget_errors(self, older_than: float) -> None:

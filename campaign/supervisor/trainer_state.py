@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from campaign.base import clock
 from campaign.logs.progress import Reading
+from campaign.node.trainer.metrics import numbers_in
 from campaign.node.trainer.protocol import HelloReport, RejectedReport, TrainerReport
 
 LOG_LAG_SECONDS = 2  # after the end of training, for which the log still shows its last steps
@@ -21,6 +22,7 @@ class TrainerState:
     withdrawn: frozenset[str] = frozenset()  # what it cannot do after all, whatever it says later
     run: int = 1  # counts the trainings of the attempt
     resumed_at: int | None = None  # the step at which the first of them began
+    mirror_step: int | None = None  # the same, if it came from the mirror
     counts: bool = False  # it counts the updates of the script's own loop, and knows no total
     total: int | None = None
     step: int | None = None
@@ -63,7 +65,7 @@ class TrainerState:
         elif report["kind"] == "steps":
             return [self._reading(int(step), _real(loss), _real(norm)) for step, loss, norm in report["rows"]]
         elif report["kind"] == "metrics":
-            values = {str(name): float(value) for name, value in report["values"].items()}
+            values = numbers_in(report["values"])
             self.metrics = dict(list((self.metrics | values).items())[-_MOST_METRICS:])
             if "reward" in values and self.reports_steps and self.step is not None:
                 return [Reading(self.step, reward=values["reward"])]
@@ -99,6 +101,7 @@ class TrainerState:
             self.finished_at, self.aside, self.counts = None, None, False
         if "step" in hello and run == 1 and self.resumed_at is None:
             self.resumed_at = int(hello["step"])
+            self.mirror_step = self.resumed_at if hello.get("from_mirror") else None
         self.total = hello.get("total", self.total)
         self.counts = hello.get("counts", self.counts)
         self.imported = tuple(hello.get("imported", self.imported))

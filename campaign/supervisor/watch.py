@@ -14,6 +14,7 @@ from campaign.supervisor.trainer_state import TrainerState
 
 MEASURE_SECONDS = 5  # between two looks at the ranks, over which their CPU and disk use is judged
 FIRST_MEASURE_SECONDS = 30  # longer, so that work that comes in bursts is seen
+RECORDER_SECONDS = 3  # for the ranks to hear a request, and to report once more
 STORAGE_WAIT_SECONDS = 3 * storage.LONGEST_PAUSE_SECONDS  # for which a rank's report that it waits holds
 
 
@@ -61,14 +62,12 @@ class ProgressWatch:
         """Forget what the log seemed to say before the trainer began to report."""
         progress = self.progress
         progress.step = progress.first_step = progress.total = progress.loss = None
-        progress.names_epochs = False
         self._readings.clear()
         self._must_start_over = True
 
     def take_reading(self, reading: Reading) -> None:
         """Called on the thread that reads the output, or on the one that hears the trainer."""
         progress = self.progress
-        progress.names_epochs |= reading.more_epochs
         if reading.step is not None:
             progress.step = reading.step
             progress.first_step = reading.step if progress.first_step is None else progress.first_step
@@ -92,12 +91,10 @@ class ProgressWatch:
         if checkpoints != self._checkpoints:
             self.watchdog.saw_checkpoint(now)
         self._output, self._checkpoints = output, checkpoints
-        for phase in phases:
-            self.watchdog.saw_phase(phase)
-        if trainer.phase:
-            self.watchdog.saw_phase(trainer.phase)
+        under_way = [*phases, trainer.phase] if trainer.phase else [*phases]
         if trainer.finished_at or (self.progress.total and self.progress.step == self.progress.total):
-            self.watchdog.saw_phase("export")
+            under_way.append("export")
+        self.watchdog.saw_phases(under_way)
 
     def observe_bars(self, now: float, advances: int) -> None:
         if advances != self._bar_advances:
@@ -138,9 +135,18 @@ class ProgressWatch:
             ranks, answered = self.inspect(timeout=MEASURE_SECONDS)
             seen = ranks if len(answered) == len(self._hosts) else None
             if verdict := self.watchdog.verdict(now, seen):
-                self.hung_ranks = seen
+                self.hung_ranks = seen and self._with_recorders(seen)
                 return verdict
         return None
+
+    def _with_recorders(self, ranks: list[RankState]) -> list[RankState]:
+        """On ROCm, reading the flight recorder may hang a rank, so that waits until the verdict is in."""
+        if not any(rank.device == "unseen" for rank in ranks):
+            return ranks
+        self._agents.tell(self._hosts, {"do": "measure", "mark": self._reports.attempt_id, "recorder": True})
+        clock.sleep(RECORDER_SECONDS)
+        again, answered = self.inspect(timeout=MEASURE_SECONDS)
+        return again if len(answered) == len(self._hosts) else ranks
 
     def inspect(self, timeout: float) -> tuple[list[RankState], set[str]]:
         """The state of every rank that can be seen, and the hosts that answered."""

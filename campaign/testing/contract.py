@@ -27,7 +27,7 @@ mine = client.allocation()
 if link < 3:
     command = (sys.executable, *sys.argv[:4], str(link + 1))
     client.submit(JobRequest(name, command, link + 1, 300, here / "chain.log", here, after=mine.job, **site))
-print("link", link, "on", len(mine.hosts), flush=True)
+print(f"link {link} on {len(mine.hosts)}", flush=True)
 """
 
 

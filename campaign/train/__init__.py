@@ -1,8 +1,9 @@
-"""What a trainer may import: device set-up, a checkpointer and the guard. Needs the `train` extra."""
+"""For a trainer: device set-up, a checkpointer, the guard and metrics. Needs the `train` extra."""
 
 from campaign.train.checkpointer import Checkpointer, Save
 from campaign.train.errors import CheckpointFailed, CheckpointMismatch, CheckpointUnreadable
 from campaign.train.guard import Guard
+from campaign.train.reporting import report_metrics
 from campaign.train.runtime import Runtime, setup
 
 __all__ = [
@@ -13,5 +14,6 @@ __all__ = [
     "Guard",
     "Runtime",
     "Save",
+    "report_metrics",
     "setup",
 ]

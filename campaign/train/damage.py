@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystem
 
 from campaign.base.errors import CampaignError
 from campaign.base.files import means_absent
@@ -78,17 +78,12 @@ def _is_machine_error(error: BaseException) -> bool:
     return any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)
 
 
-def dcp_reader(folder: Path) -> FileSystemReader:
-    """DCP's reader, except that an I/O error always comes out as itself.
+class WatchedFiles(FileSystem):
+    """DCP's files, except that an I/O error always comes out as itself.
 
     `torch.load` drops an error that it meets inside a zip archive, and says that the archive is corrupt.
     """
-    reader = FileSystemReader(folder)
-    reader.fs = _WatchedFiles()
-    return reader
 
-
-class _WatchedFiles(FileSystem):
     @contextlib.contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
         with Path(path).open("rb", buffering=0) as file:

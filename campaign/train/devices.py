@@ -1,11 +1,14 @@
 """Which device and collective backend this installation can use."""
 
+import atexit
 import importlib
 import importlib.metadata
 import logging
 import os
 import re
+import sys
 import warnings
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -50,10 +53,32 @@ def prepare_backend(kind: str, backend: str | None) -> None:
     if kind == "xpu":
         # oneCCL's asynchronous collectives hang FSDP2 with tensor parallelism.
         os.environ.setdefault("CCL_OP_SYNC", "1")
+    if backend in ("xccl", "ccl") and os.environ.get("CCL_KVS_MODE") == "mpi":
+        _start_mpi()
     if backend == "ccl" and not _import_oneccl():
         raise CampaignError(f"the ccl backend needs {_ONECCL[1]} for torch {torch.__version__}")
     if backend == "mccl" and not _import("mccl"):
         raise CampaignError("the mccl backend needs the mccl package")
+
+
+def _start_mpi() -> None:
+    """In this mode oneCCL calls MPI before it initialises it, which aborts the first collective."""
+    if "mpi4py.MPI" in sys.modules:
+        return
+    try:
+        importlib.import_module("mpi4py").rc.finalize = False
+        atexit.register(_finish_mpi, importlib.import_module("mpi4py.MPI"))
+    except (ImportError, OSError, RuntimeError) as error:
+        raise CampaignError(
+            f"CCL_KVS_MODE=mpi needs MPI to be started, and mpi4py cannot do that ({error}): "
+            "install mpi4py, or set CCL_KVS_MODE=pmi in the stage's `env`"
+        ) from None
+
+
+def _finish_mpi(mpi: Any) -> None:
+    """That waits for all ranks, so one that has failed, and left its process group up, must not."""
+    if not dist.is_initialized() and not mpi.Is_finalized():
+        mpi.Finalize()
 
 
 def _available(kind: str) -> bool:

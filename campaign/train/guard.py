@@ -80,10 +80,7 @@ class Guard:
         if replay != self._replay:
             self._mode.close()
             if replay:
-                self._mode.enter_context(determinism.deterministic(strict=False))
-                is_rotated = self._rotated != self._share
-                moved = ", each host on another's share of the batches" if is_rotated else ""
-                self._say(f"replaying steps {step} to {replay[-1]} deterministically{moved}")
+                self._begin_replay(step, replay[-1])
         if skip and skip != self._skip:
             self._say(f"skipping the batches of steps {step} to {skip[-1]}, on which training fell twice")
         if skip and self._rank == 0:
@@ -126,6 +123,12 @@ class Guard:
         self._mode.close()
         self._always.close()
         self._replay = None
+
+    def _begin_replay(self, first: int, last: int) -> None:
+        how = " deterministically" if determinism.for_a_replay(self._mode) else ""
+        if self._rotated != self._share:
+            how += ", each host on another's share of the batches"
+        self._say(f"replaying steps {first} to {last}{how}")
 
     def _say(self, message: str) -> None:
         if self._rank == 0:

@@ -7,7 +7,6 @@ import stat
 import time
 from pathlib import Path
 
-from campaign.artifacts.checksums import FileSum, sum_file
 from campaign.base.disk import discard
 from campaign.base.storage import optional
 
@@ -34,20 +33,17 @@ class LocalCopies:
             raise PermissionError(f"{self.folder} is not this user's alone")
         if deadline := os.environ.get("CAMPAIGN_DEADLINE"):
             (self.folder / f"{_EXPIRY}{float(deadline):.0f}").touch()
-        if shutil.disk_usage(self.folder).free < _FREE_SPACE_FACTOR * size * int(
-            os.environ.get("LOCAL_WORLD_SIZE") or 1
-        ):
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        if shutil.disk_usage(self.folder).free < _FREE_SPACE_FACTOR * size * ranks_here:
             self.keep_only(step)
         self._path(step).mkdir(exist_ok=True)
         return self._path(step)
 
-    def find(self, step: int, name: str, expected: FileSum) -> Path | None:
-        """This node's copy of a file, if it is the very one that was committed."""
-        copy = self._path(step) / name
-        with optional(f"use {copy}"):
-            fits = _is_private(self.folder) and copy.stat().st_size == expected["size"]
-            if fits and sum_file(copy) == expected:
-                return copy
+    def folder_of(self, step: int) -> Path | None:
+        """Where this node's copies of a checkpoint's files may lie. None if others could write there."""
+        with optional(f"use {self.folder}"):
+            if _is_private(self.folder):
+                return self._path(step)
         return None
 
     def keep_only(self, step: int | None) -> None:

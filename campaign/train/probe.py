@@ -1,40 +1,36 @@
 """Checks a snapshot for NaN, runaway norms and replicas that disagree, before any of it is written."""
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-import xxhash
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from campaign.base.disk import Record
 from campaign.base.errors import CampaignError
 from campaign.node.trainer.link import report, this_host
 from campaign.train import reporting
+from campaign.train.figures import REPLICA_TOLERANCE, WEIGHTS, RankFigures, ReplicaReading, Summary, measure
+from campaign.train.interpreter_time import InterpreterTime
 from campaign.train.ranks import Ranks
 from campaign.train.snapshot import StateSnapshot
-from campaign.train.state import MODEL, same_randomness
+from campaign.train.state import same_randomness
 
-WEIGHTS = "weights"
 WEIGHT_FACTOR = 10.0  # either way
 OPTIMIZER_FACTOR = 1e6  # upwards; a second moment grows with the square of a spike that may well heal
+LAST_CHECKED = "last_checked"  # in a save on failure's record: the last one that the user's checks saw
 LOSS_RISE = 0.5  # of the loss on the fixed batch, and at least this much
-REPLICA_TOLERANCE = (
-    1e-4  # of a tensor's norm; fast kernels let tensor-parallel replicas differ in the last bits
-)
-
-_MEASURED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_PIECE = 1 << 18  # elements
 
 
 class CheckpointRejected(CampaignError):
     """Why a checkpoint failed its probe."""
+
+    hosts: Sequence[str] = ()  # of the replicas that differ from most others
 
 
 @dataclass(frozen=True)
@@ -46,22 +42,15 @@ class UserChecks:
 
 
 @dataclass(frozen=True)
-class _TensorGroup:
-    """Tensors that are sharded over the ranks in the same way."""
+class TakenSnapshot:
+    """What the training thread hands to the background, for a save or for the mirror."""
 
-    keys: list[str]
-    figures: NDArray[np.float64]  # each one's norm and sum
-
-
-@dataclass(frozen=True)
-class _RankFigures:
-    """What one rank has measured. `fault` names a tensor that is not finite."""
-
-    rank: int
-    host: str
+    step: int
+    snapshot: StateSnapshot
     checks: UserChecks
-    fault: str | None = None
-    groups: dict[str, _TensorGroup] = field(default_factory=dict)  # ranks that have the same key are replicas
+    began: float  # on the monotonic clock
+    stall: float  # seconds for which training has stood still
+    released: threading.Event  # to be set once the snapshot may be overwritten
 
 
 class CheckpointProbe:
@@ -78,7 +67,7 @@ class CheckpointProbe:
         fixed_loss: Callable[[], Tensor | float] | None,
     ) -> None:
         self.previous: Record = {}  # the bookkeeping of the last checkpoint that was loaded or committed
-        self._ranks, self._compares, self._check, self._fixed_loss = ranks, compares, check, fixed_loss
+        self._ranks, self.compares, self._check, self._fixed_loss = ranks, compares, check, fixed_loss
 
     def run_user_checks(self, model: nn.Module) -> UserChecks:
         """Call the user's functions, on the training thread.
@@ -98,46 +87,70 @@ class CheckpointProbe:
                 module.reshard()
         return UserChecks(passed is None or bool(passed), loss)
 
-    def examine(self, step: int, snapshot: StateSnapshot, checks: UserChecks) -> Record:
-        """Figures for the bookkeeping. If it fails, every rank raises and the loss guard is told."""
-        ranks = self._ranks
-        shares = ranks.gather(ranks.each(lambda: _measure(snapshot, ranks.rank, checks)))
+    def examine(self, taken: TakenSnapshot, interpreter: InterpreterTime, tells_job: bool = True) -> Record:
+        """Figures for the bookkeeping. If it fails, every rank raises, and `tells_job` has it rolled back."""
+        ranks, checks = self._ranks, taken.checks
+        own = ranks.each(lambda: measure(taken.snapshot, ranks.rank, ranks.size, interpreter))
+        summary = ranks.reduce(Summary.of(own, _refusal(checks, ranks.rank), checks.loss), Summary.combine)
+        # Each replica's own figures travel only for tensors whose replicas are not all close.
+        doubted = ranks.broadcast(summary.doubted() if self.compares and not summary.fault else {})
+        readings = ranks.gather(own.readings(doubted, ranks.rank, this_host())) if doubted else []
 
+        return self._decide(taken.step, summary, [each for some in readings for each in some], tells_job)
+
+    def examine_norms(self, step: int, norms: dict[str, float]) -> Record:
+        """For a save on failure, on one rank. The user's checks need all, so they wait for the resume."""
+        figures: Record = {"norms": norms}
+        if reason := rejection_reason({"step": step, **figures}, self.previous):
+            raise CheckpointRejected(f"it failed its probe: {reason}")
+        checked = {key: self.previous[key] for key in ("step", "fixed_loss") if key in self.previous}
+        return figures | {LAST_CHECKED: self.previous.get(LAST_CHECKED, checked)}
+
+    def catch_up(self, step: int, model: nn.Module) -> None:
+        """After the first step from a save on failure: run the user's checks, which that has not had."""
+        loaded, checks = self.previous, self.run_user_checks(model)
+        self.previous = loaded[LAST_CHECKED]
+        summary = Summary.of(RankFigures(), _refusal(checks, self._ranks.rank), checks.loss)
+        figures = self._decide(step, self._ranks.reduce(summary, Summary.combine), [])
+        self.previous = figures | {"step": loaded["step"], "norms": loaded["norms"]}
+
+    def _decide(
+        self, step: int, summary: Summary, readings: Sequence[ReplicaReading], tells_job: bool = True
+    ) -> Record:
         def decide() -> Record:
             try:
-                return self._check_figures(step, shares)
+                return self._check_figures(step, summary, readings)
             except CheckpointRejected as error:
+                if not tells_job:
+                    raise
+                for host in error.hosts:
+                    reporting.report_origin(step, host)
                 reason = f"The checkpoint of step {step} failed its probe: {error}."
                 trusted = self.previous.get("step", 0)
                 report({"kind": "rejected", "step": step, "trusted": trusted, "reason": reason})
                 raise
 
-        return ranks.first(decide)
+        return self._ranks.first(decide)
 
-    def _check_figures(self, step: int, shares: Sequence[_RankFigures]) -> Record:
-        for share in shares:
-            if share.fault:
-                raise CheckpointRejected(share.fault)
-            if not share.checks.passed:
-                raise CheckpointRejected(f"`check` refused it on rank {share.rank}")
-        replicas: dict[str, list[_RankFigures]] = defaultdict(list)
-        for share in shares:
-            for key in share.groups:
-                replicas[key].append(share)
-        squares: dict[str, float] = defaultdict(float)
-        for key, holders in replicas.items():
-            if self._compares and len(holders) > 1:
-                _compare_replicas(step, key, holders)
-            group = holders[0].groups[key]
-            for name, norm in zip(group.keys, group.figures[:, 0].tolist(), strict=True):
-                squares[_quantity(name)] += norm * norm
-        figures: Record = {"norms": {name: math.sqrt(square) for name, square in squares.items()}}
-        if losses := [share.checks.loss for share in shares if share.checks.loss is not None]:
-            figures["fixed_loss"] = sum(losses) / len(losses)
-        before = self.previous if self._compares else self.previous | {"norms": {}}
+    def _check_figures(self, step: int, summary: Summary, readings: Sequence[ReplicaReading]) -> Record:
+        if summary.fault:
+            raise CheckpointRejected(summary.fault)
+        replicas: dict[str, list[ReplicaReading]] = defaultdict(list)
+        for reading in readings:
+            replicas[reading.group].append(reading)
+        for holders in replicas.values():
+            _compare_replicas(holders)
+        figures: Record = {"norms": summary.norms()}
+        if summary.losses:
+            figures["fixed_loss"] = summary.loss_sum / summary.losses
+        before = self.previous if self.compares else self.previous | {"norms": {}}
         if reason := rejection_reason({"step": step, **figures}, before):
             raise CheckpointRejected(reason)
         return figures
+
+
+def _refusal(checks: UserChecks, rank: int) -> str | None:
+    return None if checks.passed else f"`check` refused it on rank {rank}"
 
 
 def rejection_reason(now: Record, before: Record) -> str | None:
@@ -159,60 +172,18 @@ def rejection_reason(now: Record, before: Record) -> str | None:
     return None
 
 
-def _quantity(key: str) -> str:
-    return WEIGHTS if key.startswith(MODEL) else f"optimizer's {key.rpartition('.')[2]}"
-
-
-def _compare_replicas(step: int, key: str, holders: Sequence[_RankFigures]) -> None:
-    figures = np.stack([share.groups[key].figures for share in holders])
+def _compare_replicas(holders: Sequence[ReplicaReading]) -> None:
+    figures = np.stack([share.figures for share in holders])
     usual = np.median(figures, axis=0)
     differs = np.asarray((np.abs(figures - usual) > REPLICA_TOLERANCE * usual[:, :1]).any(axis=2))
     if not differs.any():
         return
-    name = holders[0].groups[key].keys[int(differs.any(axis=0).argmax())]
+    name = holders[0].keys[int(differs.any(axis=0).argmax())]
     odd = [share for share, row in zip(holders, differs, strict=True) if row.any()]
     if 2 * len(odd) >= len(holders):
         raise CheckpointRejected(f"the {len(holders)} replicas of {name} disagree")
-    for share in odd:
-        reporting.report_origin(step, share.host)
-    raise CheckpointRejected(f"{name} on rank {odd[0].rank} ({odd[0].host}) differs from its other replicas")
-
-
-def _measure(snapshot: StateSnapshot, rank: int, checks: UserChecks) -> _RankFigures:
-    by_shard: dict[object, dict[str, tuple[float, float]]] = defaultdict(dict)
-    scratch = torch.empty(_PIECE, dtype=torch.float64, device="cpu")
-    for key, copy in snapshot.copies.items():
-        values = torch.view_as_real(copy) if copy.is_complex() else copy
-        if key in snapshot.state.learned and values.dtype in _MEASURED:
-            figures = _norm_and_sum(values, scratch)
-            if not math.isfinite(figures[0]):
-                return _RankFigures(rank, this_host(), checks, f"{key} holds NaN or infinity")
-            by_shard[_shard_identity(snapshot.state.tensors[key], rank)][key] = figures
-    groups = {
-        xxhash.xxh3_64_hexdigest(repr((shard, list(found))).encode()): _TensorGroup(
-            list(found), np.array([*found.values()])
-        )
-        for shard, found in by_shard.items()
-    }
-    return _RankFigures(rank, this_host(), checks, None, groups)
-
-
-def _shard_identity(tensor: Tensor, rank: int) -> object:
-    """Which part of the tensor this rank holds. Of ranks that hold the same, DCP saves only one."""
-    if not isinstance(tensor, DTensor):
-        return ()
-    if any(way.is_partial() for way in tensor.placements):
-        return rank
-    mesh = tensor.device_mesh
-    places = zip(tensor.placements, mesh.get_coordinate() or (), strict=False)
-    split = tuple((repr(way), place) for way, place in places if not way.is_replicate())
-    return mesh.mesh_dim_names, mesh.shape, split
-
-
-def _norm_and_sum(values: Tensor, scratch: Tensor) -> tuple[float, float]:
-    """In double precision, where squares neither overflow nor fall to slow subnormal numbers."""
-    square = total = 0.0
-    for piece in torch.split(values.view(-1), len(scratch)):
-        wide = scratch[: len(piece)].copy_(piece)
-        square, total = square + float(wide.dot(wide)), total + float(wide.sum())
-    return math.sqrt(square), total
+    error = CheckpointRejected(
+        f"{name} on rank {odd[0].rank} ({odd[0].host}) differs from its other replicas"
+    )
+    error.hosts = [share.host for share in odd]
+    raise error

@@ -1,5 +1,6 @@
 """Runs work on every rank, and raises one rank's error on all, so that none waits in a collective."""
 
+import itertools
 import logging
 import pickle
 from collections.abc import Callable, Sequence
@@ -7,29 +8,21 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.api import CheckpointException
 
 from campaign.train.errors import one_line
+from campaign.train.rank_tree import RankTree
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
-class Ranks:
-    """All the trainer's processes, joined by a gloo group that training does not use.
-
-    A background thread that shared the training group would interleave its collectives and deadlock.
-    """
-
-    def __init__(self) -> None:
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self.size = dist.get_world_size() if dist.is_initialized() else 1
-        self.group: dist.ProcessGroup | None = dist.new_group(backend="gloo") if self.size > 1 else None
+class Ranks(RankTree):
+    """Work that all ranks do together, or that rank 0 does for all."""
 
     def each(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. If it fails anywhere, all raise the lowest such rank's error."""
-        if self.group is None:
+        if self.size == 1:
             return work()
         try:
             result = work()
@@ -41,46 +34,46 @@ class Ranks:
             raise failure
         return result
 
+    def only_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0. All get its error, and the others None for its result."""
+        return cast(T, self.each(lambda: work() if self.rank == 0 else None))
+
     def first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0, and give everyone its result or its error."""
-        return cast(T, self._broadcast(self.each(lambda: work() if self.rank == 0 else None), 0))
+        return self.broadcast(self.only_first(work))
 
     def gather(self, value: T) -> list[T]:
         """Everyone's value, on rank 0. The others get an empty list."""
-        if self.group is None:
-            return [value]
-        values: list[Any] = [None] * self.size if self.rank == 0 else []
-        dist.gather_object(value, values or None, dst=0, group=self.group)
-        return values
+        values = self.reduce([value], _concatenate)
+        return [] if self.rank else values
 
     def total(self, counts: Sequence[int]) -> list[int]:
-        summed = torch.tensor(counts, dtype=torch.int64, device="cpu")
-        if self.group is not None:
-            dist.all_reduce(summed, group=self.group)
-        return summed.tolist()
+        return self.broadcast(self.reduce(list(counts), _add))
+
+    def any(self, flag: bool) -> bool:
+        return self.broadcast(self.reduce(flag, any))
 
     def say(self, message: str) -> None:
         if self.rank == 0:
             print(f"{message}\n", end="", flush=True)  # one write, so that threads do not split the line
 
-    def close(self) -> None:
-        if self.group is not None and dist.is_initialized():
-            dist.destroy_process_group(self.group)
-
     def _first_failure(self, mine: Exception | None) -> Exception | None:
-        lowest = torch.tensor([self.size if mine is None else self.rank], device="cpu")
-        dist.all_reduce(lowest, dist.ReduceOp.MIN, group=self.group)
-        source = int(lowest)
-        if source == self.size:
-            return None
-        failure = self._broadcast(_portable(mine), source)
-        return mine if source == self.rank else failure
+        own = [] if mine is None else [(self.rank, _portable(mine))]
+        for rank, failure in self.broadcast(self.reduce(own, _keep_first)):
+            return mine if rank == self.rank else failure
+        return None
 
-    def _broadcast(self, value: T, source: int) -> T:
-        box = [value]
-        if self.group is not None:
-            dist.broadcast_object_list(box, src=source, group=self.group)
-        return value if source == self.rank else box[0]
+
+def _concatenate(parts: list[list[T]]) -> list[T]:
+    return list(itertools.chain.from_iterable(parts))
+
+
+def _keep_first(parts: list[list[T]]) -> list[T]:
+    return _concatenate(parts)[:1]
+
+
+def _add(parts: list[list[int]]) -> list[int]:
+    return [sum(column) for column in zip(*parts, strict=True)]
 
 
 def everywhere(values: Sequence[float], operation: Any) -> list[float]:
@@ -99,16 +92,8 @@ def anywhere(flags: Sequence[bool]) -> list[bool]:
     return [bool(vote) for vote in everywhere(flags, dist.ReduceOp.MAX)]
 
 
-def first_cause(error: CheckpointException) -> tuple[int, BaseException]:
-    """The lowest rank that failed inside DCP, and its error. `except Exception` misses DCP's wrapper."""
-    rank = min(error.failures)
-    return rank, error.failures[rank][0]
-
-
-def _portable(error: Exception | None) -> Exception | None:
+def _portable(error: Exception) -> Exception:
     """The error if it survives pickling, and else its text in a RuntimeError."""
-    if error is None:
-        return None
     try:
         return cast(Exception, pickle.loads(pickle.dumps(error)))
     except Exception as refusal:

@@ -1,70 +1,60 @@
-"""Verifies a checkpoint against its checksums, and loads it. A storage outage is waited out."""
+"""Verifies a checkpoint against its checksums, and loads it. A storage outage is waited out.
+
+Rank 0 alone reads the metadata, and plans. Each shard is hashed by one rank, which loads it from memory and
+passes its pieces on to their replicas. So the shared disk is read once, however many replicas there are.
+"""
 
 import contextlib
 import json
-import logging
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
+from torch.distributed.checkpoint.metadata import Metadata
 
 from campaign.artifacts.checksums import COMPLETE, OWN_SUMS, Sums, find_damage
 from campaign.base.disk import FORMAT, Record, read_record
 from campaign.base.files import exists
-from campaign.train.damage import dcp_reader, read_or_prove_damage
 from campaign.train.errors import CheckpointMismatch, CheckpointUnreadable
+from campaign.train.load_plan import RankReads, StoredTensor, Want, owner_of, plan_reads, stored_tensors
 from campaign.train.local import LocalCopies
 from campaign.train.outages import RankWaiter
+from campaign.train.pieces import Holders, Piece, Shape, find_holders, local_part, pieces_of
 from campaign.train.ranks import Ranks
+from campaign.train.replicas import Replicas
+from campaign.train.save_plan import SHARD_SUFFIX
+from campaign.train.shard_files import LoadProgress, ShardFiles
 from campaign.train.state import MODEL, TrainingState, check_fit, rank_key, unpack
 from campaign.train.store import BOOKKEEPING, METADATA
 
-_SHARD = ".distcp"
-
-T = TypeVar("T")
-
-log = logging.getLogger(__name__)
+SPARE_BYTES = 64 << 20  # that a rank may keep in memory, whatever its model's size
+STATE_FACTOR = 5  # its state over its weights, at most: bf16 weights with two moments in fp32
 
 
 class Reader:
-    """One checkpoint, of which nothing is read before it is hashed. All ranks make every call together.
-
-    A rank reads a shard from its node's own disk if a true copy lies there, and else from `path`.
-    """
+    """One checkpoint, of which nothing is loaded before it is hashed. All ranks make every call together."""
 
     def __init__(self, path: Path, ranks: Ranks, copies: LocalCopies | None = None) -> None:
         self._path, self._ranks, self._copies = path, ranks, copies
-        self._waiter = RankWaiter(ranks.rank)
-        self._sums = ranks.first(lambda: self._read(lambda: _read_sums(path)))
-        self._verified: set[str] = set()
-        self._local: dict[str, Path | None] = {}
-        self._bytes_read = [0, 0]  # from the node's own disk, and from the shared one
-        self._verify([name for name in self._sums if not name.endswith(_SHARD)])
-        self.record = ranks.first(lambda: self._read(lambda: _read_bookkeeping(path)))
-        self._metadata = ranks.each(lambda: self._read(dcp_reader(path).read_metadata))
+        self._progress = LoadProgress(ranks.say)
+        self._files = ShardFiles(path, RankWaiter(ranks.rank), self._progress)
+        # These three are filled on rank 0 alone.
+        self._sums: Sums = {}
+        self._stored: dict[str, StoredTensor] = {}
+        self._rank_sizes: list[int] = []  # of each saving rank's own state
+        self.record, self._shapes = ranks.first(self._read_small_files)
 
     def load_state(self, state: TrainingState) -> None:
-        ranks, key = self._ranks, rank_key(self._ranks.rank % self.record["world_size"])
-
-        def allocate() -> Tensor:
-            size = cast(TensorStorageMetadata, self._metadata.state_dict_metadata[key]).size
-            return torch.empty(size, dtype=torch.uint8, device="cpu")
-
-        def prepare() -> tuple[dict[str, Any], dict[str, Tensor]]:
-            # The bytes are the ones that were saved, so what fails from here on is the program.
-            own = unpack(packed)
-            with _naming_mismatch(self._path):
-                return own, state.targets(own, self._metadata)
-
-        packed = ranks.each(lambda: self._read(allocate))
-        self._read_into({key: packed})
-        own, tensors = ranks.each(prepare)
+        ranks = self._ranks
+        self._verify(self._sums, SPARE_BYTES + STATE_FACTOR * state.local_weight_bytes)
+        own = self._load_own_state()
+        state.buckets.restore(own.get("buckets", {}))
+        with _naming_mismatch(self._path):
+            tensors = ranks.each(lambda: state.targets(own, self._shapes))
         self._read_into(tensors)
         ranks.each(lambda: state.restore(own, tensors, same_rank=ranks.rank < self.record["world_size"]))
 
@@ -72,72 +62,95 @@ class Reader:
         """Fill a model's state dict."""
         tensors = {MODEL + name: tensor for name, tensor in weights.items()}
         with _naming_mismatch(self._path):
-            self._ranks.each(lambda: check_fit(tensors, self._metadata))
+            self._ranks.each(lambda: check_fit(tensors, self._shapes))
+        stored = (tensor for key, tensor in self._stored.items() if key.startswith(MODEL))
+        room = SPARE_BYTES + sum(local_part(tensor).nbytes for tensor in tensors.values())
+        self._verify({box.file for tensor in stored for box in tensor.boxes}, room)
         self._read_into(tensors)
 
     def bytes_read(self) -> list[int]:
-        """By all ranks: from their nodes' own disks, and from the shared one."""
-        return self._ranks.total(self._bytes_read)
+        """Of the shards, by all ranks: from their nodes' own disks, and from the shared one."""
+        return self._ranks.total([self._progress.local, self._progress.shared])
 
-    def _read(self, work: Callable[[], T]) -> T:
-        """Do one rank's work on the shared disk. It is repeated after an error, so it has no collective."""
-        return self._waiter.call(lambda: read_or_prove_damage(self._path, work))
+    def _read_small_files(self) -> tuple[Record, dict[str, Shape]]:
+        """On rank 0. Returns the bookkeeping, and the shapes of the tensors that the ranks share."""
+        files = self._files
+        self._sums = files.on_shared_disk(lambda: _read_sums(self._path))
+        for name, expected in self._sums.items():
+            if not name.endswith(SHARD_SUFFIX):
+                files.verify(name, expected, keep=name == METADATA)
+        self._progress.shared = 0
+        record = files.on_shared_disk(lambda: _read_bookkeeping(self._path))
+        packed = files.take(METADATA)
+
+        def index() -> dict[str, Shape]:
+            metadata = pickle.loads(packed)
+            self._stored = stored_tensors(metadata)
+            shapes = {key: tuple(entry.size) for key, entry in metadata.state_dict_metadata.items()}
+            self._rank_sizes = [shapes.pop(rank_key(rank))[0] for rank in range(record["world_size"])]
+            return shapes
+
+        return record, files.on_shared_disk(index)
+
+    def _verify(self, names: Iterable[str], room: int) -> None:
+        """Hash rank 0's choice of shards, each on its owner, which keeps up to `room` bytes of them."""
+        ranks = self._ranks
+
+        def share_out() -> list[Sums]:
+            shares: list[Sums] = [{} for _ in range(ranks.size)]
+            for name in sorted(names):
+                if name.endswith(SHARD_SUFFIX):
+                    shares[owner_of(name, ranks.size)][name] = self._sums[name]
+            return shares
+
+        def verify(share: Sums, left: int) -> None:
+            copy = self._copies.folder_of(self.record["step"]) if self._copies else None
+            for name, expected in share.items():
+                left -= expected["size"]
+                self._files.verify(name, expected, keep=left >= 0, copy=copy)
+
+        share = ranks.scatter(ranks.only_first(share_out))
+        ranks.each(lambda: verify(share, room))
+
+    def _load_own_state(self) -> dict[str, Any]:
+        """A rank that did not exist gets another's."""
+        ranks = self._ranks
+
+        def plan() -> list[tuple[Piece, RankReads]]:
+            saved = [
+                Piece(rank_key(old), (0,), (size,), (size,)) for old, size in enumerate(self._rank_sizes)
+            ]
+            pieces = [saved[rank % len(saved)] for rank in range(ranks.size)]
+            wants = [Holders([rank], [Want(piece, None)]) for rank, piece in enumerate(pieces)]
+            return list(zip(pieces, plan_reads(wants, self._stored, ranks.size)[0], strict=True))
+
+        piece, reads = ranks.scatter(ranks.only_first(plan))
+        packed = ranks.each(lambda: torch.empty(piece.whole, dtype=torch.uint8, device="cpu"))
+        self._read({piece.key: packed}, reads)
+        # The bytes are the ones that were saved, so what fails from here on is the program.
+        return ranks.each(lambda: unpack(packed))
 
     def _read_into(self, tensors: dict[str, Tensor]) -> None:
-        # Each rank finds its own slices in the metadata, so no plan has to pass through a coordinator.
-        planner = DefaultLoadPlanner()
+        ranks = self._ranks
+        replicas, pieces = ranks.each(lambda: (Replicas(tensors), pieces_of(tensors)))
+        wants = [Want(piece, replicas.group_of(piece.key)) for piece in pieces if 0 not in piece.sizes]
+        groups = find_holders(ranks, wants)
+        reads, sources = ranks.only_first(lambda: plan_reads(groups, self._stored, ranks.size)) or ([], {})
+        self._read(tensors, ranks.scatter(reads))
+        replicas.broadcast(ranks.broadcast(sources), self._progress.count_exchanged)
 
-        def make_plans() -> dict[str, list[ReadItem]]:
-            by_file: dict[str, list[ReadItem]] = defaultdict(list)
-            planner.set_up_planner(tensors, self._metadata)
-            for item in planner.create_local_plan().items:
-                by_file[self._metadata.storage_data[item.storage_index].relative_path].append(item)
-            for name in by_file.keys() - self._local.keys():
-                expected, step = self._sums[name], self.record["step"]
-                self._local[name] = self._copies.find(step, name, expected) if self._copies else None
-            return by_file
+    def _read(self, tensors: dict[str, Tensor], reads: RankReads) -> None:
+        def verify_for_others() -> None:
+            for name in sorted(reads.for_others):
+                self._files.verify_shared(name)
 
-        plans = self._ranks.each(lambda: self._read(make_plans))
-        names = sorted(self._sums.keys() - self._verified)
-        wanted = self._ranks.total([name in plans and not self._local[name] for name in names])
-        self._verify([name for name, count in zip(names, wanted, strict=True) if count])
+        def load() -> None:
+            planner = DefaultLoadPlanner()
+            planner.set_up_planner(tensors, Metadata({}))
+            self._files.load(reads.pieces, planner)
 
-        def read_files() -> None:
-            for name, items in plans.items():
-                self._read_file(name, items, planner)
-
-        self._ranks.each(read_files)
-
-    def _read_file(self, name: str, items: list[ReadItem], planner: DefaultLoadPlanner) -> None:
-        def read(folder: Path) -> None:
-            reader = dcp_reader(folder)
-            reader.set_up_storage_reader(self._metadata, False)
-            reader.read_data(LoadPlan(items), planner).wait()
-
-        size = sum(self._metadata.storage_data[item.storage_index].length for item in items)
-        if copy := self._local[name]:
-            try:
-                read(copy.parent)
-            except Exception as error:  # the node's own disk failed, which says nothing of the checkpoint
-                log.debug("Cannot load %s, so the shared copy is read: %r", copy, error)
-                self._hash([name])
-            else:
-                self._bytes_read[0] += size
-                return
-        self._read(lambda: read(self._path))
-        self._bytes_read[1] += size
-
-    def _verify(self, names: list[str]) -> None:
-        """Hash these files on the shared disk, a share on each rank."""
-        self._ranks.each(lambda: self._hash(sorted(names)[self._ranks.rank :: self._ranks.size]))
-        self._verified.update(names)
-
-    def _hash(self, names: list[str]) -> None:
-        def compare() -> None:
-            if damage := find_damage(self._path, {name: self._sums[name] for name in names}):
-                raise CheckpointUnreadable(f"{self._path}: {damage}")
-
-        self._read(compare)
+        self._ranks.each(verify_for_others)
+        self._ranks.each(load)
 
 
 def _read_sums(path: Path) -> Sums:

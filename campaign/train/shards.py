@@ -1,82 +1,147 @@
-"""Writes a snapshot as DCP shards, hashing the bytes on their way out."""
+"""Writes snapshots as DCP shards, hashing the bytes on their way out.
 
-import contextlib
-import dataclasses
+The plan and the metadata are made at the first save, and again only when a rank's tensors have changed.
+"""
+
 import io
-import os
+import pickle
 import shutil
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
-from torch.distributed.checkpoint import state_dict_saver
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
-from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItemType
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
 
-from campaign.artifacts.checksums import Sums
+from campaign.artifacts.checksums import FileSum, Sums
 from campaign.base.disk import sync
 from campaign.base.storage import optional
 from campaign.train.errors import CheckpointFailed, one_line
+from campaign.train.interpreter_time import InterpreterTime
 from campaign.train.outages import RankWaiter
-from campaign.train.ranks import Ranks, first_cause
+from campaign.train.pieces import Piece, find_holders, pieces_of
+from campaign.train.ranks import Ranks
+from campaign.train.save_plan import Offer, WrittenPiece, assign_writers, build_metadata, shard_name
 from campaign.train.snapshot import StateSnapshot
+from campaign.train.state import rank_key
+from campaign.train.store import METADATA
 
-warnings.filterwarnings("ignore", message=r"torch\.distributed is .* assuming the intent is to")
+ShardContents = tuple[list[WrittenPiece], FileSum]
 
 
-def write_shards(
-    snapshot: StateSnapshot,
-    folder: Path,
-    ranks: Ranks,
-    node_local: Callable[[], Path] | None,
-    release: Callable[[], None],
-    waiter: RankWaiter,
-) -> Sums:
-    """Write this rank's share durably into `folder`, by way of the folder that `node_local` gives.
+@dataclass(frozen=True)
+class ShardTarget:
+    """Where and how one save writes this rank's file."""
 
-    `release` is called once the snapshot has been read.
-    """
-    writer = _Writer(folder, node_local, release, waiter)
+    folder: Path
+    node_local: Callable[[], Path] | None  # gives a folder to write to first
+    release: Callable[[], None]  # called once the snapshot has been read
+    waiter: RankWaiter
+    interpreter: InterpreterTime
+
+
+class ShardWriter:
+    """Writes each rank's share of a checkpoint, and its metadata. All ranks make every call together."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._offers: list[Offer] | None = None  # for which `_keys` was planned
+        self._keys: list[str] = []
+        self._written: list[WrittenPiece] | None = None  # which `_metadata` describes
+        self._metadata = b""  # on rank 0
+
+    def write(self, snapshot: StateSnapshot, target: ShardTarget) -> Sums:
+        """Returns the shards' sums, on rank 0."""
+        ranks = self._ranks
+        pieces = self._plan(snapshot)
+        written, own_sum = ranks.each(lambda: self._write_own(snapshot, pieces, target))
+        if ranks.any(written != self._written):
+            files = ranks.gather(written)
+            self._metadata = ranks.only_first(lambda: pickle.dumps(build_metadata(files)))
+            self._written = written
+        path = target.folder / METADATA
+        ranks.only_first(lambda: target.waiter.call(lambda: path.write_bytes(self._metadata)))
+        return {shard_name(rank): each for rank, each in enumerate(ranks.gather(own_sum))}
+
+    def _plan(self, snapshot: StateSnapshot) -> list[Piece]:
+        """The pieces that this rank writes."""
+        ranks, state, own = self._ranks, snapshot.state, rank_key(self._ranks.rank)
+        pieces = {piece.key: piece for piece in ranks.each(lambda: pieces_of(state.tensors))}
+        offers = [
+            Offer(piece, snapshot.copies[key].nbytes, key in state.learned)
+            for key, piece in pieces.items()
+            if key != own
+        ]
+        if ranks.any(offers != self._offers):
+            groups = find_holders(ranks, offers)
+            self._keys = ranks.scatter(ranks.only_first(lambda: assign_writers(groups, ranks.size)))
+            self._offers = offers
+        return [pieces[key] for key in (*self._keys, own)]
+
+    def _write_own(self, snapshot: StateSnapshot, pieces: list[Piece], target: ShardTarget) -> ShardContents:
+        name = shard_name(self._ranks.rank)
+        copies = [(piece, snapshot.copies[piece.key]) for piece in pieces]
+        try:
+            return _write_durably(lambda path: write_shard(path, copies, target.interpreter), name, target)
+        except Exception as error:
+            raise CheckpointFailed(f"{one_line(error)} (rank {self._ranks.rank})") from None
+
+
+def _write_durably(write: Callable[[Path], ShardContents], name: str, target: ShardTarget) -> ShardContents:
+    """To the node's own disk and on from there if that works, and else straight to the shared disk."""
+    path, local = target.folder / name, None
+    if target.node_local:
+        try:
+            local = target.node_local() / name
+            contents = write(local)
+        except OSError as error:
+            local = None
+            message = f"the node's own disk is unusable ({error}); writing straight to the shared disk"
+            warnings.warn(message, stacklevel=1)
+    if local is None:
+        contents = target.waiter.call(lambda: write(path))
+    target.release()
+    size = contents[1]["size"]
+
+    def flush() -> None:
+        with target.interpreter.unless_bulk(size):
+            if local:
+                shutil.copyfile(local, path)
+            sync(path)
+        if (taken := path.stat().st_size) != size:
+            raise OSError(f"{path} took {taken} of {size} bytes")
+
+    if local:
+        target.waiter.call(flush)
+    else:
+        flush()  # not repeated: a failed fsync may have dropped the data, and the snapshot is gone
+    return contents
+
+
+def write_shard(
+    path: Path, copies: Iterable[tuple[Piece, torch.Tensor]], interpreter: InterpreterTime
+) -> ShardContents:
+    """One `torch.save` after another, which is DCP's format."""
+    file, written = _HashedFile(path), []
     try:
-        state_dict_saver.save(
-            dict(snapshot.state.tensors),
-            storage_writer=writer,
-            planner=_Planner(snapshot),
-            process_group=ranks.group,
-            no_dist=ranks.group is None,
-        )
-    except CheckpointException as error:
-        rank, cause = first_cause(error)
-        raise CheckpointFailed(f"{one_line(cause)} (rank {rank})") from None
-    return writer.files.sums
-
-
-class _Planner(DefaultSavePlanner):
-    """Plans from the live tensors' placements, and takes the values from the snapshot."""
-
-    def __init__(self, snapshot: StateSnapshot) -> None:
-        super().__init__()
-        self._copies, self._learned = snapshot.copies, snapshot.state.learned
-
-    def lookup_object(self, index: MetadataIndex) -> Any:
-        return self._copies[index.fqn]
-
-    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        # DCP takes a replicated tensor from any rank, but under DDP it is rank 0's buffers that count.
-        taken: set[str] = set()
-        plans = []
-        for plan in all_plans:
-            items = [item for item in plan.items if item.index.fqn not in taken]
-            taken |= {item.index.fqn for item in items if item.type == WriteItemType.TENSOR} - self._learned
-            plans.append(dataclasses.replace(plan, items=items))
-        return super().create_global_plan(plans)
+        with file:
+            for piece, copy in copies:
+                start = file.tell()
+                with interpreter.unless_bulk(copy.nbytes):
+                    torch.save(copy, file)
+                written.append(WrittenPiece(piece, copy.dtype, start, file.tell() - start))
+            size = file.tell()
+    except Exception as error:
+        with optional(f"delete {path}"):
+            path.unlink()  # or it would keep a node's own disk full
+        # torch.save buries a full disk under an assertion about its own file position.
+        cause = file.error or error
+        if isinstance(cause, OSError):
+            raise OSError(cause.errno, cause.strerror, str(path)) from None
+        raise
+    return written, {"size": size, "xxh3_128": file.digest.hexdigest()}
 
 
 class _HashedFile(io.BufferedWriter):
@@ -94,85 +159,3 @@ class _HashedFile(io.BufferedWriter):
         except OSError as error:
             self.error = self.error or error
             raise
-
-
-class _HashedFiles(FileSystem):
-    """Gives DCP hashed files, and collects the shards' sums."""
-
-    def __init__(self) -> None:
-        self.sums: Sums = {}
-
-    @contextlib.contextmanager
-    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
-        path = Path(path)
-        file = _HashedFile(path)
-        try:
-            with file:
-                yield file
-        except Exception as error:
-            with optional(f"delete {path}"):
-                path.unlink()  # or it would keep a node's own disk full
-            # torch.save buries a full disk under an assertion about its own file position.
-            cause = file.error or error
-            if isinstance(cause, OSError):
-                raise OSError(cause.errno, cause.strerror, str(path)) from None
-            raise
-        if path.suffix == ".distcp":
-            self.sums[path.name] = {"size": path.stat().st_size, "xxh3_128": file.digest.hexdigest()}
-
-    def mkdir(self, path: str | os.PathLike[str]) -> None:
-        """Rank 0 made the folder. Making it again could revive one that a successor has withdrawn."""
-
-
-class _Writer(FileSystemWriter):
-    """Writes to the node's own disk and copies from there if it can, and else straight to the shared disk."""
-
-    def __init__(
-        self,
-        folder: Path,
-        node_local: Callable[[], Path] | None,
-        release: Callable[[], None],
-        waiter: RankWaiter,
-    ) -> None:
-        super().__init__(folder, sync_files=False, per_thread_copy_ahead=0)
-        self.fs = self.files = _HashedFiles()
-        self._folder, self._node_local, self._release = folder, node_local, release
-        self._waiter = waiter
-
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        if written_locally := self._write_locally(plan, planner):
-            local, results = written_locally
-            self._release()
-            self._waiter.call(lambda: self._copy_from(local))
-            return results
-        write = super().write_data
-        results = self._waiter.call(lambda: write(plan, planner))
-        self._release()
-        self._flush()  # not repeated: a failed fsync may have dropped the data, and the snapshot is gone
-        return results
-
-    def _copy_from(self, local: Path) -> None:
-        for name in self.files.sums:
-            shutil.copyfile(local / name, self._folder / name)
-        self._flush()
-
-    def _flush(self) -> None:
-        for name, written in self.files.sums.items():
-            sync(self._folder / name)
-            if (size := (self._folder / name).stat().st_size) != written["size"]:
-                raise OSError(f"{self._folder / name} took {size} of {written['size']} bytes")
-
-    def _write_locally(
-        self, plan: SavePlan, planner: SavePlanner
-    ) -> tuple[Path, Future[list[WriteResult]]] | None:
-        if self._node_local is None:
-            return None
-        try:
-            self.path = local = self._node_local()
-            return local, super().write_data(plan, planner)
-        except OSError as error:
-            message = f"the node's own disk is unusable ({error}); writing straight to the shared disk"
-            warnings.warn(message, stacklevel=1)
-            return None
-        finally:
-            self.path = self._folder

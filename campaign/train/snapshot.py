@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from campaign.train.pieces import local_part
 from campaign.train.state import CapturedState
 
 _PINNING = ("cuda", "xpu")
@@ -23,7 +23,7 @@ class StateSnapshot:
         self.copies = {key: copy for key, copy in self.copies.items() if key in state.tensors}
         busy = set()
         for key, tensor in state.tensors.items():
-            shard = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+            shard = local_part(tensor)
             pinned = shard.device.type in _PINNING
             copy = self.copies.get(key)
             if copy is None or copy.shape != shard.shape or copy.dtype != shard.dtype:

@@ -11,18 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from campaign.base.errors import BadInput
+from campaign.node.trainer.ddp_buckets import GradientBuckets
 from campaign.train import optimizers
 from campaign.train.errors import CheckpointMismatch
+from campaign.train.pieces import Shape, local_part
 
 MODEL = "model."
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_PADDING = 1 << 10
+_MOST_PADDING = 32 << 10  # a zip archive's end is looked for in the last 64 KiB
 
 
 def rank_key(rank: int) -> str:
@@ -53,53 +56,58 @@ class TrainingState:
                     f"state[{name!r}] would be saved whole by every rank: "
                     "pass several models as an nn.ModuleDict and several optimizers as a list"
                 )
-        self._model, self._optimizers, self._extras = model, optimizer_list, extras
+        self._model, self.optimizers, self._extras = model, optimizer_list, extras
+        self.buckets = GradientBuckets(model)
+        self._packed_size = 0
+
+    @property
+    def local_weight_bytes(self) -> int:
+        return sum(local_part(parameter).nbytes for parameter in self._model.parameters())
 
     def capture(self, rank: int) -> CapturedState:
-        weights, others = self._model_state()
-        names = self._parameter_names()
+        weights, others = self.model_state()
+        names = self.parameter_names()
         moments: dict[str, Tensor] = {}
         outlines = [
-            optimizers.split(each, index, names, moments) for index, each in enumerate(self._optimizers)
+            optimizers.split(each, index, names, moments) for index, each in enumerate(self.optimizers)
         ]
-        own = {
-            "weights": list(weights),
-            "model": others,
-            "optimizers": outlines,
-            "random": _random_state(),
-            "extras": {
-                name: extra.state_dict() if isinstance(extra, Stateful) else dict(extra)
-                for name, extra in self._extras.items()
-            },
-        }
-        parameters = (MODEL + _plain(name) for name, _ in self._bare.named_parameters(remove_duplicate=False))
-        return CapturedState(
-            weights | moments | {rank_key(rank): _pack(own)}, frozenset((*parameters, *moments))
+        self.buckets.capture()
+        own = self.pack(list(weights), others, outlines, random_state(), self.extras())
+        parameters = (
+            MODEL + plain_name(name) for name, _ in self.bare.named_parameters(remove_duplicate=False)
         )
+        return CapturedState(weights | moments | {rank_key(rank): own}, frozenset((*parameters, *moments)))
 
-    def targets(self, own: Mapping[str, Any], metadata: Metadata) -> dict[str, Tensor]:
+    def extras(self) -> dict[str, Any]:
+        return {
+            name: extra.state_dict() if hasattr(extra, "state_dict") else dict(extra)
+            for name, extra in self._extras.items()
+        }
+
+    def targets(self, own: Mapping[str, Any], shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
         """The tensors to load into, once it is clear that the checkpoint fits."""
-        weights, _ = self._model_state()
-        check_fit(weights, metadata)
+        weights, _ = self.model_state()
+        check_fit(weights, shapes)
         if unused := sorted(set(own["weights"]) - set(weights)):
             raise CheckpointMismatch(f"it holds {unused[0]}, which this model lacks")
         if missing := sorted(set(self._extras) - set(own["extras"])):
             raise CheckpointMismatch(f"it has no state named {missing[0]!r}")
-        if self._optimizers and len(self._optimizers) != len(own["optimizers"]):
+        if self.optimizers and len(self.optimizers) != len(own["optimizers"]):
             raise CheckpointMismatch(
-                f"it has {len(own['optimizers'])} optimizers, not {len(self._optimizers)}"
+                f"it has {len(own['optimizers'])} optimizers, not {len(self.optimizers)}"
             )
-        names = self._parameter_names()
-        for index, optimizer in enumerate(self._optimizers):
+        names = self.parameter_names()
+        for index, optimizer in enumerate(self.optimizers):
             weights |= optimizers.allocate(optimizer, index, names, own["optimizers"][index])
+        check_fit(weights, shapes)
         return weights
 
     def restore(self, own: Mapping[str, Any], loaded: Mapping[str, Tensor], *, same_rank: bool) -> None:
         weights = {key.removeprefix(MODEL): value for key, value in loaded.items() if key.startswith(MODEL)}
         if weights:
             set_model_state_dict(self._model, weights | own["model"])
-        names = self._parameter_names()
-        for index, optimizer in enumerate(self._optimizers):
+        names = self.parameter_names()
+        for index, optimizer in enumerate(self.optimizers):
             optimizers.join(optimizer, index, names, own["optimizers"][index], loaded)
         for name, extra in self._extras.items():
             if isinstance(extra, Stateful):
@@ -110,11 +118,11 @@ class TrainingState:
             _restore_random(own["random"])
 
     @property
-    def _bare(self) -> nn.Module:
+    def bare(self) -> nn.Module:
         model = getattr(self._model, "_orig_mod", self._model)
         return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
-    def _model_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def model_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         weights, others = {}, {}
         empty = next(itertools.chain(self._model.parameters(), self._model.buffers()), None) is None
         for name, value in ({} if empty else get_model_state_dict(self._model)).items():
@@ -126,17 +134,41 @@ class TrainingState:
                 raise BadInput(f"{name} is a {type(value).__name__}; only tensors and DTensors can be saved")
         return weights, others
 
-    def _parameter_names(self) -> dict[Tensor, str]:
-        return {parameter: _plain(name) for name, parameter in self._bare.named_parameters()}
+    def pack(
+        self,
+        weights: list[str],
+        others: dict[str, Any],
+        outlines: list[dict[str, Any]],
+        random: dict[str, Any],
+        extras: dict[str, Any],
+    ) -> Tensor:
+        """A rank's own state. Padded to the last size if that is near, so that the metadata can stay."""
+        own = {
+            "weights": weights,
+            "model": others,
+            "optimizers": outlines,
+            "buckets": self.buckets.orders,
+            "random": random,
+            "extras": extras,
+        }
+        buffer = io.BytesIO()
+        torch.save(own, buffer)
+        if not 0 <= self._packed_size - buffer.tell() <= _MOST_PADDING:
+            self._packed_size = buffer.tell() + _PADDING
+        return torch.frombuffer(
+            bytearray(buffer.getbuffer()).ljust(self._packed_size, b"\0"), dtype=torch.uint8
+        )
+
+    def parameter_names(self) -> dict[Tensor, str]:
+        return {parameter: plain_name(name) for name, parameter in self.bare.named_parameters()}
 
 
-def check_fit(tensors: Mapping[str, Tensor], metadata: Metadata) -> None:
+def check_fit(tensors: Mapping[str, Tensor], shapes: Mapping[str, Shape]) -> None:
     for key, tensor in tensors.items():
-        saved = metadata.state_dict_metadata.get(key)
-        if not isinstance(saved, TensorStorageMetadata):
+        if key not in shapes:
             raise CheckpointMismatch(f"it has no {key}, which this model needs")
-        if saved.size != tensor.shape:
-            raise CheckpointMismatch(f"its {key} has shape {list(saved.size)}, not {list(tensor.shape)}")
+        if shapes[key] != tensor.shape:
+            raise CheckpointMismatch(f"its {key} has shape {list(shapes[key])}, not {list(tensor.shape)}")
 
 
 def unpack(packed: Tensor) -> dict[str, Any]:
@@ -144,13 +176,7 @@ def unpack(packed: Tensor) -> dict[str, Any]:
     return own
 
 
-def _pack(own: dict[str, Any]) -> Tensor:
-    buffer = io.BytesIO()
-    torch.save(own, buffer)
-    return torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8)
-
-
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
@@ -164,12 +190,12 @@ def _accelerator_in_use() -> Any:
 @contextlib.contextmanager
 def same_randomness() -> Iterator[None]:
     """Whatever is drawn inside is drawn again afterwards."""
-    state = _random_state()
+    state = random_state()
     yield
     _restore_random(state)
 
 
-def _random_state() -> dict[str, Any]:
+def random_state() -> dict[str, Any]:
     state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
     if module := _accelerator_in_use():
         state[module.__name__] = module.get_rng_state()

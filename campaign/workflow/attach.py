@@ -19,5 +19,6 @@ def attached(run: RunDir) -> Iterator[tuple[Observer, dict[str, StageFuture]]]:
     with tempfile.TemporaryDirectory(prefix="campaign-parsl-") as scratch:
         config = Config(executors=[executor], run_dir=scratch, initialize_logging=False, strategy="none")
         with parsl.load(config) as dfk:
+            executor.observer.logs_alarms = False  # `run` prints them itself
             stages = executor.state.plans.stages
             yield executor.observer, {name: observe(dfk, executor, stages[name].stage) for name in stages}

@@ -13,6 +13,11 @@ endpoints:
       queue: debug
       account: MyProject
       scheduler_options: "#PBS -l filesystems=home:eagle"
+      # This replaces ALCF's default, so it repeats that first. Compute nodes reach Globus and the hub only by proxy.
+      worker_init: >-
+        export TMPDIR=/tmp; export PATH=$PATH:/opt/globus-compute-agent/venv-py313/bin/;
+        export http_proxy=http://proxy.alcf.anl.gov:3128 https_proxy=http://proxy.alcf.anl.gov:3128;
+        export no_proxy=localhost,127.0.0.1,.alcf.anl.gov
 
 collections:
   flare: 00000000-0000-0000-0000-00000000000f

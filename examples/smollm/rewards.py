@@ -1,6 +1,9 @@
-"""The example's reward. `keyword` is a key of each row of questions.jsonl."""
+"""The example's rewards. `keyword` is a key of each row of questions.jsonl."""
 
 
-def short_and_relevant(completion: str, keyword: str) -> float:
-    finished = completion.rstrip().endswith(".")
-    return (keyword in completion.lower()) + finished - len(completion.split()) / 50
+def relevant(completion: str, keyword: str) -> float:
+    return keyword in completion.lower()
+
+
+def finished(completion: str) -> float:
+    return completion.rstrip().endswith(".")

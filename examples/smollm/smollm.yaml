@@ -1,26 +1,37 @@
-# A few steps of SFT and GRPO on a real model, small enough for a laptop's CPU.
+# LoRA SFT at three learning rates on a real model. The best goes on to GRPO.
 name: smollm
-defaults: {walltime: 20m}
+defaults: {walltime: 1h}
 
 stages:
-  sft:
+  tune:
     recipe: sft
-    inputs: {model: "hf://HuggingFaceTB/SmolLM2-135M-Instruct", data: sft.jsonl}
-    with: {steps: 8, batch_size: 4, lr: 1e-4}
+    matrix: {with.lr: [1e-4, 1e-3, 1e-2]}
+    inputs:
+      model: hf://HuggingFaceTB/SmolLM2-135M-Instruct
+      data_chats: chats.jsonl
+      data_tools: tools.jsonl
+      validation: validation.jsonl
+    with:
+      lora: {rank: 8}
+      epochs: 2
+      mixture: {data_chats: 2, data_tools: 1}
+      chat_template: chatml-tools.jinja
+      packing: true
+      batch_size: 4
+      validate_every: 3
+      save_every: 4
 
   grpo:
     recipe: grpo
-    inputs: {model: sft.hf, data: questions.jsonl}
+    inputs:
+      model: {from: tune.hf, best: tune.validation_loss}
+      data: questions.jsonl
     with:
-      steps: 3
+      lora: {rank: 8}
+      steps: 6
       batch_size: 2
       group_size: 4
-      max_new_tokens: 24
-      lr: 1e-5
+      max_new_tokens: 20
+      lr: 2e-4
       kl: 0.02
-      reward: rewards:short_and_relevant
-
-  score:
-    recipe: evaluate
-    inputs: {model: grpo.hf, data: questions.jsonl}
-    with: {max_new_tokens: 24, reward: "rewards:short_and_relevant"}
+      rewards: {"rewards:relevant": 1, "rewards:finished": 0.5}

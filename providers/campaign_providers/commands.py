@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from campaign_providers.jobs import Deferred, JobRequest, Refused, SchedulerError, Unanswered
+from campaign_providers.jobs import Deferred, JobRequest, QueueFull, Refused, SchedulerError, Unanswered
 from campaign_providers.tolerance import tolerating
 
 log = logging.getLogger(__name__)
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 TIMEOUT_VARIABLE = "CAMPAIGN_SCHEDULER_TIMEOUT"
 _DEFAULT_TIMEOUT = 30.0
 _POLL_SECONDS = 0.25
+_QUEUE_FULL = r"would exceed .*limit|maximum number of jobs|submit\w*limit|MaxSubmit"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class Reply:
         """The kind of failure that this is, given patterns for a scheduler's wording."""
         if self.code <= 0 or not (self.err + self.out).strip() or self.says(unanswered):
             return Unanswered(self.words)
-        return Deferred(self.words) if self.says(deferred) else Refused(self.words)
+        if not self.says(deferred):
+            return Refused(self.words)
+        return QueueFull(self.words) if self.says(_QUEUE_FULL) else Deferred(self.words)
 
 
 def time_limit() -> float:
@@ -122,12 +125,3 @@ def script_file(folder: Path, request: JobRequest, text: str) -> Iterator[str]:
     except (Deferred, Refused):
         Path(path).unlink(missing_ok=True)
         raise
-
-
-def ever_fewer(hosts: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    """All of them, the first half, the first quarter, and so on down to none."""
-    count = len(hosts)
-    while count:
-        yield tuple(hosts[:count])
-        count //= 2
-    yield ()

@@ -3,11 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal, Protocol
+from typing import ClassVar, Literal, Protocol, runtime_checkable
 
 JobState = Literal["queued", "running", "ended", "unknown"]
 Ending = Literal["completed", "failed", "cancelled", "walltime", "preempted", "node-failure"]
 ErrorKind = Literal["refused", "deferred", "unanswered"]  # stored with each failed submission
+
+
+@dataclass(frozen=True)
+class SetupHooks:
+    """Shell lines around a job's set-up. A client that does not use `job_script` may leave them all out."""
+
+    first: tuple[str, ...] = ()  # before anything changes the environment
+    before: tuple[str, ...] = ()  # between `base_env` and `setup`
+    after: tuple[str, ...] = ()  # between `setup` and `env`
 
 
 @dataclass(frozen=True)
@@ -27,11 +36,17 @@ class JobRequest:
     directives: tuple[str, ...] = ()  # the site's own, without `#SBATCH` or `#PBS`, such as `-C gpu`
     select: str = ""  # PBS: resources of each chunk, such as `system=polaris`
     setup: tuple[str, ...] = ()  # shell lines that run before the command, such as `module load x`
-    base_env: Mapping[str, str] = field(default_factory=dict)  # exported before `setup`
+    base_env: Mapping[str, str] = field(default_factory=dict)  # exported before `setup`; PATH is added to
     env: Mapping[str, str] = field(default_factory=dict)  # exported after `setup`
     survive_node_loss: bool = False  # keep the job when one of its nodes dies
-    fewest_nodes: int | None = None  # Slurm: what will do where exclusions leave fewer than `nodes`
+    fewest_nodes: int | None = None  # what will do where fewer than `nodes` are usable
     max_nodes: int | None = None  # PBS: the most that the queue takes, with extra nodes for excluded hosts
+    min_walltime: float | None = None  # the scheduler may shorten the job to this, to start it sooner
+    likely_hosts: tuple[str, ...] = ()  # PBS: excluded hosts that the job will probably be given all the same
+    lost_hosts: tuple[str, ...] = ()  # PBS: excluded hosts that have died, which it may not know yet
+    umask: int | None = None  # by default the submitter's
+    hooks: SetupHooks = SetupHooks()
+    mail: str | None = None  # addresses that the scheduler mails if the job fails or it aborts the job
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,15 @@ class JobInfo:
     reason: str = ""  # the scheduler's own words, such as why it is pending
     stuck: bool = False  # queued in a way that only a person, or a new submission, can mend
     held: bool = False  # stuck because a person asked for a hold, which is theirs to lift
+    blocked: bool = False  # queued behind a limit that waiting will not lift, such as a spent allocation
+    # The rest is None where the scheduler does not say. Times are epoch seconds.
+    nodes: int | None = None  # that it has, had or asks for
+    submitted: float | None = None
+    expected_start: float | None = None  # the scheduler's estimate, while it is queued
+    started: float | None = None
+    deadline: float | None = None  # while it runs; an administrator or a preemption may move it
+    ended: float | None = None
+    preempted: bool = False  # told to make way for another job; if it still runs, then until `deadline`
 
 
 @dataclass(frozen=True)
@@ -79,6 +103,10 @@ class Deferred(SchedulerError):
     kind = "deferred"
 
 
+class QueueFull(Deferred):
+    """The user has as many jobs as the queue allows, so there will be room when one of them has ended."""
+
+
 class Unanswered(SchedulerError):
     """No clear answer came. What was asked for may have happened."""
 
@@ -104,10 +132,21 @@ class Scheduler(Protocol):
         """End the job if it has this name. One that has ended or has another name is left alone."""
 
     def exclude(self, job: str, request: JobRequest) -> None:
-        """Make a queued job follow `request.exclude`, as far as it can without being stranded."""
+        """Make a queued job follow `request.exclude`, as far as it can without being stranded.
+
+        It is called again with the same list for a job that may shrink, whose size can then be changed.
+        """
 
     def release(self, job: str) -> None:
         """Let a queued job start without waiting for its predecessor to drain, where that is possible."""
 
     def allocation(self) -> Allocation | None:
         """The job that this process runs in, if any."""
+
+
+@runtime_checkable
+class MailsAtEnd(Protocol):
+    """A scheduler for which a job that exits with an error is no reason to send mail."""
+
+    def mail_at_end(self, job: str) -> None:
+        """Have the end of this running job mailed, however it ends."""

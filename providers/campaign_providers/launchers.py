@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from campaign_providers import launcher_args
+from campaign_providers.launcher_args import Purpose
 from campaign_providers.registry import Registry
 
 __all__ = ["Launch", "Launcher", "LauncherName", "Placement", "launcher"]
@@ -30,10 +32,16 @@ class Placement:
     cpu_bind: str | None = None  # in the launcher's own syntax
     extra_args: tuple[str, ...] = ()
     helper: bool = False  # a small agent that runs beside other launches and holds nothing against them
+    all_cores: bool = False  # each process may run on any of its node's cores, whatever else is asked for
+    all_devices: bool = False  # each process sees all of its node's GPUs
 
     @property
     def ranks(self) -> int:
         return len(self.hosts) * self.per_node
+
+    @property
+    def unbound(self) -> bool:
+        return self.helper or self.all_cores
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,8 @@ class Launcher:
     virtual_nodes: bool = False  # every rank runs on this machine, whatever its host is called
     may_use_mpi: bool = True  # its ranks may be MPI's, so they are forked only with `mpi: false`
     scheduler: str | None = None  # the only one that it works under
+    filters_args: bool = False  # `build` leaves out the `extra_args` that go against `all_cores`
+    survives_node_loss: bool = False  # a `helper` launch goes on when one of its nodes dies
 
     def launches(self, placement: Placement, argv: Sequence[str], env: Mapping[str, str]) -> list[Launch]:
         """The processes to start, with stdin on /dev/null: one, or one for each rank of `local`."""
@@ -81,9 +91,11 @@ _STEP_SHAPE = re.compile(
     r"SLURM_(CPU_BIND.*|MEM_BIND.*|DISTRIBUTION|HOSTFILE|LABELIO|EXACT|EXCLUSIVE|STD(IN|OUT|ERR)MODE"
     r"|NTASKS|NPROCS|NTASKS_PER_NODE|NO_KILL)"
 )
-_TASK_RESOURCES = re.compile(
-    r"(SLURM|SRUN)_((CPUS|GPUS|TRES)_PER_TASK|GPUS|(CPUS|NTASKS)_PER_GPU|MEM_PER_.*|(GPU|TRES)_BIND|HINT)"
-)
+_TASK_CPUS = re.compile(r"(SLURM|SRUN)_((CPUS|TRES)_PER_TASK|CPUS_PER_GPU|HINT|THREADS_PER_CORE)")
+_TASK_DEVICES = re.compile(r"(SLURM|SRUN)_((GPUS|TRES)_PER_TASK|NTASKS_PER_GPU|(GPU|TRES)_BIND)")
+_STEP_RESOURCES = re.compile(r"(SLURM|SRUN)_(GPUS|MEM_PER_.*)")
+# By which Hydra, in MPICH and in Intel MPI, binds without being asked on its command line.
+_HYDRA_BINDING = re.compile(r"HYDRA_BINDING|I_MPI_PIN_(DOMAIN|PROCESSOR_LIST)")
 
 
 def _local(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
@@ -108,22 +120,34 @@ def _srun(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> l
         "--unbuffered",
     ]
     env = _without(env, _STEP_SHAPE)
+    if binding := _binding(placement):
+        command.append(f"--cpu-bind={binding}")
+    if placement.helper or placement.all_devices:
+        command += _all_gpus(env)
+        env = _without(env, _TASK_DEVICES)
+    if placement.unbound:  # a step that names no count of CPUs gets all of the job's
+        env = _without(env, _TASK_CPUS)
     if placement.helper:
-        command += ["--job-name=campaign-agent", "--mem=0", "--cpu-bind=none", "--mpi=none", "--no-kill"]
-        env = _without(env, _TASK_RESOURCES)
+        command += ["--job-name=campaign-agent", "--mem=0", "--mpi=none", "--no-kill"]
+        env = _without(env, _STEP_RESOURCES)
         if len(hosts) > 1:  # Slingshot gives such steps one of a few network ids
             env["SLURM_NETWORK"] = "no_vni"
-    elif placement.cpu_bind:
-        command.append(f"--cpu-bind={placement.cpu_bind}")
-    return [_launch(command, placement, argv, env)]
+    return [_launch(command, placement, argv, env, srun=True)]
+
+
+def _all_gpus(env: dict[str, str]) -> list[str]:
+    """A step that names no GPUs inherits the job's request, and one for each task leaves it too few."""
+    by_task = "SLURM_GPUS_PER_TASK" in env or "gres/gpu" in env.get("SLURM_TRES_PER_TASK", "")
+    count = env.get("SLURM_GPUS_ON_NODE")
+    return [f"--gpus-per-node={count}"] if by_task and count else []
 
 
 def _pals(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
     command = [_program("pals", env), *_layout(placement, "--ppn"), "--envall"]
-    if placement.helper:
-        command += ["--cpu-bind", "none", "--no-vni"]
-    elif placement.cpu_bind:
-        command += ["--cpu-bind", placement.cpu_bind]
+    if binding := _binding(placement):
+        command += ["--cpu-bind", binding]
+    if placement.helper and "--no-vni" not in placement.extra_args:
+        command.append("--no-vni")
     # A Python that PALS has copied to the nodes no longer finds its virtual environment.
     defaults = {"PALS_TRANSFER": "0", "PALS_ABORT_ON_FAILURE": "0"}
     return [_launch(command, placement, argv, defaults | env)]
@@ -131,14 +155,16 @@ def _pals(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> l
 
 def _mpich(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
     command = [_program("mpich", env), *_layout(placement, "-ppn"), "-genvall", "-disable-auto-cleanup"]
-    if placement.cpu_bind and not placement.helper:
+    if placement.unbound:
+        env = _without(env, _HYDRA_BINDING)
+    elif placement.cpu_bind:
         command += ["-bind-to", placement.cpu_bind]
     argv = ("/bin/sh", "-c", f"exec {shlex.join(argv)} </dev/null")  # its ranks' stdin never ends
     return [_launch(command, placement, argv, _for_inner_srun(env))]
 
 
 def _openmpi(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> list[Launch]:
-    binding = "none" if placement.helper else placement.cpu_bind or "none"
+    binding = _binding(placement) or "none"
     command = [_program("openmpi", env), "-n", str(placement.ranks), "--hostfile", str(placement.hostfile)]
     command += ["--map-by", f"ppr:{placement.per_node}:node", "--oversubscribe", "--bind-to", binding]
     command += ["--stdin", "none"]
@@ -154,7 +180,7 @@ def _mpiexec(placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -
     if flavour:
         return launcher(flavour).build(placement, argv, env)
     command = [program, *_layout(placement, "-ppn")]
-    if placement.cpu_bind and not placement.helper:
+    if placement.cpu_bind and not placement.unbound:
         command += ["--cpu-bind", placement.cpu_bind]
     return [_launch(command, placement, argv, _for_inner_srun(env))]
 
@@ -164,10 +190,24 @@ def _layout(placement: Placement, per_node: str) -> list[str]:
     return [*counts, "--hostfile", str(placement.hostfile)]
 
 
-def _launch(command: list[str], placement: Placement, argv: tuple[str, ...], env: dict[str, str]) -> Launch:
+def _binding(placement: Placement) -> str | None:
+    """Left to themselves, srun and PALS may put a lone process on one core."""
+    return "none" if placement.unbound else placement.cpu_bind
+
+
+def _launch(
+    command: list[str], placement: Placement, argv: tuple[str, ...], env: dict[str, str], srun: bool = False
+) -> Launch:
+    is_unwanted = {
+        Purpose.RANK_CPUS: placement.unbound,
+        Purpose.RANK_DEVICES: placement.helper or placement.all_devices,
+        Purpose.COMMAND: placement.helper,
+    }
+    unwanted = [purpose for purpose in is_unwanted if is_unwanted[purpose]]
+    extra = launcher_args.without(placement.extra_args, unwanted, srun=srun)
     if ":" in argv:  # to every launcher, a lone colon starts a second program
         argv = ("/bin/sh", "-c", f"exec {shlex.join(argv)}")
-    return Launch((*command, *placement.extra_args, *argv), env)
+    return Launch((*command, *extra, *argv), env)
 
 
 def _without(env: dict[str, str], names: re.Pattern[str]) -> dict[str, str]:
@@ -175,10 +215,11 @@ def _without(env: dict[str, str], names: re.Pattern[str]) -> dict[str, str]:
 
 
 def _for_inner_srun(env: dict[str, str]) -> dict[str, str]:
-    """Under Slurm, mpiexec starts its own daemons with srun."""
+    """Under Slurm, mpiexec starts its own daemons with srun, and ranks get no more cores than those."""
     if "SLURM_JOB_ID" not in env:
         return env
-    return _without(env, _STEP_SHAPE) | {"SLURM_OVERLAP": "1", "SLURM_EXPORT_ENV": "ALL"}
+    step = {"SLURM_OVERLAP": "1", "SLURM_EXPORT_ENV": "ALL", "SLURM_CPU_BIND": "none"}
+    return _without(_without(env, _STEP_SHAPE), _TASK_CPUS) | step
 
 
 def _program(flavour: LauncherName, env: dict[str, str]) -> str:
@@ -225,9 +266,11 @@ def _flavour(*clues: str) -> LauncherName | None:
     return None
 
 
-LOCAL = Launcher((_LOCAL_RANK,), _local, virtual_nodes=True, may_use_mpi=False)
-SRUN = Launcher(("SLURM_PROCID",), _srun, may_use_mpi=False, scheduler="slurm")
-MPIEXEC = Launcher(("PALS_RANKID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK"), _mpiexec)
-PALS = Launcher(("PALS_RANKID", "PMIX_RANK", "PMI_RANK"), _pals)
-MPICH = Launcher(("PMI_RANK", "PMI_ID"), _mpich)
-OPENMPI = Launcher(("OMPI_COMM_WORLD_RANK", "PMIX_RANK"), _openmpi)
+_built_in = functools.partial(Launcher, filters_args=True)
+
+LOCAL = _built_in((_LOCAL_RANK,), _local, virtual_nodes=True, may_use_mpi=False, survives_node_loss=True)
+SRUN = _built_in(("SLURM_PROCID",), _srun, may_use_mpi=False, scheduler="slurm", survives_node_loss=True)
+MPIEXEC = _built_in(("PALS_RANKID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "PMIX_RANK"), _mpiexec)
+PALS = _built_in(("PALS_RANKID", "PMIX_RANK", "PMI_RANK"), _pals)
+MPICH = _built_in(("PMI_RANK", "PMI_ID"), _mpich)
+OPENMPI = _built_in(("OMPI_COMM_WORLD_RANK", "PMIX_RANK"), _openmpi)

@@ -56,15 +56,20 @@ def job_script(request: JobRequest, marker: str = "", directives: Iterable[str] 
         lines.append(f"{marker} {directive}")
     log, workdir = quote(str(request.log.absolute())), quote(str(request.workdir.absolute()))
     enter = f"cd {workdir} || {{ campaign_await_storage; cd {workdir}; }} || exit"
-    lines += ["", *_await_storage(workdir, log), f"exec >>{log} 2>&1"]
+    umask = [] if request.umask is None else [f"umask {request.umask:04o}"]
+    lines += ["", *umask, *_await_storage(workdir, log), f"exec >>{log} 2>&1", *request.hooks.first]
     if request.setup:
-        lines += _define_module(request.setup)
+        lines += [*_define_module(request.setup), *umask]  # a profile may set its own
     lines.append(enter)
-    lines += _exports(request.base_env)
+    # The job's own PATH stays behind the stored one. It has the site's launcher as that is today.
+    lines += [
+        line + '"${PATH:+:$PATH}"' if name == "PATH" else line
+        for name, line in zip(request.base_env, _exports(request.base_env), strict=True)
+    ]
+    lines += request.hooks.before
     if request.setup:
-        lines += [_WATCH_SETUP, *request.setup, "trap - ERR"]
-        lines.append(enter)
-    lines += _exports(request.env)
+        lines += [_WATCH_SETUP, *request.setup, "trap - ERR", enter]
+    lines += [*request.hooks.after, *_exports(request.env)]
     lines.append("exec " + " ".join(map(quote, request.command)))
     return "\n".join(lines) + "\n"
 

@@ -61,6 +61,7 @@ profiles:
       pretrain:                         # 2B parameters, 2.5T tokens
         nodes: 256
         spares: 2%
+        pack: true
         walltime: 12h
         queue: prod
         inputs: {data: /flare/MyProject/data/pretrain}
@@ -82,11 +83,13 @@ profiles:
           betas: [0.9, 0.95]
           weight_decay: 0.1
           schedule: wsd
+          activation_checkpointing: true    # so that it fits where torch has no fused attention for XPUs
           shards: 12                    # shard within a node, replicate across nodes
       pretrain-20b:                     # 20B parameters, 2.5T tokens
         recipe: pretrain
         nodes: 512
         spares: 10
+        pack: true
         walltime: 12h
         queue: prod
         inputs: {data: /flare/MyProject/data/pretrain}
@@ -141,6 +144,7 @@ profiles:
       pretrain:                         # 2B parameters, 420B tokens
         nodes: 128
         spares: 2%
+        pack: true
         walltime: 24h
         queue: prod
         inputs: {data: /eagle/MyProject/data/pretrain}
@@ -160,6 +164,7 @@ profiles:
         recipe: pretrain
         nodes: 256
         spares: 2%
+        pack: true
         walltime: 24h
         queue: prod
         inputs: {data: /eagle/MyProject/data/pretrain}

@@ -1,16 +1,71 @@
 """The built-in recipes and their arguments. This module loads without torch."""
 
+import dataclasses
 import functools
+import math
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from campaign.plugins import Recipe, RecipeInput
 from campaign.spec.model import Model
+from campaign.spec.problems import advice, listing
 
 _FUNCTION = r"^[^\W\d][\w.]*:[^\W\d][\w.]*$"
 _PROBE_LOSS = "Refuse a checkpoint whose loss on the first batch has risen by half since the previous one."
 EXACT_MATCH = "campaign_recipes.rewards:exact_match"
+VALIDATION = "validation"
+
+Column = Literal[
+    "messages", "prompt", "question", "input", "completion", "answer", "system", "history", "tools", "text"
+]
+TokenDtype = Literal["uint16", "uint32", "int32", "int64"]
+
+
+def plain_name(name: str) -> str:
+    """An input's name, as far as its environment variable keeps it."""
+    return name.lower().replace("-", "_")
+
+
+def is_data(name: str) -> bool:
+    """Whether an input is a part of the training data."""
+    return plain_name(name).partition("_")[0] == "data"
+
+
+class Lora(Model):
+    """Trains a pair of thin matrices beside each linear layer, and leaves the model's own weights frozen."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    rank: int = Field(16, ge=1, description="The matrices' inner size.")
+    alpha: float | None = Field(
+        None, gt=0, description="Scales them by alpha / rank; by default twice the rank."
+    )
+    dropout: float = Field(0.0, ge=0, lt=1, description="On their input.")
+    target_modules: list[str] = Field(
+        [], description="The ends of the layers' names, such as q_proj; by default every linear layer."
+    )
+
+    @field_validator("target_modules", mode="before")
+    @classmethod
+    def _takes_one_name(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            return [] if given == "all-linear" else given.replace(",", " ").split()
+        return given
+
+
+class InputSettings(Model):
+    """How one input is read, where that differs from the others."""
+
+    model_config = ConfigDict(strict=True)
+
+    files: str | None = Field(None, min_length=1)
+    columns: dict[Column, str] = Field({})
+    ignore_fields: list[str] = Field([])
+    text_field: str = "text"
+    token_dtype: TokenDtype | None = None
 
 
 class Common(Model):
@@ -36,11 +91,36 @@ class Common(Model):
         None, ge=1, description="Pieces that FSDP cuts the model into; further ranks hold replicas (HSDP)."
     )
 
+    def for_input(self, name: str) -> Self:
+        """The arguments with which this input is read."""
+        return self
+
+
+class RowReading(Common):
+    """The arguments of the recipes that read prompts and chats."""
+
+    columns: dict[Column, str] = Field(
+        {}, description="For a name that the recipe reads, the data's column, such as {question: Title}."
+    )
+    ignore_fields: list[str] = Field([], description="Keys of rows and messages that are not to be read.")
+    allow_dropped: bool = Field(
+        False, description="Log, not refuse, what the chat template drops from a row."
+    )
+
 
 class Training(Common):
     """The arguments of the recipes that change weights."""
 
-    steps: int = Field(ge=1)
+    steps: int | None = Field(ge=1)
+    epochs: float | None = Field(None, gt=0, description="Passes over the data, in the place of steps.")
+    mixture: dict[str, Annotated[float, Field(gt=0)]] = Field(
+        {}, description="Each data input's weight in a batch; by default its size."
+    )
+    per_input: dict[str, InputSettings] = Field({}, description="By input, its own files, columns and so on.")
+    validate_every: int | None = Field(
+        None, ge=1, description="Steps between scores of the validation input; by default a tenth of them."
+    )
+    validation_limit: int | None = Field(None, ge=1, description="Score only so many validation rows.")
     lr: float | None = Field(None, gt=0, description="The peak learning rate; by default by model size.")
     schedule: Literal["cosine", "linear", "constant", "wsd"] = Field(
         "cosine", description="After warm-up; wsd is constant, then linear over the last fifth."
@@ -61,12 +141,65 @@ class Training(Common):
         None, ge=1, description="Steps between log lines; by default 1, or 10 for a small model."
     )
     export_precision: Literal["fp32", "bf16"] = Field("fp32", description="Of the exported weights.")
+    peak_tflops: float | None = Field(None, gt=0, description="Of one rank's device, for the MFU.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_steps_or_epochs(cls, given: Any) -> Any:
+        """With `epochs`, `steps` is None: only the job can tell how many there are."""
+        if not isinstance(given, dict):
+            return given
+        if given.get("epochs") is None:
+            return {key: value for key, value in given.items() if key != "steps" or value is not None}
+        if given.get("steps") is not None:
+            raise ValueError("give steps or epochs, not both")
+        return given | {"steps": None}
+
+    @model_validator(mode="after")
+    def _takes_each_setting_per_input(self) -> Self:
+        for name, settings in self.per_input.items():
+            if foreign := settings.model_fields_set - type(self).model_fields.keys():
+                raise ValueError(f"per_input.{name}: this recipe has no {min(foreign)}")
+        return self
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {plain_name(name): weight for name, weight in self.mixture.items()}
+
+    def for_input(self, name: str) -> Self:
+        # `files` picks the training files, which a validation folder may hold too.
+        own: dict[str, Any] = {"files": None} if name == VALIDATION else {}
+        for typed, settings in self.per_input.items():
+            if plain_name(typed) == plain_name(name):
+                own |= settings.model_dump(exclude_unset=True)
+        return self.model_copy(update=own)
+
+    def steps_for(self, rows: float) -> int:
+        """How many steps there are, if an epoch has so many rows."""
+        return self.steps or max(1, math.ceil(round((self.epochs or 0) * rows / self.batch_size, 6)))
+
+
+class Tuning(Training):
+    """The arguments of the recipes that can train adapters."""
+
+    lora: Lora | None = Field(None, description="Train LoRA adapters, and export them merged and apart.")
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _takes_a_flag(cls, given: Any) -> Any:
+        return ({} if given else None) if isinstance(given, bool) else given
+
+    @model_validator(mode="after")
+    def _splits_no_adapter(self) -> Self:
+        if self.lora and self.tensor_parallel > 1:
+            raise ValueError("lora needs a tensor_parallel of 1; `shards` splits a large model")
+        return self
 
 
 class Pretrain(Training):
     """The arguments of `pretrain`."""
 
-    steps: int = Field(400, ge=1, description="Optimizer steps.")
+    steps: int | None = Field(400, ge=1, description="Optimizer steps.")
     batch_size: int = Field(16, ge=1, description="Packed sequences in a step, over all ranks.")
     config: dict[str, Any] | str | None = Field(
         None, description="A new model's Hugging Face config: its keys, a file, a folder or a hub name."
@@ -74,12 +207,13 @@ class Pretrain(Training):
     tokenizer: str | None = Field(
         None, description="A new model's tokenizer: a folder or a hub name; by default one token a byte."
     )
-    text_field: str = Field("text", description="The key of a JSONL row that holds its text.")
-    token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = Field(
-        None, description="Of .bin token files; by default uint16 if the vocabulary fits, else uint32."
+    text_field: str = Field("text", description="The column that holds a row's text.")
+    token_dtype: TokenDtype | None = Field(
+        None, description="Of raw token files; by default uint16 if the vocabulary fits, else uint32."
     )
     probe_loss: bool = Field(False, description=_PROBE_LOSS)
     skip_bad_rows: bool = Field(False, description="Log and skip a row that cannot be read.")
+    shuffle: bool = Field(False, description="Read the documents in a new random order in each epoch.")
 
     @field_validator("config")
     @classmethod
@@ -89,17 +223,23 @@ class Pretrain(Training):
         return config
 
 
-class FineTune(Training):
+class FineTune(Tuning, RowReading):
     """The arguments of `sft`."""
 
-    steps: int = Field(729, ge=1, description="Optimizer steps.")
+    steps: int | None = Field(729, ge=1, description="Optimizer steps.")
     probe_loss: bool = Field(False, description=_PROBE_LOSS)
+    packing: bool = Field(
+        False, description="Lay a pass's rows end to end, with no padding. The loss is the same."
+    )
 
 
-class Sampling(Common):
+class Sampling(RowReading):
     """The arguments of the recipes that generate answers and score them."""
 
     reward: str = Field(EXACT_MATCH, pattern=_FUNCTION, description="Scores an answer: module:function.")
+    rewards: dict[Annotated[str, Field(pattern=_FUNCTION)], float] = Field(
+        {}, description="In the place of reward: several, each with its weight in their sum."
+    )
     max_new_tokens: int | None = Field(
         None, ge=1, description="The longest answer; by default 256, or 16 for a small model."
     )
@@ -110,17 +250,35 @@ class Sampling(Common):
             raise ValueError("max_new_tokens must be less than seq_len, which also holds the prompt")
         return self
 
+    @model_validator(mode="after")
+    def _has_one_kind_of_reward(self) -> Self:
+        if self.rewards and self.reward != EXACT_MATCH:
+            raise ValueError("give reward or rewards, not both")
+        if self.rewards and not any(self.rewards.values()):
+            raise ValueError("rewards needs a weight other than 0")
+        return self
 
-class Reinforce(Training, Sampling):
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        return self.rewards or {self.reward: 1}
+
+
+class Reinforce(Tuning, Sampling):
     """The arguments of `grpo`."""
 
-    steps: int = Field(150, ge=1, description="Rounds of sampling and learning.")
+    steps: int | None = Field(150, ge=1, description="Rounds of sampling and learning.")
     batch_size: int = Field(16, ge=1, description="Prompts in a step, over all ranks.")
     group_size: int = Field(8, ge=2, description="Answers sampled for each prompt.")
     temperature: float = Field(1.0, gt=0, description="Of the sampling.")
     updates_per_step: int = Field(1, ge=1, description="Optimizer updates on each round's samples.")
     clip_ratio: float = Field(0.2, gt=0, description="How far a token's probability ratio may move from 1.")
     kl: float = Field(0.0, ge=0, description="The weight of the KL penalty to the starting model.")
+
+    @model_validator(mode="after")
+    def _has_no_dropout(self) -> Self:
+        if self.lora and self.lora.dropout:
+            raise ValueError("grpo trains without dropout: remove lora.dropout")
+        return self
 
 
 class Evaluate(Sampling):
@@ -131,33 +289,71 @@ class Evaluate(Sampling):
 
 
 def _export_name(arguments: Training) -> dict[str, str]:
-    return {"hf": f"checkpoint-{arguments.steps}-hf"}
+    length = arguments.steps or f"{arguments.epochs:g}-epochs".replace(".", "_")
+    return {"hf": f"checkpoint-{length}-hf"}
 
 
-def _one_source_of_model(arguments: Pretrain, inputs: frozenset[str]) -> str | None:
+def _settings_fit_inputs(arguments: Training, inputs: frozenset[str]) -> str | None:
+    parts = sorted(plain_name(name) for name in inputs if is_data(name))
+    readable = [*parts, *(inputs & {VALIDATION})]
+    for key, names, known in (
+        ("mixture", arguments.mixture, parts),
+        ("per_input", arguments.per_input, readable),
+    ):
+        for name in names:
+            if plain_name(name) not in known:
+                return f"{key} names {name}, which is not one of the stage's data inputs{advice(name, known)}"
+    if arguments.mixture and (unweighted := [name for name in parts if name not in arguments.weights]):
+        return f"mixture needs a weight for {listing(unweighted)} too"
+    for key in ("validate_every", "validation_limit"):
+        if getattr(arguments, key) and VALIDATION not in inputs:
+            return f"{key} needs the input {VALIDATION}"
+    return None
+
+
+def _check_pretraining(arguments: Pretrain, inputs: frozenset[str]) -> str | None:
     if "model" in inputs and (arguments.config is not None or arguments.tokenizer is not None):
         return "the model input brings its own config and tokenizer: drop the input, or config and tokenizer"
-    return None
+    return _settings_fit_inputs(arguments, inputs)
+
+
+def _reward_names(arguments: Common) -> list[str]:
+    if not isinstance(arguments, Sampling):
+        return []
+    return [name for name in arguments.reward_weights if name != EXACT_MATCH]
+
+
+def _preview(arguments: Common, inputs: Mapping[str, Path | None], row: int | None) -> list[str]:
+    from campaign_recipes.data.preview import preview
+
+    return preview(arguments, inputs, row)
 
 
 _MODEL_TYPES = ("hf-checkpoint", "dcp-checkpoint", "directory")
 _DATA = RecipeInput(("dataset", "file", "directory"), required=False)
-_TRAINING_INPUTS = {"model": RecipeInput(_MODEL_TYPES, required=False, whole_model=True), "data": _DATA}
-_HF = {"hf": "hf-checkpoint"}
-_recipe = functools.partial(Recipe, keep=3, preload=("campaign_recipes.preload",), uses_campaign_train=True)
+_recipe = functools.partial(
+    Recipe,
+    keep=3,
+    preload=("campaign_recipes.preload",),
+    uses_campaign_train=True,
+    preview=_preview,
+    named_functions=_reward_names,
+)
+_training = functools.partial(
+    _recipe,
+    inputs={
+        "model": RecipeInput(_MODEL_TYPES, required=False, whole_model=True),
+        "data": dataclasses.replace(_DATA, several=True),
+        VALIDATION: _DATA,
+    },
+    outputs={"hf": "hf-checkpoint"},
+    artifact_names=_export_name,
+    check_inputs=_settings_fit_inputs,
+)
 
-PRETRAIN = _recipe(
-    "campaign_recipes.pretrain:run",
-    Pretrain,
-    _TRAINING_INPUTS,
-    _HF,
-    _export_name,
-    check_inputs=_one_source_of_model,
-)
-SFT = _recipe("campaign_recipes.sft:run", FineTune, _TRAINING_INPUTS, _HF, _export_name)
-GRPO = _recipe(
-    "campaign_recipes.grpo:run", Reinforce, _TRAINING_INPUTS, _HF, _export_name, guard_kind="policy"
-)
+PRETRAIN = _training("campaign_recipes.pretrain:run", Pretrain, check_inputs=_check_pretraining)
+SFT = _training("campaign_recipes.sft:run", FineTune)
+GRPO = _training("campaign_recipes.grpo:run", Reinforce, guard_kind="policy")
 EVALUATE = _recipe(
     "campaign_recipes.evaluate:run",
     Evaluate,

@@ -15,10 +15,7 @@ from campaign_recipes.data import examples
 from campaign_recipes.data.examples import Example
 from campaign_recipes.data.files import Row
 from campaign_recipes.model.sampling import complete
-from campaign_recipes.rewards import Reward, exact_match
-
-# Each metric is a sum over a count.
-_METRICS = ("accuracy", "reward", "loss")
+from campaign_recipes.rewards import RewardSum, exact_match
 
 
 def run(**given: Any) -> None:
@@ -28,7 +25,7 @@ def run(**given: Any) -> None:
         scorer = _Scorer(context, arguments)
         count = min(len(scorer.rows), arguments.limit or len(scorer.rows))
         totals = _score_all(context, scorer, count)
-        pairs = zip(_METRICS, totals[::2], totals[1::2], strict=True)
+        pairs = zip(scorer.names, totals[::2], totals[1::2], strict=True)
         metrics = {name: total / number for name, total, number in pairs if number}
         if not all(map(math.isfinite, metrics.values())):
             raise FloatingPointError("the model's output is NaN or infinite")
@@ -41,7 +38,7 @@ def run(**given: Any) -> None:
 
 def _score_all(context: Context, scorer: "_Scorer", count: int) -> list[float]:
     """The sums so far are checkpointed, so that a long evaluation can span jobs."""
-    tally: dict[str, Any] = {"totals": [0.0] * (2 * len(_METRICS))}
+    tally: dict[str, Any] = {"totals": [0.0] * (2 * len(scorer.names))}
     batch_size = context.arguments.batch_size
     with Checkpointer(torch.nn.Module(), state={"tally": tally}) as checkpointer:
         for start in range(checkpointer.load(), count, batch_size):
@@ -60,10 +57,11 @@ class _Scorer:
     """Gives the sum and the count of each metric over some rows."""
 
     def __init__(self, context: Context, arguments: Evaluate) -> None:
-        self._context = context
-        self._reward = Reward(arguments.reward)
+        self._context, self._columns = context, arguments.columns
+        self._reward = RewardSum(arguments.reward_weights)
+        self.names = ["accuracy", "reward", "loss", *self._reward.names[1:]]
         self._limit = context.answer_length(arguments)
-        self.rows = context.rows("test", self._interpret)
+        self.rows = context.rows("data", "test", self._interpret)
         self._policy = context.policy()
 
     def score(self, indices: Sequence[int]) -> list[float]:
@@ -76,7 +74,7 @@ class _Scorer:
             context.text(answer)
             for answer in complete(self._policy, prompts, self._limit, context.source.stop_tokens)
         ]
-        rewards = self._reward(list(asked.values()), texts)
+        rewards, *parts = self._reward(list(asked.values()), texts)
         expected = [example.answer_text for example in asked.values()]
         matches = [
             exact_match(text, answer)
@@ -94,12 +92,12 @@ class _Scorer:
         ]
         loss = -sum(self._policy.log_probs(batch).sum().item() for batch in self._policy.batches(samples))
         tokens = sum(sample.targets for sample in samples)
-        return [
-            float(value) for value in (sum(matches), len(matches), sum(rewards), len(rewards), loss, tokens)
-        ]
+        pairs = [(sum(scores), len(scores)) for scores in (matches, rewards, *parts)]
+        return [float(value) for pair in (*pairs[:2], (loss, tokens), *pairs[2:]) for value in pair]
 
     def _interpret(self, row: Row) -> Example | str:
-        if isinstance(text := row.get("text"), str) and not row.keys() & {"prompt", "messages"}:
-            return text
-        example = self._reward.check(examples.example(row))
-        return self._context.encoder.check(example, answered=example.answer is not None)
+        if examples.is_document(row, self._columns):
+            return examples.document(row)
+        encoder, example = self._context.encoder, examples.example(row)
+        encoder.check(example, answered=example.answer is not None)
+        return self._reward.check(encoder.with_written_calls(example))

@@ -18,13 +18,13 @@ _LONGEST_WARMUP = 2000
 _WSD_DECAY = 0.2
 
 
-def schedule(arguments: Training, step: int) -> float:
+def schedule(arguments: Training, step: int, steps: int) -> float:
     """The learning rate of `step`, counted from 1, as a fraction of the peak."""
     warmup = arguments.warmup_steps
-    warmup = min(arguments.steps // 20, _LONGEST_WARMUP) if warmup is None else warmup
+    warmup = min(steps // 20, _LONGEST_WARMUP) if warmup is None else warmup
     if step <= warmup:
         return step / warmup
-    done = (step - warmup - 1) / max(1, arguments.steps - warmup - 1)
+    done = (step - warmup - 1) / max(1, steps - warmup - 1)
     left = {
         "cosine": (1 + math.cos(math.pi * done)) / 2,
         "linear": 1 - done,
@@ -37,8 +37,8 @@ def schedule(arguments: Training, step: int) -> float:
 class Learner:
     """Owns the optimizer, and makes each update under the loss guard."""
 
-    def __init__(self, policy: Policy, arguments: Training, peak_lr: float) -> None:
-        self.policy, self.peak_lr, self._arguments = policy, peak_lr, arguments
+    def __init__(self, policy: Policy, arguments: Training, steps: int, peak_lr: float) -> None:
+        self.policy, self.steps, self.peak_lr, self._arguments = policy, steps, peak_lr, arguments
         self._parameters = [each for each in policy.model.parameters() if each.requires_grad]
         matrices = [each for each in self._parameters if each.ndim > 1]
         vectors = [each for each in self._parameters if each.ndim <= 1]
@@ -54,7 +54,7 @@ class Learner:
 
     def begin(self, step: int) -> float:
         """Set this step's hyperparameters from the arguments, which beat a checkpoint's. Returns the rate."""
-        self._step, lr = step, self.peak_lr * schedule(self._arguments, step)
+        self._step, lr = step, self.peak_lr * schedule(self._arguments, step, self.steps)
         for group, decay in zip(
             self.optimizer.param_groups, (self._arguments.weight_decay, 0.0), strict=True
         ):
@@ -62,14 +62,20 @@ class Learner:
         return lr
 
     def update(self, batches: Sequence[Batch], token_losses: Callable[[Batch], Tensor]) -> dict[str, float]:
-        """Descend the mean loss over every rank's scored tokens, however they fall into ranks and passes."""
+        """Descend the mean loss over every rank's scored tokens, however they fall into ranks and passes.
+
+        Besides the metrics, it returns the counts of `targets`, of all `tokens`, and of `pairs` of tokens.
+        """
         layout, model = self.policy.layout, self.policy.model
-        (tokens,) = layout.total([sum(int(batch.scored.sum()) for batch in batches)])
+        lengths = [length for batch in batches for length in batch.lengths]
+        targets, tokens, pairs = layout.total(
+            [sum(len(batch.targets) for batch in batches), sum(lengths), sum(each**2 for each in lengths)]
+        )
         loss = torch.zeros((), device=layout.device)
         for batch in batches:
             if layout.replicas > 1:
                 model.set_requires_all_reduce(batch is batches[-1])
-            share = token_losses(batch).sum() / max(1, tokens)
+            share = token_losses(batch).sum() / max(1, targets)
             torch.autograd.backward(share)
             loss += share.detach()
         with torch.no_grad():
@@ -79,7 +85,7 @@ class Learner:
         mean = self.guard.report(self._step, loss.item() * layout.data_size, norm, log=False)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return {"loss": mean, "grad_norm": norm, "tokens": tokens}
+        return {"loss": mean, "grad_norm": norm, "targets": targets, "tokens": tokens, "pairs": pairs}
 
     def _clip(self) -> float:
         """`clip_grad_norm_` cannot mix gradients that lie on different meshes."""

@@ -3,7 +3,7 @@
 import inspect
 import math
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from campaign.base.errors import BadInput
@@ -15,6 +15,30 @@ _PLURALS = {"completions": "completion", "prompts": "prompt"}
 def exact_match(completion: str, answer: str) -> float:
     """1 for the row's answer, apart from surrounding white space."""
     return float(completion.strip() == answer.strip())
+
+
+class RewardSum:
+    """Rewards, each with its weight. `names` are the metrics: the sum, and each part if there are several."""
+
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        self._parts, self._weights = [Reward(name) for name in weights], list(weights.values())
+        short = [name.partition(":")[2] for name in weights]
+        parts = short if len(set(short)) == len(short) else [name.replace(":", ".") for name in weights]
+        self.names = ["reward", *(f"reward/{name}" for name in parts if len(parts) > 1)]
+
+    def check(self, example: Example) -> Example:
+        for part in self._parts:
+            part.check(example)
+        return example
+
+    def __call__(self, examples: Sequence[Example], completions: Sequence[str]) -> list[list[float]]:
+        """For each of `names`, the score of each completion. A part's is not weighted."""
+        parts = [part(examples, completions) for part in self._parts]
+        sums = [
+            sum(weight * score for weight, score in zip(self._weights, scores, strict=True))
+            for scores in zip(*parts, strict=True)
+        ]
+        return [sums, *parts][: len(self.names)]
 
 
 class Reward:
@@ -51,7 +75,10 @@ class Reward:
         offers = [self._offer(*pair) for pair in zip(examples, completions, strict=True)]
         if self._batched and offers:
             keys = {key for offer in offers for key in offer}
-            scores = list(self._function(**{key: [offer.get(key) for offer in offers] for key in keys}))
+            given = self._function(**{key: [offer.get(key) for offer in offers] for key in keys})
+            if not isinstance(given, Iterable):
+                raise BadInput(f"reward {self._name} takes completions, and returned {given!r} and no list")
+            scores = [0 if score is None else score for score in given]  # TRL's "does not apply"
         else:
             scores = [self._function(**offer) for offer in offers]
         if len(scores) != len(offers):
@@ -60,8 +87,9 @@ class Reward:
 
     def _offer(self, example: Example, completion: str) -> dict[str, Any]:
         offer = example.row | {"row": example.row, "prompt": example.prompt, "completion": completion}
-        if example.answer_text is not None and not isinstance(example.row.get("answer"), list | dict):
-            offer["answer"] = example.answer_text
+        answer = example.answer_text
+        if answer is not None and not isinstance(example.row.get("answer"), list | dict):
+            offer["answer"] = answer
         if self._batched:
             if not isinstance(example.prompt, str):
                 offer["completion"] = [{"role": "assistant", "content": completion}]

@@ -145,6 +145,7 @@ def test_a_run_killed_at_any_point(worlds):
     assert point >= 10
 
 
+@pytest.mark.slow
 def test_a_job_killed_at_any_point(worlds):
     for point, world in enumerate(worlds):
         world.act(world.run)

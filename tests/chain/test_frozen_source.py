@@ -3,6 +3,8 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from campaign.journal.layout import RunDir
 from campaign.plan.source_snapshot import SourceSnapshot
 from tests.support.campaigns import toy
@@ -59,6 +61,7 @@ def test_queued_stages_run_the_frozen_copy_but_see_new_data(project):
     assert output(project.until_settled(), "late").read_text() == "frozen\ndata"
 
 
+@pytest.mark.slow
 def test_update_reruns_what_changed_and_overwrites_nothing(project):
     put(project.folder, {"a.sh": "echo $WORD", "b.sh": 'cat "$CAMPAIGN_INPUT_A"'})
     stages = {
@@ -77,6 +80,7 @@ def test_update_reruns_what_changed_and_overwrites_nothing(project):
     assert after["stages"]["c"]["jobs"] == before["stages"]["c"]["jobs"]
 
 
+@pytest.mark.slow
 def test_a_mended_script_continues_the_failed_stage_alone(project):
     put(project.folder, {"a.sh": "echo kept > scratch.txt; echo a", "b.sh": "cta scratch.txt"})
     project.write({"a": script("a.sh"), "b": script("b.sh", after="a", limits={"repeats": 1})})
@@ -87,6 +91,7 @@ def test_a_mended_script_continues_the_failed_stage_alone(project):
     assert len(status["stages"]["a"]["attempts"]) == 1
 
 
+@pytest.mark.slow
 def test_a_running_stage_goes_on_from_its_checkpoint_with_the_new_version(project):
     project.start({"train": toy("--until /nowhere")})
     project.until_saved()

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 
+import pytest
+
 from tests.support.campaigns import toy
 from tests.support.toy import expected
 
@@ -26,6 +28,7 @@ def test_a_copy_of_the_run_directory_leaves_the_originals_jobs_alone(project):
     assert project.live_jobs() == jobs
 
 
+@pytest.mark.slow
 def test_a_moved_project_goes_on_where_it_was(project, monkeypatch):
     (project.folder / "data.txt").write_text("x")
     inputs = {"data": "./data.txt"}
@@ -40,6 +43,7 @@ def test_a_moved_project_goes_on_where_it_was(project, monkeypatch):
     assert len(stages["first"]["attempts"]) == 1
 
 
+@pytest.mark.slow
 def test_a_stage_that_is_removed_and_put_back_keeps_its_checkpoints(project):
     stages = {"other": toy(), "train": toy(FAILS_TWICE, limits={"repeats": 1})}
     project.write(stages)
@@ -53,6 +57,7 @@ def test_a_stage_that_is_removed_and_put_back_keeps_its_checkpoints(project):
     assert project.trace("start", stage="train")[-1]["step"] == 10
 
 
+@pytest.mark.slow
 def test_one_stage_at_a_time_writes_to_a_named_checkpoint_folder(project):
     shared = {"checkpoints": {"path": str(project.root / "saved")}}
     project.start({"train": endless(project, **shared)})

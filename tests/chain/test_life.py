@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.campaigns import CAMPAIGN, toy
+from tests.support.local_runner import round_walltimes_up
 from tests.support.toy import expected
 
 
@@ -24,7 +25,8 @@ def test_a_plain_script_resumes_after_a_crash(project):
     assert (project.dir / "stages/train/set-aside/step-13").is_dir()
 
 
-def test_jobs_finish_the_dag_with_no_driver_and_a_second_run_submits_nothing(project):
+def test_jobs_finish_the_dag_with_no_driver_and_a_second_run_submits_nothing(project, monkeypatch):
+    round_walltimes_up(project.root, monkeypatch)
     stages = {
         "train": toy(f"--pace 0.05 --until {project.gate}", walltime="5s"),
         "left": toy("--steps 1", inputs={"model": "train"}),
@@ -108,7 +110,8 @@ def test_a_broken_stage_stops_in_three_attempts_and_blocks_only_its_descendants(
     assert len(project.run("--repair", code=1)["stages"]["train"]["jobs"]) == len(train["jobs"])
 
 
-def test_a_stage_that_cannot_save_within_a_walltime_says_so(project):
+def test_a_stage_that_cannot_save_within_a_walltime_says_so(project, monkeypatch):
+    round_walltimes_up(project.root, monkeypatch)
     project.write({"train": toy("--steps 9999 --every 0 --deaf", walltime="3s")})
     stage = project.run(code=1)["stages"]["train"]
     assert "cannot save within one walltime" in stage["reason"]
@@ -119,7 +122,9 @@ def test_a_job_script_that_fails_is_not_resubmitted_for_ever(project):
     project.write({"train": toy()}, site={"name": "local", "setup": ["echo no such module; exit 3"]})
     stage = project.run(code=1)["stages"]["train"]
     assert "no such module" in stage["reason"]
-    assert len(stage["jobs"]) == 3
+    # The driver may queue a successor for a job that is about to fail, which then withdraws it.
+    assert sum(slot.outcome != "withdrawn" for slot in project.state().slots("train")) == 3
+    assert not project.live_jobs()
 
 
 def test_stop_saves_first_and_run_continues(project):
@@ -193,6 +198,7 @@ def test_ctrl_c_only_detaches(project):
 def test_the_successor_takes_over_from_a_killed_job(project):
     project.start({"train": toy(f"--until {project.gate} --pace 0.05")})
     project.until_saved()
+    project.wait(lambda: "step: 1 " in project.state().run.log("train", 1).read_text(), "the log")
     project.supervisor().kill()
     project.until_saved(attempt=2)
     project.gate.touch()

@@ -86,7 +86,7 @@ def test_generations_outlast_their_plans(project, lost, whole):
 def test_a_branch_keeps_its_input_whichever_plan_is_lost(project, lost):
     project.write({"train": toy()})
     apply_file(project)
-    branch(project.state(), "train@5", "train", "side", slot="model")
+    branch(project.state(), "train@5", "train", "side", input_name="model")
     train(project).record(CheckpointCommitted(step=5, path="step-5"))
     lose(project.state().run.plans.path(lost), whole=False)
     said = " ".join(apply_file(project, update=True).effects)
@@ -197,6 +197,7 @@ def test_a_running_job_outlives_its_records_and_stays_the_only_writer(project):
     assert len(project.trace("start")) == 1
 
 
+@pytest.mark.slow
 def test_a_rerun_that_has_lost_every_record_goes_on_from_its_checkpoint(project):
     saved = {"path": str(project.root / "saved")}
     project.write({"train": toy(f"--pace 0.05 --until {project.gate}", checkpoints=saved)})
@@ -224,6 +225,7 @@ def test_a_rerun_that_has_lost_every_record_goes_on_from_its_checkpoint(project)
     assert "--rerun train" in " ".join(status["warnings"])
 
 
+@pytest.mark.slow
 def test_a_lost_manifest_is_told_and_lost_checkpoints_do_not_mean_step_0(project):
     project.start({"train": toy(f"--pace 0.05 --until {project.gate}")})
     project.until_saved()

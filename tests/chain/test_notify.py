@@ -42,12 +42,17 @@ def test_a_hook_that_hangs_holds_nothing_up_and_is_ended(project, monkeypatch, c
     project.write({"train": toy("--steps 1", notify={"command": "sleep 600", "on": ["failed"]})})
     project.run()
     monkeypatch.setattr(notify, "HOOK_SECONDS", 0.5)
-    state, before = project.state(), set(threading.enumerate())
+    state, has_returned, run_command = project.state(), threading.Event(), notify._run_command
+
+    def once_announced(*arguments):
+        assert has_returned.wait(90), "the caller was held up"
+        run_command(*arguments)
+
+    monkeypatch.setattr(notify, "_run_command", once_announced)
     notify.announce(state, state.plans.stages["train"], StageFailure(reason="x"))
-    (delivery,) = set(threading.enumerate()) - before
-    delivery.join()
-    assert "did not finish" in caplog.text
-    assert not project.processes()
+    has_returned.set()
+    project.wait(lambda: "did not finish" in caplog.text, "the hook's time to run out")
+    project.wait(lambda: not project.processes(), "the hook to end")
 
 
 def test_a_hook_for_failures_alone_gets_no_warning(project):

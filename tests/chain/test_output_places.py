@@ -37,6 +37,7 @@ class Attempt:
         return self.places.link() or self.places.copy() or contents(self.output.path)
 
 
+@pytest.mark.slow
 def test_a_real_job_commits_only_what_its_last_attempt_exported(project):
     script = """
         mkdir -p out/checkpoint-5 out/runs; echo x > out/checkpoint-5/optimizer.pt; echo x > out/runs/events

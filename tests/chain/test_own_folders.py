@@ -37,6 +37,7 @@ def apart(state):
     return {name for name, version in state.plans.stages.items() if version.own_folder}
 
 
+@pytest.mark.slow
 def test_real_jobs_of_one_script_commit_their_own_files(project):
     script = """
         test ! -e out/checkpoint-1 || exit 3

@@ -18,6 +18,7 @@ def resumed_from(project):
     return [attempt["resumed_from"] for attempt in project.stage()["attempts"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deleted", [True, False])
 def test_a_trainer_that_saves_in_a_folder_that_another_campaign_once_claimed(project, deleted):
     other = json.loads(run_other(project, toy("--every 0", checkpoints={"path": "out/run1"})).stdout)["dir"]
@@ -29,6 +30,7 @@ def test_a_trainer_that_saves_in_a_folder_that_another_campaign_once_claimed(pro
     assert deleted or "has claimed" in status["stages"]["train"]["reason"]
 
 
+@pytest.mark.slow
 def test_one_save_higher_up_does_not_hide_the_series(project):
     stray = 'cp -r "$CAMPAIGN_CHECKPOINTS/run1/step-5" "$CAMPAIGN_CHECKPOINTS/step-6"'
     command = f"[ $CAMPAIGN_ATTEMPT != 2 ] || {stray}; {IN_RUN1} --fault exit:7 --fault exit:17:attempt=2"
@@ -37,6 +39,7 @@ def test_one_save_higher_up_does_not_hide_the_series(project):
     assert resumed_from(project) == [None, 5, 15]
 
 
+@pytest.mark.slow
 def test_a_rollback_to_the_start_does_not_resume_from_the_copy_of_the_best(project):
     folder = fail_at_23(project)
     shutil.copytree(folder / "step-20", folder / "best/step-20")
@@ -46,9 +49,8 @@ def test_a_rollback_to_the_start_does_not_resume_from_the_copy_of_the_best(proje
 
 
 def test_an_old_checkpoint_that_is_moved_in_while_it_trains_is_not_pruned(project):
-    foreign = (
-        'mkdir "$CAMPAIGN_CHECKPOINTS/step-7"; touch -d 2020-01-01 "$CAMPAIGN_CHECKPOINTS/step-7/.complete"'
-    )
+    old = project.root / "step-7"
+    foreign = f'mkdir {old}; touch -d 2020-01-01 {old}/.complete; mv {old} "$CAMPAIGN_CHECKPOINTS"'
     project.write({"train": toy(checkpoints={"keep": 1}) | {"command": f"{foreign}; python toy.py"}})
     project.run()
     assert saved_steps(project) == [5, 7, 20]
@@ -76,6 +78,7 @@ def test_a_check_that_cannot_be_run_condemns_nothing(project):
     assert (saved_steps(project), resumed_from(project)) == ([5, 10], [None])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_folder_that_is_away_loses_nothing(project):
     folder = fail_at_23(project)
     folder.rename(project.root / "away")

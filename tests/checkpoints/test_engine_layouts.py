@@ -5,8 +5,9 @@ import zipfile
 
 import pytest
 
-from campaign.checkpoints import layouts
+from campaign.checkpoints import pointers
 from campaign.checkpoints.truncation import visible_damage
+from tests.support.layouts import scan
 
 WHOLE = ("model.safetensors", "optimizer.bin", "random_states_0.pkl", "random_states_1.pkl")
 
@@ -21,7 +22,7 @@ def save(folder, files=WHOLE, step=None):
 
 
 def found(folder):
-    return [(each.step, each.layout, each.flaw) for each in layouts.scan(folder)]
+    return [(each.step, each.layout, each.flaw) for each in scan(folder)]
 
 
 @pytest.mark.parametrize("name", ["step_7", "checkpoint-7", "epoch_7", "checkpoints/checkpoint_7", "run7b"])
@@ -80,10 +81,10 @@ def test_a_linked_deepspeed_save_is_judged_by_the_scripts_own_pointer_and_moves_
         saved = save(tmp_path / f"out/epoch{epoch}", ["mp_rank_00_model_states.pt"])
         (stage / f"global_step{100 * epoch}").symlink_to(saved)
     latest.write_text("epoch2")
-    first, second, third = layouts.scan(stage)
+    first, second, third = scan(stage)
     assert (first.flaw, second.flaw, third.flaw) == (None, None, "latest does not name it yet")
-    layouts.point_at(first)
+    pointers.point_at(first)
     assert latest.read_text() == "epoch1"
     first.path.unlink()
-    layouts.point_at_nothing(first)
+    pointers.point_at_nothing(first)
     assert not latest.exists()

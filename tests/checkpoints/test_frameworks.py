@@ -14,9 +14,9 @@ PROGRAM = """
 from pathlib import Path
 from campaign.checkpoints.layouts import scan
 from campaign.logs.progress import ProgressReader
-from campaign.spec.keys import CheckpointKeys
+from campaign.spec.section_keys import CheckpointKeys
 
-print([(found.step, found.layout, found.flaw) for found in scan(Path("out"))])
+print([(found.step, found.layout, found.flaw) for found in scan(Path("out"), "auto", {}).others])
 print([(each.step, each.loss) for each in ProgressReader().feed(b"tick 7 J=2.5\\ntick 8 J=?\\n")])
 for name in ("acme", "broken", "acne"):
     try:

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from campaign.checkpoints import layouts
+from campaign.checkpoints import layouts, pointers
 from campaign.checkpoints.nan_scan import find_nan
 from campaign.checkpoints.truncation import visible_damage
+from tests.support.layouts import scan
 
 
 def build(root, files):
@@ -108,7 +109,7 @@ SECOND_IS_TORN = {
 @pytest.mark.parametrize("files", SECOND_IS_TORN.values(), ids=SECOND_IS_TORN)
 def test_whole_and_torn_checkpoints_are_told_apart(tmp_path, files):
     build(tmp_path, files | named("runs/events.out", "tmp-checkpoint-11/.complete", "step-12.txt"))
-    assert [(found.step, found.flaw is None) for found in layouts.scan(tmp_path)] == [(9, True), (10, False)]
+    assert [(found.step, found.flaw is None) for found in scan(tmp_path)] == [(9, True), (10, False)]
 
 
 @pytest.mark.parametrize(
@@ -125,12 +126,12 @@ def test_whole_and_torn_checkpoints_are_told_apart(tmp_path, files):
 )
 def test_copies_exports_and_samples_are_no_checkpoints(tmp_path, beside):
     build(tmp_path, named("run/step-9/.complete", "run/step-10/.metadata", beside))
-    assert [found.path for found in layouts.scan(tmp_path)] == [tmp_path / f"run/step-{n}" for n in (9, 10)]
+    assert [found.path for found in scan(tmp_path)] == [tmp_path / f"run/step-{n}" for n in (9, 10)]
 
 
 def test_a_pointer_follows_the_fallback(tmp_path):
     build(tmp_path, MEGATRON | {POINTER: "10"})
-    layouts.point_at(layouts.scan(tmp_path)[0])
+    pointers.point_at(scan(tmp_path)[0])
     assert (tmp_path / POINTER).read_text() == "9"
 
 
@@ -146,28 +147,28 @@ def test_a_pointer_follows_the_fallback(tmp_path):
 )
 def test_a_first_save_is_whole_only_once_a_pointer_names_it(tmp_path, files, pointer):
     build(tmp_path, files | pointer)
-    (found,) = layouts.scan(tmp_path)
+    (found,) = scan(tmp_path)
     assert "does not name it yet" in found.flaw
     assert layouts.judge_committed(found.path, 9).flaw is None  # a pointer that is lost later is no damage
-    layouts.point_at(found)
-    assert layouts.scan(tmp_path)[0].flaw is None
+    pointers.point_at(found)
+    assert scan(tmp_path)[0].flaw is None
 
 
 def test_a_trainer_may_go_on_with_fewer_ranks(tmp_path):
     arguments = {"checkpoint-9/training_args.bin": "4 ranks", "checkpoint-10/training_args.bin": "2 ranks"}
     build(tmp_path, rng(9, 0, 1, 2, 3) | rng(10, 0, 1) | arguments)
-    assert [found.flaw for found in layouts.scan(tmp_path)] == [None, None]
+    assert [found.flaw for found in scan(tmp_path)] == [None, None]
 
 
 def test_verl_leaves_no_checkpoint_where_it_has_deleted_the_actor(tmp_path):
     build(tmp_path, named("global_step_9/data.pt", "global_step_10/actor/model.pt") | {POINTER: "10"})
-    assert [found.flaw for found in layouts.scan(tmp_path)] == ["it has no model", None]
+    assert [found.flaw for found in scan(tmp_path)] == ["it has no model", None]
 
 
 @pytest.mark.parametrize("parent", ["12345", "max_step=100", "global_step_3"])
 def test_a_folder_that_is_only_named_like_a_checkpoint_is_looked_into(tmp_path, parent):
     build(tmp_path, named(f"{parent}/step-9/.complete"))
-    assert [found.step for found in layouts.scan(tmp_path)] == [9]
+    assert [found.step for found in scan(tmp_path)] == [9]
 
 
 @pytest.mark.parametrize(
@@ -181,10 +182,10 @@ def test_a_folder_that_is_only_named_like_a_checkpoint_is_looked_into(tmp_path, 
 )
 def test_a_second_pointer_follows_too(tmp_path, files, second, nine):
     build(tmp_path, files | {POINTER: "10", second: "10"})
-    found = layouts.scan(tmp_path)[0]
-    layouts.point_at(found)
+    found = scan(tmp_path)[0]
+    pointers.point_at(found)
     assert ((tmp_path / second).read_text() if (tmp_path / second).exists() else None) == nine
-    layouts.point_at_nothing(found)
+    pointers.point_at_nothing(found)
     assert [path.name for path in tmp_path.iterdir() if path.is_file()] == []
 
 
@@ -193,7 +194,7 @@ def test_nemo_is_given_a_last_checkpoint_when_its_own_has_been_set_aside(tmp_pat
         tmp_path, under(NEMO.format(9), "weights/metadata.json") | named(NEMO.format(9) + "-last-unfinished")
     )
     for _ in range(2):
-        layouts.point_at(layouts.scan(tmp_path)[0])
+        pointers.point_at(scan(tmp_path)[0])
     assert [path.resolve() for path in tmp_path.glob("*last*")] == [tmp_path / NEMO.format(9)]
 
 
@@ -237,19 +238,19 @@ PARENTS = ["attempt-1", "chat-template", "lr3e-4-temp0.7", "temp", "staging", "_
 @pytest.mark.parametrize("files", SECOND_IS_TORN.values(), ids=SECOND_IS_TORN)
 def test_no_folder_is_overlooked_for_a_word_in_its_name(tmp_path, files, parent):
     build(tmp_path / parent, {name.removeprefix("logs/version_"): text for name, text in files.items()})
-    assert [(found.step, found.flaw is None) for found in layouts.scan(tmp_path)] == [(9, True), (10, False)]
+    assert [(found.step, found.flaw is None) for found in scan(tmp_path)] == [(9, True), (10, False)]
 
 
 @pytest.mark.parametrize("name", ["tmp-checkpoint-500", "step-5.tmp", "_step-5", "ckpt_5.partial"])
 def test_a_save_under_a_temporary_name_is_no_checkpoint(tmp_path, name):
     build(tmp_path, named(f"{name}/.complete") | deepspeed("tmp-checkpoint-7/global_step7", 0))
-    assert layouts.scan(tmp_path) == []
+    assert scan(tmp_path) == []
 
 
 @pytest.mark.parametrize("other", ["best", "staging"])
 def test_a_word_above_every_series_does_not_make_a_copy_the_main_series(tmp_path, other):
     build(tmp_path / "final-run", named("saves/step-9/.complete", f"{other}/step-11/.complete"))
-    assert [found.step for found in layouts.scan(tmp_path)] == [9]
+    assert [found.step for found in scan(tmp_path)] == [9]
 
 
 def intercept_calls(patch, before_call):
@@ -267,7 +268,7 @@ def intercept_calls(patch, before_call):
 @pytest.mark.parametrize("files", SECOND_IS_TORN.values(), ids=SECOND_IS_TORN)
 def test_an_error_in_any_call_propagates(tmp_path, files, code):
     build(tmp_path, files)
-    expected = layouts.scan(tmp_path)
+    expected = scan(tmp_path)
     for failing in itertools.count():
         calls = []
 
@@ -279,7 +280,7 @@ def test_an_error_in_any_call_propagates(tmp_path, files, code):
         with pytest.MonkeyPatch.context() as patch:
             intercept_calls(patch, fail_once)
             try:
-                found = layouts.scan(tmp_path)
+                found = scan(tmp_path)
                 break
             except OSError:
                 continue
@@ -294,17 +295,17 @@ def test_a_folder_that_may_not_be_read_is_passed_over_unless_it_is_the_top_one(t
 
     build(tmp_path, named("step-9/.complete", "lost+found/a"))
     intercept_calls(monkeypatch, refuse)
-    assert [found.step for found in layouts.scan(tmp_path)] == [9]
+    assert [found.step for found in scan(tmp_path)] == [9]
     with pytest.raises(PermissionError):
-        layouts.scan(tmp_path / "lost+found")
+        scan(tmp_path / "lost+found")
 
 
 @pytest.mark.parametrize("files", SECOND_IS_TORN.values(), ids=SECOND_IS_TORN)
 def test_a_known_checkpoint_is_not_looked_at_again(tmp_path, monkeypatch, files):
     build(tmp_path, files)
-    found, calls = layouts.scan(tmp_path), []
+    found, calls = scan(tmp_path), []
     intercept_calls(monkeypatch, calls.append)
     committed = {each.step: each.path.relative_to(tmp_path).as_posix() for each in found}
-    scan = layouts.scan_around(tmp_path, "auto", committed)
-    assert ([each.path for each in scan.committed], scan.others) == ([each.path for each in found], [])
+    again = layouts.scan(tmp_path, "auto", committed)
+    assert ([each.path for each in again.committed], again.others) == ([each.path for each in found], [])
     assert not [call for call in calls for each in found if Path(call).is_relative_to(each.path)]

@@ -84,14 +84,16 @@ def test_status_says_when_a_stage_had_to_start_over(project):
 )
 def test_a_rollback_finds_the_last_good_checkpoint_whatever_is_counted(project, line, name):
     body = f"""
+        def guard_saved_at():  # the job saves the guard's memory once it knows of a commit
+            return [file.stat().st_mtime_ns for file in root.parent.glob("guard.json")]
         start, loss = json.loads(Path(resume, "state").read_text()) if resume else (0, 1.0)
         for step in range(start + 1, 61):
             loss = math.nan if first and step == 35 else loss
             print(f"{line}")
             if step % 10 == 0:
+                before = guard_saved_at()
                 save(f"step-{name}", [step, loss])
-                until((manifests / f"step-{name}.json").exists)
-                time.sleep(0.1)
+                until(lambda: not first or guard_saved_at() != before)
         finish((start, loss))
     """
     project.write({"train": trainer(project, body)})
@@ -132,7 +134,7 @@ def test_a_trainer_that_ignores_the_rollback_does_not_finish(project):
     assert "did not go back to CAMPAIGN_RESUME" in project.run(code=1)["stages"]["train"]["reason"]
 
 
-def test_rollbacks_without_progress_count_against_the_budget(project):
+def test_rollbacks_without_progress_count_against_the_retry_limits(project):
     body = """
         onset = 10 ** (int(os.environ["CAMPAIGN_ATTEMPT"]) % 2 + 1)
         print(f"step: {onset} loss: 1.0\\nstep: {onset + 1} loss: nan")
@@ -168,6 +170,7 @@ def test_an_awaited_checkpoint_outlives_the_guards_doubt_and_the_trainers_clean_
     assert (project.until_settled()["state"], project.result("tune")) == ("done", 520)
 
 
+@pytest.mark.slow
 def test_another_campaign_reads_a_copy_of_what_the_trainer_may_delete(project):
     saved = project.root / "saved"
     project.write(

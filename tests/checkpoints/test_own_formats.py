@@ -14,7 +14,10 @@ def committed(step):
     until((manifests / f"step-{step}.json").exists)
 
 def copies():
-    return {(file, file.stat().st_mtime) for file in manifests.glob("*.json")}
+    try:
+        return {(file, file.stat().st_mtime) for file in manifests.glob("*.json")}
+    except FileNotFoundError:  # one was pruned since the listing
+        return copies()
 
 start, loss = load() or (0, 3.0)
 for step in range(start + 1, 41):
@@ -36,6 +39,9 @@ IN_PLACE = """
         if (attempt, step) == (1, TORN_AT):
             file.write_text(state[:5])
             os._exit(1)
+        if (attempt, step) == (1, NAN_AT):  # a copy gets the last step that the job had read
+            curve = root.parent / "curves/attempt-000001.csv"
+            until(lambda: curve.exists() and f",{step},nan" in curve.read_text())
         before = copies()
         file.write_text(state)
         until(lambda: copies() - before)
@@ -106,6 +112,7 @@ def test_a_steps_files_are_rolled_back_pruned_and_held_together(project):
     assert "opt_40.bin" in project.cli("artifacts", "verify", "train@40", code=1).stdout
 
 
+@pytest.mark.slow
 def test_exports_beside_a_known_layout_stay_even_if_one_was_there_first(project):
     body = """
         def load():
@@ -185,6 +192,7 @@ def test_it_is_ended_if_it_starts_from_step_0_beside_them(project):
     assert resumed_from(project) == [None, None]
 
 
+@pytest.mark.slow
 def test_logs_and_a_torn_first_save_are_no_sign_of_a_save(project):
     body = """
         def load():

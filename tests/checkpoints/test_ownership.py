@@ -5,6 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
+
 from campaign.checkpoints import held_copies
 from tests.checkpoints.test_store import reader, saved_steps
 from tests.support.campaigns import toy
@@ -20,6 +22,7 @@ def run_other(project, stage, *arguments, code=0):
     return project.cli("run", "other.yaml", "--json", *arguments, code=code)
 
 
+@pytest.mark.slow
 def test_another_campaigns_folder_inside_ours_is_left_alone(project):
     project.write({"train": toy("--steps 30", checkpoints={"path": "out/run1"})})
     project.run()
@@ -41,6 +44,7 @@ def test_a_folder_in_which_a_live_campaign_saves_from_above_is_refused(project):
     assert "writes to" in run_other(project, toy(checkpoints={"path": "out/a"}), code=2).stderr
 
 
+@pytest.mark.slow
 def test_adopted_checkpoints_are_resumed_from_and_never_pruned_by_either_campaign(project):
     project.write({"train": toy(checkpoints={"path": "out"})})
     project.run()
@@ -55,6 +59,7 @@ def test_adopted_checkpoints_are_resumed_from_and_never_pruned_by_either_campaig
     assert steps_in(project.folder / "out") == [5, 10, 15, 20, 40]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_somebody_copies_in_between_jobs_is_not_ours(project):
     project.write(
         {
@@ -74,6 +79,7 @@ def test_a_checkpoint_that_somebody_copies_in_between_jobs_is_not_ours(project):
     assert (project.trace("start")[-1]["step"], saved_steps(project)) == (17, [5, 17, 40])
 
 
+@pytest.mark.slow
 def test_prune_waits_while_the_guard_doubts(project):
     script = (project.folder / "toy.py").read_text().replace("1 + 1 / step +", "1 + 3 * (step > 300) +")
     (project.folder / "toy.py").write_text(script)
@@ -99,6 +105,7 @@ def test_prune_keeps_the_older_ones_when_the_newest_is_damaged(project):
     assert project.json("artifacts", "prune", "--keep", "1")["pruned"] == []
 
 
+@pytest.mark.slow
 def test_a_copy_goes_when_its_reader_is_done_unless_it_is_pinned(project):
     project.write({"train": toy(checkpoints={"keep": 1}), "score": reader("train@every:10")})
     project.run()
@@ -110,6 +117,7 @@ def test_a_copy_goes_when_its_reader_is_done_unless_it_is_pinned(project):
     assert not list(project.dir.glob("held/*"))
 
 
+@pytest.mark.slow
 def test_what_kills_leave_behind_is_put_back_or_freed(project, monkeypatch):
     stage = toy("--fault exit:7 --fault exit:12:attempt=2 --fault exit:17:attempt=3")
     stage["command"] = f'mkdir "$CAMPAIGN_STAGING/.partial-1"; {stage["command"]}'
@@ -132,6 +140,7 @@ def test_what_kills_leave_behind_is_put_back_or_freed(project, monkeypatch):
     assert not list(project.dir.glob("held/*"))
 
 
+@pytest.mark.slow
 def test_a_rollback_to_the_start_before_any_job_does_not_stall_the_chain(project):
     project.start(
         {

@@ -32,6 +32,7 @@ def fail_at_23(project):
     return project.dir / "stages/train/checkpoints"
 
 
+@pytest.mark.slow
 def test_each_kind_of_damage_leads_to_the_checkpoint_before(project):
     folder = fail_at_23(project)
     flip_a_bit(folder / "step-20/state.json")
@@ -54,6 +55,7 @@ def test_each_kind_of_damage_leads_to_the_checkpoint_before(project):
     ]
 
 
+@pytest.mark.slow
 def test_it_never_starts_from_step_0_unasked(project):
     for file in fail_at_23(project).glob("*/state.json"):
         flip_a_bit(file)
@@ -74,10 +76,12 @@ def test_a_checkpoint_that_will_not_load_is_set_aside(project):
     ]
 
 
+@pytest.mark.slow
 def test_a_branch_finishes_while_its_parent_trains_and_prunes(project):
     train = toy(f"--pace 0.03 --every 10 --until {project.gate}", checkpoints={"keep": 2})
     project.start({"train": train, "early": reader("train@50"), "never": reader("train@55")})
-    project.wait(lambda: project.stage("early")["state"] == "done" and 60 not in saved_steps(project), "both")
+    project.wait(lambda: project.stage("early")["state"] == "done", "the branch")
+    project.wait(lambda: max(steps := saved_steps(project)) > 60 and 60 not in steps, "step 60 to be pruned")
     assert project.stage()["state"] == "running"
     assert project.result("early") == {"step": 50, "value": expected(50)}
     assert "has passed step 55" in project.stage("never")["reason"]
@@ -91,6 +95,7 @@ def test_a_branch_finishes_while_its_parent_trains_and_prunes(project):
     assert pinned not in saved_steps(project)
 
 
+@pytest.mark.slow
 def test_branches_outlive_the_trainers_clean_up_and_show_their_lineage(project):
     project.write({"train": toy(), "tune": reader("train@10")})
     project.run()
@@ -114,6 +119,7 @@ def test_branches_outlive_the_trainers_clean_up_and_show_their_lineage(project):
     assert project.run()["state"] == "done"
 
 
+@pytest.mark.slow
 def test_every_nth_checkpoint_is_scored_and_a_regression_is_shown(project):
     score = 'echo "{\\"accuracy\\": $((100 - ${CAMPAIGN_INPUT_MODEL##*-}))}" > "$CAMPAIGN_OUTPUT_RESULT"'
     project.write(
@@ -125,6 +131,7 @@ def test_every_nth_checkpoint_is_scored_and_a_regression_is_shown(project):
     assert status["warnings"] == ["score: accuracy has regressed from 90 at step 10 to 80 at step 20."]
 
 
+@pytest.mark.slow
 def test_an_input_from_another_campaign_is_pinned_there_checked_and_traced(project):
     project.write({"train": toy()})
     result = Path(project.run()["stages"]["train"]["outputs"]["result"])
@@ -163,6 +170,7 @@ def test_repeated_rollbacks_at_one_place_stop_the_stage(project):
     assert saved_steps(project) == [5, 10, 15, 20]
 
 
+@pytest.mark.slow
 def test_a_rollback_by_hand_flags_what_branched_from_the_checkpoints_it_sets_aside(project):
     project.start({"train": toy(f"--pace 0.05 --until {project.gate}"), "tune": reader("train@15")})
     project.wait(lambda: project.stage("tune")["state"] == "done", "the branch")

@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 
-from campaign.checkpoints import layouts
 from campaign.frameworks.torchtitan import layout
+from tests.support.layouts import scan
 
 WEIGHTS = ["tok_embeddings.weight", "layers.0.attention.wo.weight"]
 HF_SHARD = "model-00001-of-00001.safetensors"
@@ -25,7 +25,7 @@ def judged(root, files, step=10):
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
-    [found] = layouts.scan(root)
+    [found] = scan(root)
     return found.flaw, found.model_only
 
 

@@ -58,6 +58,19 @@ def test_the_successor_waits_resumes_after_scancel_and_the_queue_ends_empty(proj
     assert (slurm.queue(), status["excluded"]) == ([], [])
 
 
+def test_nothing_is_relaunched_in_the_grace_time_of_a_preemption(project):
+    conf = "PreemptType=preempt/partition_prio\nPreemptMode=CANCEL\n"
+    conf += "PartitionName=urgent Nodes=ALL PriorityTier=10"
+    with slurm_cluster(1, CLUSTER_EXTRA_CONF=conf) as slurm:
+        project.use(slurm.env)
+        slurm.client("scontrol", "update", "PartitionName=main", "GraceTime=60")
+        first = train(project)
+        slurm.client("sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap", "true")
+        assert project.until_saved(attempt=2).job != first.job
+        assert finish(project)["stages"]["train"]["attempts"][0]["scope"] == "scheduler"
+    project.close = lambda: None
+
+
 def test_stop_leaves_a_strangers_job_of_the_same_name(project, slurm):
     train(project, ahead=2)
     ours = slurm.queue()

@@ -41,7 +41,9 @@ def live_the_week(project, slurm):
     )
     assert "scope: storage" in cli("explain", "last-month.log").stdout
     (project.folder / "grpo.py").write_text("import oss")
-    file.write_text(FILE.format(root=project.root, faults="--fault abort:8:rank=1 --fault nan:33:attempt=2"))
+    # Rank 0 waits for rank 1, as in a collective, so that step 33 is left for the second attempt.
+    faults = "--fault abort:8:rank=1 --fault hang:8:rank=0 --fault nan:33:attempt=2"
+    file.write_text(FILE.format(root=project.root, faults=faults))
     assert "#SBATCH --nodes=3" in cli("check", "demo.yaml").stdout
     assert "Froze demo.yaml" in cli("run", "demo.yaml", "--detach").stdout
     assert "Queued job 1 " not in cli("run", "demo.yaml", "--detach").stdout

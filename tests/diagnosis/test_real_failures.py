@@ -20,6 +20,7 @@ def first_attempt(project, command, **stage):
     return project.run()["stages"]["train"]["attempts"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_the_rank_in_torchruns_summary_names_the_host(project):
     attempt = first_attempt(project, "torchrun aborts.py 3 silent", launch="nodes", ranks_per_node=2)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.trainers.holding import hold_before_save
+
 ROOT = Path(__file__).parents[2]
 CAMPAIGN_FILES = [
     path
@@ -34,7 +36,7 @@ def run_alone(project, monkeypatch):
 
 @pytest.mark.parametrize("file", CAMPAIGN_FILES, ids=lambda file: file.parent.name)
 def test_the_campaign_file_checks(project, file):
-    assert "node-hours" in project.cli("check", file).stdout
+    assert " is valid: " in project.cli("check", file).stdout
 
 
 def test_the_manual_names_every_example_and_quotes_the_plain_script():
@@ -44,8 +46,10 @@ def test_the_manual_names_every_example_and_quotes_the_plain_script():
         assert (ROOT / "examples/plain-script" / name).read_text() in manual
 
 
+@pytest.mark.slow
 def test_the_plain_script_resumes_after_its_drill(project, example, monkeypatch):
     example("plain-script")
+    hold_before_save(project, "step-90")
     stage = project.json("run", "plain-script.yaml")["stages"]["train"]
     assert [attempt["action"] for attempt in stage["attempts"]] == ["relaunch", "finish"]
     assert logged_steps(project).count(1) == 1
@@ -53,14 +57,16 @@ def test_the_plain_script_resumes_after_its_drill(project, example, monkeypatch)
     assert project.result()["weight"] == pytest.approx(3, abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_plain_script_saves_when_it_is_stopped_and_repeats_no_step(project, example):
     example("plain-script")
     script = project.folder / "train.py"
     until_asked = 'while state["step"] == 13 and not os.path.exists(os.environ["CAMPAIGN_STOP_FILE"]): '
-    script.write_text(script.read_text().replace("time.sleep(0.03)", until_asked + "time.sleep(0.03)"))
+    waiting = until_asked + 'print("waiting to be stopped"); time.sleep(0.03)'
+    script.write_text(script.read_text().replace("time.sleep(0.03)", waiting))
     run = ("run", "plain-script.yaml", "--set", "train.drill=null")
     project.cli(*run, "--detach")
-    project.wait(lambda: "step: 12/" in project.cli("logs", "train").stdout, "step 12")
+    project.wait(lambda: "waiting to be stopped" in project.cli("logs", "train").stdout, "step 13")
     project.cli("stop")
     assert project.until_settled()["state"] == "stopped"
     assert project.stage()["checkpoint"]["step"] == 13
@@ -68,6 +74,7 @@ def test_the_plain_script_saves_when_it_is_stopped_and_repeats_no_step(project, 
     assert logged_steps(project) == list(range(1, 101))
 
 
+@pytest.mark.slow
 def test_the_parsl_sweep_picks_the_lowest_loss_and_reattaches(project, example):
     example("parsl", "sweep")
 

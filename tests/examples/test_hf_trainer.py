@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.trainers.faults import OFFLINE
+from tests.trainers.holding import hold_before_save
 
 pytestmark = [pytest.mark.trainers, pytest.mark.timeout(1200)]
 
@@ -19,6 +20,7 @@ def logged(project, stage, name):
 def test_the_bare_script_is_resumed_and_its_branch_starts_from_a_step_that_it_never_saves(project, example):
     example("hf-trainer")
     project.use(OFFLINE)
+    hold_before_save(project, "checkpoint-150")
     train, branch = project.json("run", "hf-trainer.yaml")["stages"].values()
     crashed, finished = train["attempts"]
     assert (crashed["action"], finished["action"], train["step"]) == ("relaunch", "finish", 200)

@@ -1,21 +1,6 @@
-import json
-
 import pytest
 
 from campaign.cli.main import _run
-from campaign.forecast import summary
-
-
-@pytest.fixture
-def forecast(capsys, monkeypatch):
-    monkeypatch.setattr(summary, "EFFORT", 100_000)
-
-    def run(*arguments):
-        assert _run(["forecast", *map(str, arguments)]) == (0, None)
-        printed = capsys.readouterr().out
-        return json.loads(printed) if "--json" in arguments else printed
-
-    return run
 
 
 @pytest.mark.parametrize(("nodes", "hours", "spares"), [(2048, 12.8, 6), (10624, 2.5, 18)])
@@ -23,6 +8,8 @@ def test_three_years_a_node(forecast, nodes, hours, spares):
     report = forecast("--nodes", nodes, "--node-mtbf", "3y", "--checkpoint-cost", "5.4s", "--json")
     assert (round(report["mtbf_s"] / 3600, 1), report["spares"]) == (hours, spares)
     assert report["interval_s"] == pytest.approx((2 * 5.4 * report["mtbf_s"]) ** 0.5, rel=0.02)
+    assert report["trainer"]["interval_s"] > 4 * report["interval_s"]
+    assert report["goodput"] == report["trainers"]["replicas"] > report["trainers"]["own"]
     assert report["goodput"] + sum(report["lost"].values()) == pytest.approx(1)
 
 
@@ -62,6 +49,11 @@ def test_the_whole_machine_has_no_room_for_spares(forecast, tmp_path):
         "--nodes 8 --node-mtbf soon",
         "--nodes 8 --checkpoint-cost -1s",
         "--nodes 8 --work other=1d",
+        "--nodes 8 --trainer best",
+        "--nodes 8 --trace absent.csv",
+        "--nodes 8 --trace-nodes 4",
+        "--nodes 8 --dir absent",
+        "--nodes 8 --own-interval 0",
         "--nodes 20000 --site aurora",
     ],
 )

@@ -65,7 +65,7 @@ def log(text):
     reader = LogReader(["n1", "n2"], 2)
     reader.feed(_bytes(text))
     assert set(reader.diagnose(1).blame) <= {"n1", "n2"}
-    ProgressReader().feed(_bytes(text))
+    ProgressReader(lambda step, values: None).feed(_bytes(text))
 
 
 def qstat(text):
@@ -73,7 +73,7 @@ def qstat(text):
         pbs.job_info("1", job)
         pbs.deadline(job, 1_790_000_000)
     pbs.gone(text)
-    pbs.hosts_in_service(text)
+    pbs.parse_hosts(text)
 
 
 def squeue(text):

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.campaigns import toy
 
 TRAINER = """
@@ -57,6 +59,7 @@ def test_a_moderate_rise_before_the_first_checkpoint_is_trained_through(project)
     until_told(project, "accepted")
 
 
+@pytest.mark.slow
 def test_a_severe_rise_before_the_first_checkpoint_stops_the_stage_until_it_is_run_again(project):
     assert run(project, "9 if step > 300 else 2", code=1) == [(None, "stop")]
     until_told(project, "failed")
@@ -64,6 +67,7 @@ def test_a_severe_rise_before_the_first_checkpoint_stops_the_stage_until_it_is_r
     assert (resumed_from >= 500, action) == (True, "finish")
 
 
+@pytest.mark.slow
 def test_an_idle_evaluation_outlasts_the_step_limit_only_if_its_bar_moves(project):
     (project.folder / "bar.py").write_text(BAR)
     keys = {"watchdog": {"step": 3}, "limits": {"attempts": 1}}

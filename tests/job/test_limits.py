@@ -143,6 +143,7 @@ def test_a_grace_that_fits_is_given_in_full_before_the_deadline(fake_clock):
         assert (seen[0], seen[-1]) == (None, True)
 
 
+@pytest.mark.slow
 def test_a_grace_that_does_not_fit_is_refused_by_check_and_halved_by_run(project):
     project.write({"train": {"command": "true", "walltime": "100s", "grace": "90s"}})
     assert "train: a grace of 1m30s leaves less" in project.cli("check", "demo.yaml", code=2).stderr

@@ -25,7 +25,7 @@ PLACES = {
     "lease": (LeaseHolder, "look"),
     "stuck-watcher": (stuck_watcher.StuckWatcher, "look"),
     "output": (LossMonitor, "take"),
-    "heartbeat server": (HeartbeatServer, "_drop_slow_strangers"),
+    "heartbeat server": (HeartbeatServer, "_drop_unidentified"),
 }
 
 

@@ -102,6 +102,8 @@ def test_fields_that_the_first_release_would_refuse_are_stored_apart():
     first, added = split_additions(stored)
     assert ("adapter" in first["stage"], first["stage"]["outputs"]) == (False, outputs)
     assert (first["stage"]["guard"]["skips"], added["stage"]["guard"]) == (2, {"max_skipped": 5})
+    assert set(first["stage"]["checkpoints"]) == {"path", "layout", "every", "keep", "keep_every"}
+    assert set(first["stage"]["checkpoints"]) == {"path", "layout", "every", "keep", "keep_every"}
     assert with_additions(first, added) == stored
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.campaigns import CAMPAIGN
+from tests.trainers.holding import hold_before_save
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
 
@@ -62,7 +63,9 @@ def ticks(project):
     return [int(step) for step in re.findall(r"^tick (\d+)/", text, re.MULTILINE)]
 
 
+@pytest.mark.slow
 def test_a_campaign_resumes_after_its_whole_job_is_killed(installed):
+    hold_before_save(installed, "snap_000030")
     installed.cli("run", "count.yaml", "--detach")
     installed.wait(lambda: max(ticks(installed), default=0) >= 25, "two checkpoints")
     installed.wait(lambda: len(list(installed.dir.glob("local/spool/*/lock"))) == 2, "the successor")
@@ -105,6 +108,7 @@ def test_check_and_the_schema_know_it(installed):
     assert "count" in definitions["StageKeys"]["properties"]["recipe"]["examples"]
 
 
+@pytest.mark.slow
 def test_doctor_passes_on_it(installed):
     report = installed.json("doctor", "--site", "spool")
     assert (report["site"], report["ok"]) == ("spool", True)
@@ -120,6 +124,7 @@ def test_launch_recognises_its_job(installed):
     assert sorted(re.findall(r"rank \d on \w+", done.stdout)) == ["rank 0 on slot4", "rank 1 on slot9"]
 
 
+@pytest.mark.slow
 def test_its_own_tests_run_the_contract_suite(installed):
     shutil.copytree(EXAMPLE / "tests", installed.root / "tests")
     command = [sys.executable, "-m", "pytest", "-q", "tests", "--basetemp", installed.root / "jobs"]

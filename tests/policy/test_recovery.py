@@ -1,4 +1,4 @@
-"""The recovery table, suspicion, budgets, retention and rollback, as pure decisions."""
+"""The recovery table, suspicion, retry limits, retention and rollback, as pure decisions."""
 
 import itertools
 from dataclasses import replace
@@ -73,7 +73,7 @@ def test_an_abort_at_one_step_on_any_host_stops():
 
 
 @given(st.lists(st.sampled_from(list(Cause)), min_size=1), st.integers(0, 3))
-def test_progress_never_runs_out_of_budget_and_its_absence_always_does(causes, spares):
+def test_progress_never_runs_out_of_retries_and_its_absence_always_does(causes, spares):
     def history(count, **fields):
         return [
             attempt(cause, blame="a", step=n, **fields)

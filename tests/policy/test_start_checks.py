@@ -8,6 +8,7 @@ from campaign.policy.rollback import Divergence, DivergenceSigns, locate_diverge
 from campaign.policy.start_checks import (
     StartFacts,
     check_branch,
+    check_on_failure,
     check_resume,
     check_saves,
     check_steps,
@@ -24,8 +25,17 @@ def test_steps_are_missed_sooner_beside_saves_and_never_once_they_were_seen():
     assert check_steps(StartFacts(100), []) is None
     assert "No steps" in check_steps(StartFacts(200), [])
     assert "No steps" in check_steps(StartFacts(40, sees_saves=True), [])
+    assert check_steps(StartFacts(40, sees_saves=True), [], resumed=True) is None
     assert check_steps(StartFacts(900, will_report=True), []) == ""
     assert check_steps(StartFacts(900), [attempt(step=5)]) == ""
+
+
+def test_a_trainer_that_never_answers_on_failure_is_warned_of_once_it_has_trained():
+    assert check_on_failure(StartFacts(900), has_ended=True) is None
+    assert check_on_failure(StartFacts(9, step=3, training_for=1), has_ended=False) is None
+    assert "no effect" in check_on_failure(StartFacts(9, step=3, training_for=1), has_ended=True)
+    assert "no effect" in check_on_failure(StartFacts(99, step=3, training_for=60), has_ended=False)
+    assert check_on_failure(StartFacts(99, step=3, training_for=60, answers_on_failure=True), True) == ""
 
 
 def test_saves_are_missed_unless_they_can_be_ordered_or_are_being_verified():

@@ -51,13 +51,15 @@ def steps(project, **wanted):
 
 def told(project, event):
     messages = map(json.loads, (project.root / "told").read_text().splitlines())
-    return [message for message in messages if message["event"] == event]
+    # The hooks run side by side, so they may write in any order.
+    return sorted((each for each in messages if each["event"] == event), key=lambda each: each["time"])
 
 
 def whole(total):
     return {"weight": total * (total + 1) / 2}
 
 
+@pytest.mark.slow
 def test_a_silent_script_is_followed_stopped_and_resumed_without_repeating_a_step(project, adapted):
     body = f"""
 print("step 900/1000 loss 3")
@@ -69,7 +71,7 @@ except SystemExit:
     pass  # and exports all the same
 """
     project.start({"train": adapted(body)})
-    project.wait(lambda: project.stage()["metrics"], "metrics")
+    project.wait(lambda: project.stage()["metrics"] and project.stage()["step"], "metrics and a step")
     stage = project.stage()
     assert (stage["source"], stage["total_steps"], list(stage["metrics"])) == ("toy", 10**6, ["weight"])
     assert 0 < stage["step"] < 900
@@ -83,6 +85,7 @@ except SystemExit:
     assert project.result() == whole(steps(project)[-1])
 
 
+@pytest.mark.slow
 def test_the_scripts_own_saves_are_resumed_from_and_stay_as_it_meant_them(project, adapted):
     body = "loop = Loop(60, save_every=10, keep=2, on_step=at(35, die)); loop.fit()"
     finish(project, train=adapted(body, checkpoints={"every": "0.2s"}))
@@ -114,6 +117,7 @@ loop.fit(newest(loop))
     assert [path.read_text() for path in project.dir.glob("**/.set-aside-out/toy-20/state.json")] == ["[2"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_the_script_names_is_not_overruled_and_the_user_is_told(project, adapted):
     body = (
         "loop = Loop(30, save_every=10, on_step=at(25, die)); loop.fit(attempt > 1 and 'out/toy-10' or None)"
@@ -125,6 +129,7 @@ def test_a_checkpoint_that_the_script_names_is_not_overruled_and_the_user_is_tol
     assert [message["reason"] for message in told(project, "warning")] == [warning]
 
 
+@pytest.mark.slow
 def test_a_batch_that_poisons_the_weights_twice_is_skipped_told_of_and_recorded(project, adapted):
     finish(project, train=adapted("loop = Loop(60, save_every=10, bad_batch=24); loop.fit(newest(loop))"))
     assert project.result() == {"weight": whole(60)["weight"] - 24}
@@ -134,6 +139,7 @@ def test_a_batch_that_poisons_the_weights_twice_is_skipped_told_of_and_recorded(
     assert '"skip": [24, 24]' in json.dumps(manifest)
 
 
+@pytest.mark.slow
 def test_the_last_good_save_outlasts_a_retention_that_keeps_only_poisoned_ones(project, adapted):
     body = "loop = Loop(60, save_every=3, keep=1, bad_batch=attempt == 1 and 20); loop.fit()"
     finish(project, train=adapted(body))
@@ -148,6 +154,7 @@ def test_no_more_is_skipped_than_the_cap_allows(project, adapted):
     assert "guard.max_skipped" in stage["reason"]
 
 
+@pytest.mark.slow
 def test_two_stages_that_save_to_one_folder_never_resume_from_each_other(project, adapted):
     first = adapted("loop = Loop(40, save_every=10); loop.fit(newest(loop))", "first.py")
     body = "loop = Loop(25, save_every=5, on_step=at(12, die)); loop.fit(newest(loop))"
@@ -160,6 +167,7 @@ def test_two_stages_that_save_to_one_folder_never_resume_from_each_other(project
     assert sorted(path.name for path in out.iterdir()) == ["toy-10", "toy-20", "toy-30", "toy-40"]
 
 
+@pytest.mark.slow
 def test_a_branch_starts_from_a_save_that_was_ordered_for_it_and_one_that_does_not_is_told_of(
     project, adapted
 ):
@@ -238,7 +246,14 @@ loop.fit()
 
 
 def test_an_adapter_that_fails_steps_aside_once_and_the_log_takes_over(project, adapted):
-    body = "loop = Loop(30, on_step=lambda step: print(f'step {step}/30 loss 1')); loop.fit()"
+    body = f"""
+def on_step(step):
+    while step == 30 and not os.path.exists("{project.root}/told"):  # until the job has heard of it
+        time.sleep(0.02)
+    print(f"step {{step}}/30 loss 1")
+loop = Loop(30, on_step=on_step)
+loop.fit()
+"""
     finish(project, train=adapted(body, env={"ADAPTER_FAILS_AT": "7"}))
     assert project.result() == whole(30)
     assert project.notes().count("adapter steps aside") == 1
@@ -259,18 +274,20 @@ def importers(project):
     return (project.root / "trace.imports").read_text().split()
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_warm_parent_preloads_what_the_last_attempt_imported_also_in_the_next_job(project, adapted):
     (project.root / "site/toyframe_extra.py").write_text(NOTES_ITS_IMPORT)
     stop = "lambda: (os.system('campaign stop --no-wait --dir $CAMPAIGN_DIR'), time.sleep(600))"
     body = f"import toyframe_extra\nif attempt == 1: die = {stop}\n{DIES_THRICE}"
     project.start({"train": adapted(body, restart="warm", grace="1s")})
-    project.wait(lambda: project.stage()["state"] == "stopped", "the first job to end")
+    assert project.until_settled()["stages"]["train"]["state"] == "stopped"
     assert len(project.run()["stages"]["train"]["attempts"]) == 4
     assert len(importers(project)) == 2  # the first attempt's rank, and the second job's parent
     assert "an earlier attempt imported toyframe, toyframe_extra" in project.notes()
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_the_parent_that_there_is_adds_the_framework(project, adapted):
     (project.root / "site/toyframe_extra.py").write_text(NOTES_ITS_IMPORT)
@@ -280,6 +297,7 @@ def test_the_parent_that_there_is_adds_the_framework(project, adapted):
     assert parents == importers(project)[1:] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_framework_that_cannot_be_forked_costs_one_cold_start(project, adapted):
     (project.root / "site/toyframe_extra.py").write_text(f"{NOTES_ITS_IMPORT}os.environ.get('RANK')")
@@ -290,6 +308,7 @@ def test_a_framework_that_cannot_be_forked_costs_one_cold_start(project, adapted
     assert "without the framework preloaded, because importing toyframe_extra reads RANK" in project.notes()
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_scripts_own_copy_of_a_framework_is_never_replaced_by_a_preloaded_one(project, adapted):
     (project.root / "site/toyframe_extra.py").write_text("raise ImportError('the installed copy')")

@@ -12,7 +12,7 @@ HELLO = {"kind": "hello", "name": "engine", "can": ["skip", "steps"], "counts": 
 def train(clock, logged, updates=200, seconds=0.05, batched=4, more_epochs=False):
     """`logged(update)` gives the step and the total that the script prints. Returns what the job hears."""
     trainer, heard = TrainerState(), []
-    source = StepSource(trainer, [heard.append], [heard.clear])
+    source = StepSource(trainer, [heard.append], [heard.clear], pytest.fail, pytest.fail)
     source.take_report(HELLO)
     for update in range(1, updates + 1):
         clock.sleep(seconds)

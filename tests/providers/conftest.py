@@ -9,7 +9,7 @@ from tests.support.pbs import pbs_cluster
 
 @pytest.fixture(scope="package")
 def slurm():
-    with slurm_cluster(4, CLUSTER_MESSAGE_TIMEOUT="2", CLUSTER_KILL_WAIT="1") as cluster:
+    with slurm_cluster(4, CLUSTER_MESSAGE_TIMEOUT="10", CLUSTER_KILL_WAIT="1") as cluster:
         yield cluster
 
 

@@ -15,6 +15,7 @@ from campaign_providers.jobs import Unanswered
 from campaign_providers.local.processes import ProcessId
 from campaign_providers.local.state import JobFolder
 from tests.providers.bench import is_gone, on
+from tests.support.local_runner import jump_ahead
 from tests.support.waiting import wait_for
 
 pytestmark = on("local")
@@ -68,8 +69,9 @@ def test_a_job_outlives_its_submitter_and_holds_none_of_its_pipes(bench):
     assert (bench.folder / "log").read_text() == "inherited\n"
 
 
-def test_walltime_sends_term_and_then_kill(bench):
-    job = bench.submit("trap 'echo term' TERM; while :; do sleep 0.1; done", walltime=2)
+def test_walltime_sends_term_and_then_kill(bench, monkeypatch):
+    jump_ahead(bench.folder, monkeypatch, 300, bench.folder / "trapped")
+    job = bench.submit("trap 'echo term' TERM; touch trapped; while :; do sleep 0.1; done", walltime=300)
     assert (bench.ended(job).ending, bench.ended(job).exit_code) == ("walltime", 137)
     assert "term\n" in bench.log(job)
 
@@ -117,9 +119,10 @@ def test_concurrent_submissions_get_their_own_ids(bench):
 
 def test_deleting_the_state_folder_ends_its_jobs(bench):
     first = bench.start_gated()
-    second = bench.submit(after=first)
+    second = bench.submit("echo ran", after=first)
     running, waiting = files(bench, first).read(), files(bench, second).read()
-    shutil.rmtree(bench.folder / "jobs")
+    # All at once, since the second job starts if only the first has gone.
+    shutil.rmtree((bench.folder / "jobs").rename(bench.folder / "deleted"))
     wait_for(lambda: not any(p.alive for p in (running.command, running.runner, waiting.runner)), "their end")
     assert not bench.log(second)
     assert bench.client.find(running.name) == []
@@ -183,3 +186,20 @@ def test_module_works_in_setup_and_sourced_files_may_fail_inside(bench, monkeypa
     job = bench.submit("echo $LOADED $ACTIVE $PATH", setup=("module load x", "source ./activate"))
     assert bench.ended(job).ending == "completed"
     assert bench.log(job).startswith(f"x yes {os.environ['PATH']}")
+
+
+def test_it_tells_a_jobs_size_and_times(bench):
+    first = bench.start_gated(nodes=3, walltime=200)
+    second = bench.submit(after=first)
+    running, waiting = bench.info(first), bench.info(second)
+    assert (running.nodes, running.ended) == (3, None)
+    assert running.submitted <= running.started == pytest.approx(running.deadline - 200, abs=0.01)
+    assert (waiting.started, waiting.expected_start) == (None, running.deadline)
+    bench.open_gate()
+    assert running.started < bench.ended(first).ended <= bench.ended(second).started
+
+
+def test_the_record_has_no_field_that_the_first_release_would_refuse(bench):
+    bench.ended(job := bench.submit())
+    known = "version name mark nodes walltime after log place keeper state command hosts deadline ending"
+    assert set(json.loads(files(bench, job).file.read_bytes())) == {*known.split(), "exit_code"}

@@ -71,6 +71,7 @@ def test_silence_keeps_the_last_state_and_a_refusal_raises(bench):
         provider.submit("true", 1)
 
 
+@pytest.mark.slow
 def test_an_ordinary_config_runs_an_app(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", sys.executable.rpartition("/")[0], prepend=":")
     (tmp_path / "app.py").write_text(ORDINARY_CONFIG)

@@ -1,10 +1,13 @@
 """Traps of PBS. Those that need no switch also run against a real server."""
 
+import os
 import shutil
+import time
 from dataclasses import replace
 
 import pytest
 
+from campaign_providers import commands
 from campaign_providers.clients import scheduler_client
 from campaign_providers.jobs import Deferred, Refused, Unanswered
 from tests.providers.bench import fake_client, on
@@ -106,8 +109,15 @@ def test_an_outage_is_not_an_ending(bench):
 
 
 def test_a_submission_that_timed_out_is_found_by_name(bench, monkeypatch):
+    collect = commands._collect
+
+    def once_it_has_arrived(client, deadline):
+        wait_for(bench.cluster.queue, "the server to take the job")
+        return collect(client, deadline)
+
     bench.cluster.frozen = True
     with monkeypatch.context() as patch:
+        patch.setattr(commands, "_collect", once_it_has_arrived)
         patch.setenv("CAMPAIGN_SCHEDULER_TIMEOUT", "1")
         with pytest.raises(Unanswered):
             bench.submit("sleep 300", name="late")
@@ -125,3 +135,65 @@ def test_a_job_without_clients_still_knows_its_hosts(bench):
     assert bench.report(job) == {
         "pbs": {"job": job, "hosts": ["a.hsn.example.test", "b.hsn.example.test"], "deadline": None}
     }
+
+
+def test_a_job_tells_its_size_and_times_and_qalter_moves_its_deadline(bench):
+    before = int(time.time())
+    job = bench.start_gated(nodes=2, walltime=600, min_walltime=60)
+    info = wait_for(lambda: (info := bench.info(job)).started and info, "the start to be on record")
+    assert before <= info.submitted <= info.started <= time.time()
+    assert (info.nodes, info.deadline, info.ended) == (2, info.started + 600, None)
+    bench.cluster.client("qalter", "-l", "walltime=00:05:00", job)
+    assert bench.info(job).deadline == info.started + 300
+    bench.open_gate()
+    wait_for(lambda: not bench.cluster.queue("RE"), "the job to end")
+    last = bench.info(job)
+    assert last.deadline is None
+    assert info.started <= last.ended <= time.time()
+
+
+def test_before_maintenance_a_job_shrinks_to_fit_and_knows_its_deadline(bench):
+    bench.cluster.maintenance = begins = time.time() + 1800
+    waiting = bench.submit(walltime=3600)
+    job = bench.submit_reporter(walltime=3600, min_walltime=600)
+    assert begins - 5 < bench.report(job)["pbs"]["deadline"] <= begins
+    assert (bench.info(waiting).state, bench.info(waiting).blocked) == ("queued", False)
+
+
+@pytest.mark.parametrize("mask", [0o002, 0o027])
+def test_a_job_has_its_submitters_umask(bench, mask):
+    before = os.umask(mask)
+    try:
+        job = bench.submit("umask")
+    finally:
+        os.umask(before)
+    bench.ended(job)
+    assert bench.log(job) == f"{mask:04o}\n"
+
+
+def behind_a_full_queue(bench):
+    bench.cluster.routing, bench.cluster.max_queued, bench.cluster.history = True, 1, False
+    return bench.start_gated()
+
+
+def test_a_successor_in_a_routing_queue_outlives_a_parent_that_is_forgotten(bench):
+    second = bench.submit("echo ran", after=behind_a_full_queue(bench))
+    assert bench.log(second) == ""
+    bench.open_gate()
+    wait_for(lambda: not bench.cluster.queue(), "the successor to end")
+    assert bench.log(second) == "ran\n"
+
+
+def test_only_the_parent_frees_its_successor_and_ties_it_again_once_it_is_routed(bench, monkeypatch):
+    first = behind_a_full_queue(bench)
+    monkeypatch.setenv("PBS_JOBID", "99.pbs-01")
+    second = bench.submit(after=first, nodes=4)
+    successor = bench.cluster.server.jobs[second]
+    assert successor.after == first
+    monkeypatch.setenv("PBS_JOBID", first)
+    bench.client.exclude(second, bench.requests[second])
+    assert successor.after is None
+    bench.cluster.max_queued = 2
+    wait_for(lambda: successor.is_routed, "the routing")
+    bench.client.exclude(second, bench.requests[second])
+    assert (successor.state, successor.after) == ("H", first)

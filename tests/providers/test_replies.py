@@ -160,8 +160,10 @@ def test_a_pbs_deadline_in_the_hour_that_repeats(monkeypatch):
 
 
 def test_recorded_pbsnodes_is_counted():
-    assert pbs.hosts_in_service(RECORDED["pbsnodes"]["stdout"]) == 4
-    assert pbs.hosts_in_service(RECORDED["pbsnodes"]["stdout"].replace('"free"', '"offline"', 1)) == 3
+    assert sum(pbs.parse_hosts(RECORDED["pbsnodes"]["stdout"]).values()) == 4
+    assert (
+        sum(pbs.parse_hosts(RECORDED["pbsnodes"]["stdout"].replace('"free"', '"offline"', 1)).values()) == 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,7 +184,7 @@ def test_recorded_pbsnodes_is_counted():
     ],
 )
 def test_slurm_states(row, expected):
-    assert summary(slurm.parse_jobs(f"CLUSTER: c\n5|{row}|a|b\n")["5"]) == expected
+    assert summary(slurm.parse_jobs(f"CLUSTER: c\n5|1|9|N/A|N/A|N/A|{row}|a|b\n")["5"]) == expected
 
 
 @pytest.mark.parametrize(

@@ -23,11 +23,12 @@ def call_as_it_is(recipe, arguments):
 
 
 class Stage:
-    def __init__(self, folder, recipe, *, model=None, data=None, **arguments):
+    def __init__(self, folder, recipe, *, model=None, data=None, inputs=(), **arguments):
         self.folder, self.recipe, self.arguments = Path(folder), recipe, arguments
         self.checkpoints = self.folder / "checkpoints"
         self.checkpoints.mkdir(parents=True, exist_ok=True)
         self.inputs = {"CAMPAIGN_INPUT_MODEL": model or "", "CAMPAIGN_INPUT_DATA": data or ""}
+        self.inputs |= {f"CAMPAIGN_INPUT_{name.upper()}": path for name, path in dict(inputs).items()}
         self.attempts = 0
 
     def start(self, ranks=1, function=call):
@@ -55,6 +56,12 @@ class Stage:
         return [
             float(value) for value in re.findall(rf"^step: .* {name}: (\S+)", self.job.log(), re.MULTILINE)
         ]
+
+    def validations(self, name="loss"):
+        found = re.findall(
+            rf"^validation after step (\d+).* validation_{name}: (\S+)", self.job.log(), re.MULTILINE
+        )
+        return {int(step): float(value) for step, value in found}
 
     def weights(self):
         return load_file(self.output / "model.safetensors")

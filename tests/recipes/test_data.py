@@ -98,7 +98,7 @@ def test_any_ranges_share_out_the_lines_exactly(text, encoding, cuts):
         ),
         (b'{"prompt": 3, "completion": "x"}', "`prompt` must be"),
         (b'{"messages": [{"role": "user", "content": "hi"}]}', "role is `assistant`"),
-        (b'{"messages": [{"from": "human", "value": "hi"}]}', "message 1 of `messages` needs a `role`"),
+        (b'{"messages": [{"who": "human", "value": "hi"}]}', "message 1 of `messages` needs a `role`"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, line, message):
@@ -113,8 +113,8 @@ def test_a_folder_gives_its_data_files_and_refuses_to_leave_some_out(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         write_rows(tmp_path / name, ROWS[:1])
     assert [file.path.name for file in find_files(tmp_path, None, KINDS)] == ["a.jsonl", "2.jsonl"]
-    (tmp_path / "c.jsonl.gz").write_bytes(gzip.compress(b"{}"))
-    with pytest.raises(BadInput, match=r"c\.jsonl\.gz: convert it"):
+    (tmp_path / "c.tar.gz").write_bytes(gzip.compress(b"{}"))
+    with pytest.raises(BadInput, match=r"c\.tar\.gz is an archive"):
         find_files(tmp_path, None, KINDS)
     assert [file.path.name for file in find_files(tmp_path, "b/*", KINDS)] == ["2.jsonl"]
 
@@ -122,7 +122,7 @@ def test_a_folder_gives_its_data_files_and_refuses_to_leave_some_out(tmp_path):
 @pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\n \n"])
 def test_empty_data_is_refused(tmp_path, content):
     (tmp_path / "rows.jsonl").write_bytes(content)
-    with pytest.raises(BadInput, match=r"no (rows|jsonl data)"):
+    with pytest.raises(BadInput, match="no rows"):
         rows_of(tmp_path)
     with pytest.raises(BadInput, match="holds no"):
         Lanes(corpus_of(tmp_path), 1, range(1), 0, list).take(4)

@@ -8,7 +8,8 @@ from tokenizers.processors import TemplateProcessing
 from campaign.base.errors import BadInput
 from campaign_recipes.catalog import EXACT_MATCH
 from campaign_recipes.data import examples
-from campaign_recipes.data.encoding import PLAIN_TEMPLATE, Encoder, TokenSequence
+from campaign_recipes.data.encoding import Encoder, TokenSequence
+from campaign_recipes.data.template import PLAIN_TEMPLATE
 from campaign_recipes.model.source import byte_tokenizer
 from campaign_recipes.rewards import Reward
 
@@ -55,6 +56,15 @@ def test_other_spellings_of_the_assistant_are_taught_too(role):
     assert learned({"messages": chat}) == ["yes<|end|>", "é<|end|>"]
 
 
+def test_a_template_that_always_opens_another_reply_does_not_teach_that():
+    always = CHATML.replace("if add_generation_prompt", "if true")
+    assert learned({"messages": CHAT}, always) == ["yes<|end|>", "é<|end|>"]
+
+
+def test_a_chat_that_ends_on_a_question_takes_its_answer_from_a_column():
+    assert learned({"messages": CHAT[:4], "output": "é"}) == ["yes<|end|>", "é<|end|>"]
+
+
 def test_a_template_that_rewrites_earlier_turns():
     assert learned({"messages": CHAT}, REWRITING) == ["yes<|end|>", "<think>é<|end|>"]
 
@@ -65,6 +75,11 @@ def test_a_template_that_rewrites_earlier_turns():
         ({"prompt": "2+2=", "completion": "4"}, "4<|end|>"),
         ({"prompt": "2+2=", "answer": 4}, "4<|end|>"),
         ({"prompt": "", "completion": "4<|end|>"}, "4<|end|>"),
+        ({"prompt": "2+2=", "completion": [{"type": "text", "text": "4"}]}, "4<|end|>"),
+        (
+            {"prompt": "Who?", "completion": [{"type": "PER", "text": "A"}]},
+            '[{"type": "PER", "text": "A"}]<|end|>',
+        ),
         ({"prompt": "Say nothing", "completion": ""}, "<|end|>"),
         ({"prompt": CHAT[:4], "completion": CHAT[4:]}, "é<|end|>"),
         ({"prompt": CHAT[:4], "completion": "é"}, "é<|end|>"),
@@ -107,12 +122,26 @@ def like_trl(completions, weight, **_):
     return [each * len(completion) for completion, each in zip(completions, weight, strict=True)]
 
 
+def only_for_sums(completions, **_):
+    return [None] * len(completions)
+
+
 def forgetful(completion):
     return None
 
 
+def forgetful_like_trl(completions):
+    return None
+
+
 @pytest.mark.parametrize(
-    ("name", "expected"), [(EXACT_MATCH, 1), (f"{__name__}:by_name", 9.5), (f"{__name__}:like_trl", 6)]
+    ("name", "expected"),
+    [
+        (EXACT_MATCH, 1),
+        (f"{__name__}:by_name", 9.5),
+        (f"{__name__}:like_trl", 6),
+        (f"{__name__}:only_for_sums", 0),
+    ],
 )
 def test_a_reward_gets_what_it_names(name, expected):
     example = examples.example({"prompt": "?", "answer": 42, "weight": 2})
@@ -127,3 +156,5 @@ def test_a_faulty_reward_is_explained():
         Reward(EXACT_MATCH).check(example)
     with pytest.raises(BadInput, match="returned None"):
         Reward(f"{__name__}:forgetful")([example], ["x"])
+    with pytest.raises(BadInput, match="returned None"):
+        Reward(f"{__name__}:forgetful_like_trl")([example], ["x"])

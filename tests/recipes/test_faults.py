@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from campaign_recipes.model.source import TINY
 from tests.recipes.stages import Stage
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.slow, pytest.mark.torch]
 
 POISON = 200
 # The padding token's embedding stays zero, and a norm without an epsilon turns that into NaN.

@@ -4,15 +4,19 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from campaign_recipes.model import export
+from campaign.train import setup
+from campaign_recipes.layout import Layout
+from campaign_recipes.model import build, export, source
 from campaign_recipes.model.source import TINY
 from tests.recipes.stages import Stage, call, call_as_it_is
+from tests.train.ranks import Job
 
 pytestmark = pytest.mark.torch
 
 # Qwen3 has a norm on each head, whose gradient tensor parallelism must add up. Most sizes split unevenly.
 CONFIG = TINY | {"model_type": "qwen3", "head_dim": 6, "num_key_value_heads": 2, "hidden_size": 30}
 CONFIG["intermediate_size"] = 42 if torch.__version__ >= "2.13" else 44
+CONFIG["vocab_size"] = 2101  # so that the loss is taken in chunks
 ARGUMENTS = {"config": CONFIG, "steps": 4, "batch_size": 3, "log_every": 1}
 
 
@@ -67,6 +71,32 @@ def test_bf16_stays_close_and_keeps_fp32_weights(tmp_path, unsharded, ranks):
     assert stage.series("grad_norm") != unsharded.series("grad_norm")
     assert stage.series() == pytest.approx(unsharded.series(), rel=0.01)
     assert {tensor.dtype for tensor in stage.weights().values()} == {torch.float32}
+
+
+class Routed(torch.nn.Module):
+    """As in transformers 4: each expert is a module, and runs only if it gets a token."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in range(2))
+
+    def forward(self, hidden):
+        return self.experts[hidden.shape[1] % 2](hidden)
+
+
+def expert_gradients():
+    layout, model = Layout(setup(), 1, None), build.skeleton(source.new(None, None).config)
+    routed = model.model.layers[0].mlp = Routed(TINY["hidden_size"])
+    torch.manual_seed(0)
+    build.materialize(model, layout, torch.float32, initialize=True, recompute=True)
+    for row in layout.share(2):
+        model(torch.arange(2 + row)[None], use_cache=False).logits.square().sum().backward()
+    return [export._whole(expert.weight.grad).tolist() for expert in routed.experts]
+
+
+def test_ranks_whose_tokens_go_to_different_experts_keep_their_gradients_apart():
+    alone, sharded = (torch.tensor(Job(ranks, expert_gradients).results()[0]) for ranks in (1, 2))
+    torch.testing.assert_close(sharded, alone, rtol=1e-4, atol=1e-4)
 
 
 def in_small_files(recipe, arguments):

@@ -1,6 +1,7 @@
 """A stage that is interrupted ends where an undisturbed one does."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import pytest
 import torch
 
 from campaign_recipes import optimizer
-from tests.recipes.stages import Stage, call
+from campaign_recipes.data.template import PLAIN_TEMPLATE
+from tests.recipes.stages import Stage, call, write_rows
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.torch
@@ -65,6 +67,18 @@ def test_a_stopped_stage_goes_on_with_other_ranks(tmp_path, recipe, before, afte
     first = stage.series("grad_norm")
     assert first + stage.run(after).series("grad_norm") == pytest.approx(whole.series("grad_norm"), rel=1e-3)
     assert len(first) == 5
+
+
+def test_a_template_that_writes_the_date_keeps_the_first_attempts(tmp_path):
+    """This one writes microseconds, so each attempt is on another day."""
+    (template := tmp_path / "t.jinja").write_text("{{ strftime_now('%f') }}" + PLAIN_TEMPLATE)
+    data = write_rows(tmp_path / "a.jsonl", [{"question": "a", "answer": "b"}])
+    stage = Stage(tmp_path, "sft", data=data, chat_template=str(template), **COMMON).run()
+    whole = stage.weights()
+    for step in (6, 7):
+        shutil.rmtree(stage.checkpoints / f"step-{step}")
+    assert len(stage.run().series()) == 4
+    torch.testing.assert_close(stage.weights(), whole, rtol=0, atol=0)
 
 
 def stopped_at_once(recipe, arguments):

@@ -67,6 +67,11 @@ def test_a_new_chat_template_and_its_closing_token_reach_the_export(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(tuned.output)
     assert tokenizer.chat_template == template.read_text()
     assert tokenizer.pad_token_id in GenerationConfig.from_pretrained(tuned.output).eos_token_id
+    assert "not taught to stop" not in tuned.job.log()
+
+    template.write_text("{% for m in messages %}<|pad|>{{ m.content }}{% endfor %}")
+    endless = Stage(tmp_path / "endless", "sft", data=data, steps=1, chat_template=str(template)).run()
+    assert endless.job.log().count("not taught to stop") == 1
 
 
 def count_sevens(completion):
@@ -112,6 +117,7 @@ def test_a_recipes_checkpoint_is_a_model_input_and_is_verified(tmp_path, pretrai
 )
 def test_other_architectures_train_and_load_as_transformers_saves_them(tmp_path, config):
     stage = Stage(tmp_path / "new", "pretrain", config=config, steps=2, batch_size=2).run(2, call_as_it_is)
+    assert ("router_aux_loss_coef is not applied" in stage.job.log()) == (config["model_type"] == "mixtral")
     resaved = shutil.copytree(stage.output, tmp_path / "resaved")
     AutoModelForCausalLM.from_pretrained(stage.output).save_pretrained(resaved)
     ours, theirs = (
@@ -143,7 +149,7 @@ def test_a_broken_model_leaves_neither_checkpoint_nor_export(tmp_path, pretraine
 
 
 def test_every_rank_names_a_bad_row_before_training(tmp_path):
-    data = write_rows(tmp_path / "rows.jsonl", [*PAIRS * 50, {"question": "?"}])
+    data = write_rows(tmp_path / "rows.jsonl", [*PAIRS * 50, {"title": "?"}])
     stage = Stage(tmp_path, "sft", data=data, steps=1, batch_size=1)
     assert all(f"{data}:101: it needs `prompt` or `messages`" in line for line in stage.start(2).errors())
 
@@ -167,7 +173,9 @@ def test_the_grpo_objective():
 )
 def test_schedules(name, middle, last):
     arguments = catalog.FineTune(steps=111, warmup_steps=10, schedule=name)
-    assert [schedule(arguments, step) for step in (1, 10, 61, 111)] == pytest.approx([0.1, 1, middle, last])
+    assert [schedule(arguments, step, 111) for step in (1, 10, 61, 111)] == pytest.approx(
+        [0.1, 1, middle, last]
+    )
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,11 @@ def test_a_hardware_error_is_retried_in_place_and_no_successor_is_promised(proje
     assert "successor" not in project.cli("launch", "--", "bash", "-c", cancelled, code=3).stderr
 
 
+def test_a_death_is_told_on_a_line_of_its_own_after_a_progress_bar(project):
+    done = project.cli("launch", "--", "bash", "-c", "printf '3/9 [1.2it/s]' >&2; kill -9 $$", code=None)
+    assert "node1: rank 0 died from signal 9" in (done.stdout + done.stderr).splitlines()
+
+
 def test_the_watchdog_ends_it_with_124(project):
     assert "no output" in project.cli("launch", "--timeout", "1", "--", "sleep", "600", code=124).stderr
     project.wait(lambda: not project.processes(), "every process to leave")
@@ -115,5 +120,6 @@ def test_a_hang_up_ends_it_unless_it_runs_under_nohup(project, prefix, code):
         for each in [process, *project.processes()] if code == 0 else [process]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.send_signal(signal.SIGHUP)
-        (project.folder / "hung-up").touch()
+        if code == 0:
+            (project.folder / "hung-up").touch()
         assert process.wait() == code

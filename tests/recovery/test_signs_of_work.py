@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from campaign.checkpoints.write_activity import WriteActivity
-from campaign.node import processes, traffic
+from campaign.node import processes, rank_process, traffic
 from campaign.node.rank_process import RankProcess
 from campaign.node.ranks import merge_alike
 from tests.support.waiting import wait_for
@@ -38,11 +38,14 @@ def start(server):
 
 @linux
 @pytest.mark.parametrize(("size", "busy"), [(50_000, True), (10, False)])
-def test_an_upload_is_work_and_polling_is_not(start, size, busy):
-    member, peer = start(f"while True: peer.send(bytes({size})); time.sleep(0.1)")
+def test_an_upload_is_work_and_polling_is_not(start, monkeypatch, fake_clock, size, busy):
+    monkeypatch.setattr(rank_process, "time", fake_clock)
+    member, peer = start(f"while peer.recv(1): peer.sendall(bytes({5 * size}))")
     with peer, peer.makefile("rb") as received:
         for _ in range(2):
+            peer.send(b".")
             received.read(5 * size)
+            fake_clock.sleep(0.5)
             seen = member.busy([member.pid], processes.table(), traffic.carried())
     assert seen == busy
 

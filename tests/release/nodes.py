@@ -101,6 +101,11 @@ class Node(contextlib.ExitStack):
         return json.loads(blank(json.dumps(heard), self.values))
 
 
+def is_asleep(report):
+    """Whether the rank had reached its last line when it was sampled. Until then its stack varies."""
+    return any(frame.startswith("rank.py:16 ") for frame in report["stack"])
+
+
 def supervise(python, folder, job):
     """As the release's supervisor. Returns what the agent said, and how the processes ended."""
     with Node(python, folder, job) as node:
@@ -117,9 +122,7 @@ def supervise(python, folder, job):
         shim = node.start_shim()
         heard["started"] = agent.hear_kind("started")
         agent.send(requests["measure"])
-        heard["inspect"] = agent.ask_until(
-            requests["inspect"], lambda rows: any(row["stack"] for row in rows)
-        )
+        heard["inspect"] = agent.ask_until(requests["inspect"], lambda rows: any(map(is_asleep, rows)))
         heard["beat"] = agent.hear_kind("beat")
         for row in heard["inspect"]["value"]:
             row["stack"] = row["stack"][0].partition(":")[0]
@@ -146,7 +149,7 @@ def listen(python, folder, job):
         listener.settimeout(SECONDS)
         process = node.start_shim()
         shim, hook = (Peer(node.enter_context(listener.accept()[0])) for _ in range(2))
-        heard = {"shim's hello": shim.hear(), "hook's hello": hook.hear(), "report": hook.hear()}
+        heard = {"shim's hello": shim.hear(), "hook's hello": hook.hear(), "report": hook.hear(is_asleep)}
         os.kill(heard["hook's hello"]["pid"], signal.SIGUSR1)
         heard["ending"] = shim.hear()
         shim.send({})

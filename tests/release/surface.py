@@ -57,7 +57,8 @@ def commands(python, folder):
         level = [
             f"{command} {entry.split()[0]}".strip()
             for command, text in helps.items()
-            for entry in _entries(text, "Commands")
+            for heading in re.findall(r"^(?!Options|Arguments)([A-Z][a-z ]+):$", text, re.MULTILINE)
+            for entry in _entries(text, heading)
         ]
     return found
 

@@ -53,6 +53,11 @@ def test_the_stored_command_for_a_lost_head_node_still_has_its_flags():
     assert {"--witness", "--lost"} <= set(re.findall(r"--\w+", usage))
 
 
+def test_the_shell_functions_that_queued_scripts_call():
+    script = '. "$0" && declare -F campaign_start campaign_before_setup campaign_after_setup'
+    assert len(subprocess.check_output(["bash", "-c", script, PACKAGE / "chain/job_setup.sh"]).split()) == 3
+
+
 def test_names_that_are_imported_late():
     today = describe_all(frozen.NAMES)
     assert differences(PATHS["names"], today) + newly_required(PATHS["names"], today) == []

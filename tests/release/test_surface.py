@@ -72,6 +72,7 @@ def test_json_fields_and_exit_codes(project):
     assert differences(recorded("answers"), surface.json_answers(PYTHON, project.folder)) == []
 
 
+@pytest.mark.slow
 def test_variables_and_notifications(project):
     project.dir = project.folder / "runs/tour"
     released = recorded("tour")

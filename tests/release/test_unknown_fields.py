@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.release.archive import recorded
 from tests.release.compare import differences
 from tests.release.outcome import check_trainers
@@ -48,6 +50,7 @@ def test_a_directory_with_unknown_fields_shows_the_same(project, released):
     assert differences(recorded("views"), read_views(project.folder, values)) == []
 
 
+@pytest.mark.slow
 def test_a_campaign_with_unknown_fields_continues(project, released, keepers):
     released("queued")
     close, project.close = project.close, lambda: None  # until it is known to open

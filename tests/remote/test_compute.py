@@ -157,7 +157,7 @@ def test_without_the_extra(globus):
     done = subprocess.run(
         [sys.executable, "-c", WITHOUT_GLOBUS, "remote", "status"], capture_output=True, text=True
     )
-    assert (done.returncode, "pip install 'parsl-campaign[globus]'" in done.stderr) == (2, True)
+    assert (done.returncode, "pip install 'globus-compute-sdk" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

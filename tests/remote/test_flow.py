@@ -67,11 +67,12 @@ def test_data_lands_and_starts_the_campaign_once(project, fire):
 
 
 def test_a_flow_sees_a_campaigns_own_transfer_through_and_another_branches_it(project, globus, fire):
-    project.write({"train": toy("--steps 1", inputs={"model": "globus://far/base"})})
+    project.write({"train": toy(f"--steps 1 --until {project.gate}", inputs={"model": "globus://far/base"})})
     end, reply = fire(
         {"transfer": False}, {"file": str(project.folder / "demo.yaml")}, wait=globus.end_transfer
     )
     assert (end, reply["state"], reply["transferring"]) == ("Done", "running", False)
+    project.gate.touch()
     assert fire({"like": "train", "directory": str(project.dir)}, TRIGGER | {"branch": "other"})[0] == "Done"
     assert project.until_settled()["state"] == "done"
     assert project.trace("start", stage="other")[0]["inputs"]["CAMPAIGN_INPUT_MODEL"].endswith(

@@ -59,6 +59,7 @@ def declared(project, source=f"globus://{LOCATION}"):
     return state
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_sent_fetched_and_keeps_its_lineage(project, globus):
     project.write({"train": toy("--steps 5")})
     project.run("--detach")

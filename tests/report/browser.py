@@ -33,6 +33,7 @@ class Browser:
         self._session = self.call("Target.attachToTarget", flatten=True, **target)
         for domain in ("Page", "Network", "Log"):
             self.call(f"{domain}.enable")
+        self.call("Page.setLifecycleEventsEnabled", enabled=True)
 
     def _receive(self):
         while b"\0" not in self._unread:
@@ -59,8 +60,9 @@ class Browser:
         self.call("Emulation.setDeviceMetricsOverride", **size)
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
         self.events.clear()
-        self.call("Page.navigate", url=path.as_uri())
-        while not self.heard("Page.loadEventFired"):
+        # By its loader, since the blank page before it may be late to tell of its own load.
+        loaded = ("load", self.call("Page.navigate", url=path.as_uri())["loaderId"])
+        while loaded not in [(each["name"], each["loaderId"]) for each in self.heard("Page.lifecycleEvent")]:
             self._receive()
 
     def value(self, expression):

@@ -24,9 +24,11 @@ class Staged:
         self.state = State(RunDir.create(path, "staged"))
         self.run = self.state.run
 
-    def declare(self, name="train", generation=1, **keys):
+    def declare(self, name="train", generation=1, like=(), **keys):
         stage = Stage(name=name, **{"command": "python train.py", **keys})
-        declared = StageVersion(stage=stage, origin="file", generation=generation, folder=".", workdir=".")
+        declared = StageVersion(
+            stage=stage, origin="file", generation=generation, folder=".", workdir=".", like=like
+        )
         self.state.write_plan({name: declared})
         self.name, self.declared = name, self.state.plans.stages[name]
 
@@ -37,11 +39,15 @@ class Staged:
             fields = {"trusted": fields["to_step"], "origin_step": None, "host": None, "skip": None, **fields}
         self.state.record(self.declared, decode(where | fields))
 
-    def job(self, submitted, started, left=None, kind="walltime"):
+    def job(self, submitted, started, left=None, kind="walltime", is_running=False):
         links = self.run.slots(self.name)
         self.link = links.last() + 1
         intent = {
             "name": "job",
+            "scheduler": "local",
+            "account": None,
+            "generation": self.declared.generation,
+            "order": 0,
             "run": str(self.state.run.path),
             "revision": self.declared.revision,
             "after": str(self.link - 1 or ""),
@@ -49,7 +55,8 @@ class Staged:
         links.claim(self.link, {**intent, "time": EPOCH + submitted})
         link = self.state.slots(self.name)[-1]
         link.set_outcome("started", job=str(self.link), time=EPOCH + started)
-        link.record_ending()
+        if not is_running:
+            link.record_ending()
         if left is not None:
             self.record("job-left", left, link=self.link, kind=kind, reason=f"It left: {kind}.")
 

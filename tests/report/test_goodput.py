@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from campaign.report.goodput import PARTS, JobTimes, account, milliseconds
-from campaign.report.phases import AttemptTimes, StepTime
+from campaign.report.phases import AttemptTimes
+from campaign.report.step_times import StepTime
 
 NODES, SPARES, SAVE_EVERY = 4, 1, 200
 

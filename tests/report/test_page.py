@@ -6,9 +6,13 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from campaign.job.launch import NAME as LAUNCHED_STAGE
+from campaign.journal.curves import read_curve
+from campaign.journal.layout import RunDir
 from campaign.report.summary import summarize
 from tests.report.staged import DIVERGED, FINISHED, SWAPPED, steady
 from tests.support.campaigns import toy
@@ -22,16 +26,30 @@ def marks(browser, section, kind):
     return sum(browser.each(f"#{section} .pin.{kind}", "+e.dataset.incidents"))
 
 
+def curve(project, stage="train", attempt=1):
+    return read_curve(RunDir(project.dir).curve(stage, attempt))
+
+
+def until_steps_take_time(project, stage="train"):
+    """A step is timed when its line is read, and a job that was stalled reads many at once."""
+    project.wait(lambda: len({point.time for point in curve(project, stage)}) > 10, "steps at many times")
+
+
 def trainers_record(project, began, ended):
-    """Node-seconds by the toy's trace. Steps after the one that the next attempt starts from are redone."""
+    """Node-seconds by the toy's trace. Steps after the one that the next attempt starts from are redone.
+
+    It assumes an even pace. Also returns, for each attempt, how far a stall has put any step off that pace.
+    """
     starts, stops = project.trace("start"), project.trace("fault") + project.trace("end")
-    record = Counter()
+    record, stalls = Counter(), []
     for start, stop, following in zip(starts, stops, [*starts[1:], stops[-1]], strict=True):
         done = stop["step"] - (stop["event"] == "fault") - start["step"]
-        trained, kept = stop["time"] - start["time"], following["step"] - start["step"]
-        record.update(useful=trained * kept / done, redone=trained * (done - kept) / done)
+        pace, kept = (stop["time"] - start["time"]) / done, following["step"] - start["step"]
+        record.update(useful=pace * kept, redone=pace * (done - kept))
+        points = curve(project, attempt=int(start["attempt"]))
+        stalls.append(max(abs(p.time - start["time"] - pace * (p.step - start["step"])) for p in points))
     idle = ended - began - record.total()
-    return {**record, "idle": idle, "spare": 3 * (ended - began)}
+    return {**record, "idle": idle, "spare": 3 * (ended - began)}, stalls
 
 
 def test_a_drill_shows_three_crashes_and_three_swaps_and_agrees_with_the_trainer(project, browser):
@@ -45,10 +63,12 @@ def test_a_drill_shows_three_crashes_and_three_swaps_and_agrees_with_the_trainer
     job = summary["stages"]["train"]["jobs"][0]
     found = {part: amount / 1000 for part, amount in summary["account"]["node_ms"].items()}
     found["idle"] = found["starting"] + found["hung"] + found["saving"]
-    record = trainers_record(project, job["started"], job["ended"])
+    record, stalls = trainers_record(project, job["started"], job["ended"])
     assert found["total"] == pytest.approx(sum(record.values()), abs=0.01)
+    margin = 0.02 * found["total"]
+    assert min(stalls) < margin, "the curves do not go by the trainer's clock"
     for part, amount in record.items():
-        assert found[part] == pytest.approx(amount, abs=0.02 * found["total"]), part
+        assert found[part] == pytest.approx(amount, abs=margin + 2 * sum(stalls)), part
     assert found["redone"] > 0
 
     browser.open(project.dir / "report.html")
@@ -63,6 +83,7 @@ def test_a_drill_shows_three_crashes_and_three_swaps_and_agrees_with_the_trainer
 def test_a_running_stage_is_reported_and_its_held_successor_does_not_wait(project):
     project.start({"train": toy(f"--until {project.gate}"), "next": toy(after=["train"])})
     project.until_saved()
+    until_steps_take_time(project)
     summary = summarize(project.state())
     working, held = summary["stages"]["train"]["jobs"]
     assert (summary["state"], working["state"], held["state"]) == ("running", "running", "queued")
@@ -74,7 +95,14 @@ def test_a_running_stage_is_reported_and_its_held_successor_does_not_wait(projec
 
 
 def test_a_launch_has_a_report_though_it_has_no_queue(project):
-    project.cli("launch", "--dir", project.dir, "--", "python", "toy.py")
+    command = ("python", "toy.py", "--until", project.gate)
+    with ThreadPoolExecutor() as pool:
+        launch = pool.submit(project.cli, "launch", "--dir", project.dir, "--", *command)
+        try:
+            until_steps_take_time(project, LAUNCHED_STAGE)
+        finally:
+            project.gate.touch()
+        launch.result()
     account = project.json("report", "--output", "page.html")["account"]
     assert account["queue_wait_s"] == 0 < account["node_ms"]["useful"]
     assert 'class="curve useful"' in (project.folder / "page.html").read_text()
@@ -127,7 +155,7 @@ def report(staged, *arguments, prelude="pass"):
 def test_without_the_extra_the_page_says_what_to_install_and_json_works(staged):
     staged.declare()
     refused = report(staged, prelude="sys.modules['jinja2'] = None")
-    assert (refused.returncode, "pip install 'parsl-campaign[report]'" in refused.stderr) == (1, True)
+    assert (refused.returncode, "pip install jinja2" in refused.stderr) == (1, True)
     summary = json.loads(report(staged, "--json", prelude="sys.modules['jinja2'] = None").stdout)
     assert (summary["state"], summary["account"]["node_ms"]["total"]) == ("stalled", 0)
 

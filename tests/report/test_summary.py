@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from campaign.base.disk import write_record
-from campaign.journal.curves import Point
 from campaign.report.goodput import PARTS
 from campaign.report.page import words
 from campaign.report.page.dag import HEIGHT, WIDTH, dag
-from campaign.report.page.thinning import COLUMNS, thin_curves
+from campaign.report.page.thinning import COLUMNS, ThinnedCurve
 from tests.report.staged import DIVERGED, EPOCH, FINISHED, SWAPPED, WALLTIME, steady
 
 
@@ -65,8 +64,11 @@ def test_a_removed_stage_keeps_what_it_cost(staged):
 
 def test_thinning_a_million_points_keeps_each_spike_and_nan():
     odd = {123_457: 80.0, 500_001: -3.0, 700_003: math.nan, 900_001: math.inf}
-    points = [Point(0, step, odd.get(step, 2 + step % 7 / 100), None) for step in range(1_000_000)]
-    curve = thin_curves({1: points}, {1: 0})[1]
+    thinned = ThinnedCurve()
+    for first in range(0, 1_000_000, 5000):
+        steps = list(range(first, first + 5000))
+        thinned.take(1, math.inf, steps, [odd.get(step, 2 + step % 7 / 100) for step in steps])
+    curve = thinned.of_attempt(1)
     assert len(curve["points"]) <= 2 * COLUMNS + 2
     assert {(0, 2.0), (123_457, 80.0), (500_001, -3.0), (999_999, 2.0)} <= set(curve["points"])
     assert curve["not_finite"] == [700_003, 900_001]

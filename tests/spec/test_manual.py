@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from campaign.spec import keys
+from campaign.spec import keys, section_keys
 from campaign.spec.document import read_document
 from campaign.spec.load import load_plan
 from campaign.spec.schema import json_schema
@@ -42,7 +42,7 @@ def test_every_profile_of_the_shipped_campaign_loads():
 
 
 def test_every_key_is_in_the_manual():
-    models = [value for name, value in vars(keys).items() if name.endswith("Keys")]
+    models = [value for name, value in (vars(keys) | vars(section_keys)).items() if name.endswith("Keys")]
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", "".join(PAGES)))))
     assert {key for model in models for key in shapes(model)} <= documented
 

@@ -79,7 +79,7 @@ def test_refusals(refusal, keys, cause):
 
 
 def test_every_stored_field_can_be_written():
-    assert Stage.model_fields.keys() - StageKeys.model_fields.keys() == {"name", "site"}
+    assert Stage.model_fields.keys() - StageKeys.model_fields.keys() == {"name", "site", "sweep", "variant"}
 
 
 def test_a_plan_round_trips_as_json(load):

@@ -256,7 +256,7 @@ class Life(FolderScheduler):
         assert not history.host_incidents, "a host was blamed"
         assert not [entry for entry in entries(state) if find_damage(entry.path, entry.manifest()["files"])]
         attempts = history.attempts(stages["train"])
-        assert sum(attempt.counts for attempt in attempts) <= 1, "the retry budget was charged"
+        assert sum(attempt.counts for attempt in attempts) <= 1, "a retry was charged"
         result = state.run.committed_outputs(stages["train"])["result"].read()
         if self.real_ranks:
             assert (result["value"], attempts[-1].resumed_from, attempts[-1].slot) == (expected(10), 5, 1)

@@ -40,6 +40,7 @@ def test_the_life_makes_calls_of_every_kind_on_every_thread(calls):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_a_failed_call_costs_nothing(tmp_path, calls, mode):
     everything = [(job, at) for job, made in enumerate(calls) for at in range(len(made))]

@@ -5,6 +5,7 @@ import json
 import os
 
 import psutil
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,6 +36,7 @@ esac
 """
 
 
+@pytest.mark.slow
 def test_a_large_checkpoint_is_read_once_by_the_other_nodes_and_damage_is_still_caught(project, storage):
     def reads_by_process():
         calls = (

@@ -50,6 +50,7 @@ def finish(project):
     return status["stages"]["train"]["attempts"]
 
 
+@pytest.mark.slow
 def test_checkpoints_that_cannot_be_read_just_now_are_kept_and_resumed_from(project, storage):
     (project.folder / "hf.py").write_text(HF_TRAINER)
     project.start({"train": {"command": f"python hf.py {project.gate}"}})
@@ -62,6 +63,7 @@ def test_checkpoints_that_cannot_be_read_just_now_are_kept_and_resumed_from(proj
     assert [attempt["scope"] == "storage" for attempt in attempts] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_a_probe_that_fails_on_most_nodes_for_a_while_excludes_none(project):
     tries = project.root / "tries"
     probe = f'[ $CAMPAIGN_HOST = node1 ] || {{ echo >>{tries}; [ "$(wc -l <{tries})" -gt 9 ]; }}'
@@ -90,6 +92,7 @@ def test_an_outage_across_a_jobs_end_loses_neither_the_result_nor_the_next_stage
     assert project.result()["value"] == expected(project.result()["step"])
 
 
+@pytest.mark.slow
 def test_a_successor_whose_turn_comes_in_an_outage_goes_on_with_the_training(project, storage):
     project.start({"train": toy(f"--pace 0.1 --until {project.gate}")})
     first = project.until_saved()

@@ -26,7 +26,7 @@ class Hooks:
     checkpoints_committed, saving, grew_at = 0, False, None
 
     def __init__(self, rig):
-        self.readings, self.stalls, self.drills = [], [], []
+        self.readings, self.stalls, self.drills, self.metrics = [], [], [], []
         self.each_turn = lambda progress: None  # may return an interruption
         self._rig = rig
 
@@ -42,8 +42,14 @@ class Hooks:
     def take_reading(self, reading):
         self.readings.append(reading.step)
 
+    def take_metrics(self, step, values):
+        self.metrics.append((step, values))
+
     def start_over(self):
         self.readings.clear()
+
+    def take_mirror_step(self, step):
+        raise AssertionError(step)
 
     def take_stall(self, seconds):
         self.stalls.append(seconds)
@@ -71,6 +77,7 @@ class Rig:
             )
         machine = Machine.of([f"n{number + 1}" for number in range(nodes)], Stage(name="a").site)
         self.agents = AgentPool(machine, self.folder / "agents", node_limit=2)
+        self.agents.silence_limit = 60  # the beats stay quick, but a stalled agent is no dead node
         assert self.agents.start_agents(machine.hosts, lambda: False) == []
         return self.agents
 
@@ -95,7 +102,7 @@ class Rig:
             watchdog=Watchdog(stage.watchdog),
             faults=faults,
         )
-        return AttemptRunner(spec, agents, self.job_log, self.hooks).run()
+        return AttemptRunner(spec, agents, self.job_log, self.hooks, lambda _: None).run()
 
     def write(self, **scripts):
         for name, text in scripts.items():

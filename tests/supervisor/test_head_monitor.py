@@ -81,6 +81,8 @@ def test_the_monitor_and_the_echo_outlive_an_exception(monkeypatch, caplog):
     contact.address = "127.0.0.1"
     monitor = HeadMonitor(job, "a", contact)
     monkeypatch.setattr(socket, "create_server", lambda _: listener)
+    connect = socket.create_connection
+    monkeypatch.setattr(socket, "create_connection", lambda address, timeout: connect(address, 60))
     monkeypatch.setattr(head_monitor, "LOOK_SECONDS", 0.2)
     monkeypatch.setattr(head_monitor, "_echo", once("echo", answer_once))
     monitor.look = once("look", lambda: (monitor.stop(), answers.append(monitor._head_answers())))

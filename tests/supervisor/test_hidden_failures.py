@@ -13,6 +13,14 @@ SCRIPTS = {
     "raises": "raise ValueError",
     "exits": "sys.exit(int(sys.argv[1]))",
     "well": "time.sleep(0.3)",
+    # The shim dates a program's start when it reads of it, so this waits until the pipe is empty.
+    "longest": """
+import fcntl, termios
+pipe = int(os.environ['CAMPAIGN_EXIT_PIPE'].partition(':')[0])
+while any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4))): time.sleep(0.01)
+launched = os.path.getmtime(os.path.join(os.path.dirname(os.environ['CAMPAIGN_STOP_FILE']), 'launch.json'))
+time.sleep(0.3 + time.time() - launched)
+""",
     "endless": "open('up', 'w').close(); time.sleep(600)",
     "chatty": "while True: print('x' * 99)",
     "catches": "try: sys.exit(2)\nexcept SystemExit: pass",
@@ -75,7 +83,7 @@ def test_what_is_not_the_trainers_failure_does_not_count(rig):
         "yes | head -1; grep -q x /dev/null || true",
         "grep x /dev/null | tee out",
         "python chatty.py | head -1",
-        "python -c 'import absent' || true; python well.py",
+        "python -c 'import absent' || true; python longest.py",
         "until python flaky.py; do :; done; rm tried",
         "python parent.py | cat",
         "python catches.py | cat; python sudden.py | cat; python again.py | cat",

@@ -63,6 +63,7 @@ def write_tiny_model(folder):
     transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=3, **sizes)).save_pretrained(folder)
 
 
+@pytest.mark.trainers
 @pytest.mark.parametrize(
     ("flags", "keys", "steps"),
     [
@@ -87,6 +88,7 @@ def test_the_trl_command_shares_one_epoch_among_its_ranks(rig, flags, keys, step
     assert ("then rank unset" if "launch" in keys else "then rank 0") in rig.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "launcher", "ranks"),
     [
@@ -103,6 +105,7 @@ def test_a_launcher_under_a_stage_of_one_rank(rig, package, launcher, ranks):
     assert (rig.run(f"{launcher} train.py").exit_code, ranks_heard(rig)) == (0, ranks), rig.output
 
 
+@pytest.mark.slow
 def test_lightning_starts_the_ranks_that_a_stage_of_one_rank_lacks(rig):
     pytest.importorskip("lightning")
     rig.write(

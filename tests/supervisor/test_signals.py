@@ -115,10 +115,11 @@ def test_the_trainer_alone_gets_it_once(rig, command):
 
 def test_a_silent_save_is_no_hang_within_the_grace_that_was_asked_for(rig):
     rig.write(train=SAVES.replace("join(1)", "join(4)"))
-    rig.hooks.each_turn = stop_at(5)
+    rig.hooks.each_turn = stop_at(1)  # so the step limit never runs before the request
     assert rig.run("python train.py", signal="SIGTERM", grace=60, watchdog={"step": 1}).exit_code == 75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restart", ["cold", "warm"])
 def test_a_data_loader_outlives_a_stop_by_sigterm(project, restart):
     (project.folder / "train.py").write_text(LOADS)

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -65,7 +66,7 @@ def test_an_agent_and_a_shim_wait_for_their_files_and_their_folder(rig, monkeypa
 
 def test_the_wait_backs_off_and_ends_and_a_lasting_error_is_not_waited_for(monkeypatch, tmp_path):
     pauses, said = [], []
-    monkeypatch.setattr(storage.time, "sleep", pauses.append)
+    monkeypatch.setattr(storage, "time", SimpleNamespace(sleep=pauses.append))
     with pytest.raises(FileNotFoundError):
         storage.wait_out(lambda: storage.read_json(str(tmp_path / "absent")), said.append)
     assert (pauses, said) == ([], [])
@@ -129,10 +130,11 @@ def test_an_outage_while_an_agent_is_being_replaced(rig, monkeypatch):
 
 def test_a_storage_error_in_the_jobs_own_hook(rig, caplog):
     def poll(progress):
+        (rig.folder / "polled").touch()
         raise OSError(errno.EIO, "injected")
 
     rig.hooks.poll = poll
-    assert rig.run("sleep 0.3").exit_code == 0
+    assert rig.run("until [ -e polled ]; do sleep 0.05; done").exit_code == 0
     assert "injected" in caplog.text
 
 
@@ -159,5 +161,6 @@ def test_a_probe_reports_a_stall_and_a_wrong_sum(monkeypatch):
     )
     assert probe.find_fault("a", request)["kind"] == "storage"
     back.set()
+    monkeypatch.setattr(probe, "STORAGE_SECONDS", 60)
     monkeypatch.setattr(probe, "_wrong_sum", lambda: True)
     assert probe.find_fault("a", request)["kind"] == "arithmetic"

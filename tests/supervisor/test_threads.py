@@ -22,6 +22,13 @@ from tests.support.waiting import wait_for
 
 STEPS = 12
 TRAINER = f"for step in range(1, {STEPS + 1}): print(f'step: {{step}}  loss: 1.5'); time.sleep(0.05)"
+UNTIL_THE_GATE = f"{TRAINER}\nwhile not os.path.exists('gate'): time.sleep(0.05)"
+# It waits for each line to reach the log, so that no two are read at once.
+IN_STEP_WITH_THE_LOG = f"""
+for step in range(1, {STEPS + 1}):
+    print(f'step: {{step}}  loss: 1.5')
+    while not os.path.exists('log') or open('log').read().count('\\n') < step: time.sleep(0.01)
+"""
 EVERY_LINE = "".join(f"step: {step}  loss: 1.5\n" for step in range(1, STEPS + 1))
 
 # For an agent: `fail(owner, name)` makes the next call raise.
@@ -38,7 +45,7 @@ def fail(owner, name):
 
 
 def fail(monkeypatch, owner, name, calls):
-    """Make the calls with these numbers raise, counting from 0."""
+    """Make the calls with these numbers raise, counting from 0. Returns a list that grows with each call."""
     real, made = getattr(owner, name), []
 
     def failing(*arguments, **named):
@@ -48,10 +55,11 @@ def fail(monkeypatch, owner, name, calls):
         return real(*arguments, **named)
 
     monkeypatch.setattr(owner, name, failing)
+    return made
 
 
-def assert_trains(rig, **keys):
-    rig.write(train=TRAINER)
+def assert_trains(rig, trainer=IN_STEP_WITH_THE_LOG, **keys):
+    rig.write(train=trainer)
     outcome = rig.run("python train.py", **keys)
     assert (outcome.exit_code, outcome.clean, rig.output) == (0, True, EVERY_LINE)
 
@@ -64,7 +72,7 @@ def assert_trains(rig, **keys):
         (OutputReader, "_parse", [2]),
         ("hooks", "take_reading", range(99)),
         ("job_log", "write", [1, 2, 5]),
-        (HeartbeatServer, "_drop_slow_strangers", [0, 1, 2]),
+        (HeartbeatServer, "_drop_unidentified", [0, 1, 2]),
         (HeartbeatServer, "_take_report", [0]),
         (subprocess.Popen, "wait", [0]),
     ],
@@ -77,8 +85,11 @@ def test_an_exception_in_a_thread_of_the_supervisor(rig, monkeypatch, caplog, ow
 
 
 def test_a_parser_that_has_broken_does_not_make_a_healthy_trainer_look_hung(rig, monkeypatch, caplog):
-    fail(monkeypatch, ProgressReader, "feed", range(2, 999))
-    rig.write(train=TRAINER.replace("0.05", "0.2"))
+    def until_broken(progress):
+        wait_for(lambda: len(made) > 3, "the parser to break")
+
+    made, rig.hooks.each_turn = fail(monkeypatch, ProgressReader, "feed", range(2, 999)), until_broken
+    rig.write(train=f"{IN_STEP_WITH_THE_LOG}    time.sleep(0.2)")
     assert rig.run("python train.py", watchdog={"step": 1}).exit_code == 0
     assert (rig.output, "injected into feed" in caplog.text) == (EVERY_LINE, True)
 
@@ -100,7 +111,7 @@ def test_a_log_that_stalls_hides_no_step(rig, monkeypatch):
     back, write = threading.Event(), rig.job_log.write
     monkeypatch.setattr(rig.job_log, "write", lambda data: back.wait() and write(data))
     monkeypatch.setattr(rig.hooks, "take_reading", lambda reading: reading.step == STEPS and back.set())
-    assert_trains(rig)
+    assert_trains(rig, TRAINER)
 
 
 def test_an_exception_in_each_thread_of_an_agent(rig):
@@ -127,7 +138,7 @@ def test_an_exception_in_each_thread_of_an_agent(rig):
             (rig.folder / "gate").touch()
 
     rig.hooks.poll = all_but_the_teardown_have_failed  # which does not confirm the lease
-    rig.write(train=f"{TRAINER}\nwhile not os.path.exists('gate'): time.sleep(0.05)")
+    rig.write(train=UNTIL_THE_GATE)
     outcome = rig.run("python train.py", watchdog={"step": 60})
     assert (outcome.exit_code, outcome.clean, rig.output) == (0, True, EVERY_LINE)
     wait_for(lambda: "injected into end" in rig.agents_log)
@@ -137,9 +148,10 @@ def test_an_unknown_request_is_logged_and_kills_nothing(rig, caplog):
     def ask_for_something_new(progress):
         if progress.step and not asked:
             asked.append(rig.agents._ask(["n1"], {"do": "levitate", "mark": f"{rig.agents.token}-1"}))
+            (rig.folder / "gate").touch()
 
     asked, rig.hooks.each_turn = [], ask_for_something_new
-    assert_trains(rig)
+    assert_trains(rig, UNTIL_THE_GATE)
     assert asked == [{}]
     assert "does not know the request 'levitate'" in caplog.text
     wait_for(lambda: "levitate" in rig.agents_log)
@@ -176,5 +188,6 @@ def test_a_rank_that_connects_while_an_earlier_attempt_is_ended_is_kept(monkeypa
 def test_threads_start_in_one_place_and_the_supervisor_reads_one_clock():
     nodes, own = (list(Path(package.__file__).parent.rglob("*.py")) for package in (node, supervisor))
     starting = {path.name for path in nodes + own if "Thread(" in path.read_text()}
-    assert starting == {"threads.py", "sitecustomize.py"}
+    # The last three run inside the trainer, which need not have the rest of the package.
+    assert starting == {"threads.py", "sitecustomize.py", "link.py", "failure_save.py"}
     assert [path.name for path in own if "import time" in path.read_text()] == []

@@ -3,6 +3,7 @@
 import pytest
 
 from campaign.supervisor.shell_command import ShellCommand
+from tests.support.waiting import wait_for
 
 ABORTS = "import atexit; atexit.register(os.abort)"
 HANGS = "import threading; threading.Thread(target=time.sleep, args=[600]).start()"
@@ -50,13 +51,20 @@ def test_the_other_ranks_may_finish_after_one_has_died_on_its_way_out(rig):
 @pytest.mark.parametrize(("other", "on_way_out"), [("pass", True), ("time.sleep(600)", False)])
 def test_a_hang_after_the_script_has_ended(rig, other, on_way_out):
     rig.write(train=f"{STEP}\nif os.environ['RANK'] == '1': {HANGS}\nelse: {other}")
-    outcome = rig.run("python train.py", nodes=2, watchdog={"step": 2})
+
+    def until_both_have_got_there(progress):
+        reports = rig.agents._server._reports
+        wait_for(lambda: "n2" in reports.exiting_now and (reports.exits or not on_way_out), "the ranks")
+
+    rig.hooks.each_turn = until_both_have_got_there
+    outcome = rig.run("python train.py", nodes=2, watchdog={"step": 1})
     assert (outcome.exit_code, outcome.on_way_out) == (124, on_way_out)
 
 
 @pytest.mark.torch
 def test_a_worker_of_torchrun_that_aborts_on_its_way_out(rig):
     rig.write(train=ABORTS)
+    rig.start_agents(prelude="from campaign.node import agent; agent.WRAPPER_SECONDS = 60")
     outcome = rig.run("torchrun train.py", launch="nodes")
     assert (outcome.exit_code, outcome.on_way_out, outcome.rest_may_not_have_run) == (1, True, False)
 

@@ -120,10 +120,9 @@ class Project:
     def processes(self):
         """Everything that this project's jobs have running."""
         trace = os.environ["TRACE"]
-        everyone = psutil.process_iter(["environ", "cmdline"])
-        return [
-            p for p in everyone if (p.info["environ"] or {}).get("TRACE") == trace and p.pid != os.getpid()
-        ]
+        # One that ends between the two reads lacks either value.
+        everyone = (p for p in psutil.process_iter(["environ", "cmdline"]) if None not in p.info.values())
+        return [p for p in everyone if p.info["environ"].get("TRACE") == trace and p.pid != os.getpid()]
 
     def supervisor(self):
         return next(p for p in self.processes() if p.info["cmdline"][2:4] == ["-m", "campaign.chain.job"])

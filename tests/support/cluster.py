@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -11,6 +12,8 @@ import psutil
 import pytest
 
 SCRIPT = Path(__file__).parents[1] / "slurm-cluster"
+UNPACKED = Path(__file__).parents[2] / ".venv/slurm"  # where `make slurm` leaves a newer one
+CHOSEN = Path(typed).absolute() if (typed := os.environ.get("CAMPAIGN_TEST_SLURM")) else None
 
 
 def require(available, reason):
@@ -40,6 +43,19 @@ class Cluster:
             command, check=True, capture_output=True, text=True, env=os.environ | self.env
         ).stdout
 
+    @contextlib.contextmanager
+    def outage(self):
+        """The controller is stopped, and clients give up on it after two seconds."""
+        conf = self.folder / "etc/slurm.conf"  # each client reads it anew
+        usual = conf.read_text()
+        self.do("stop-controller")
+        try:
+            conf.write_text(re.sub(r"MessageTimeout=\d+", "MessageTimeout=2", usual))
+            yield
+        finally:
+            conf.write_text(usual)
+            self.do("start-controller")
+
     def controller(self):
         init = psutil.Process(int((self.folder / "hosts/slctl/init").read_text().split()[0]))
         return next(process for process in init.children() if process.name() == "slurmctld")
@@ -51,10 +67,20 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def slurm_cluster(nodes=4, **settings):
-    """`settings` are the script's CLUSTER_* variables."""
+def slurm_cluster(nodes=4, accounting=False, **settings):
+    """`settings` are the script's CLUSTER_* variables.
+
+    With `accounting` it is the unpacked Slurm. CAMPAIGN_TEST_SLURM names such a folder for every cluster.
+    """
     installed = shutil.which("slurmctld", path="/usr/sbin:/usr/bin")
     require(os.geteuid() == 0 and installed, "a real Slurm needs root, slurmctld and slurmd")
+    if accounting or CHOSEN:
+        unpacked = CHOSEN or UNPACKED
+        is_there = (unpacked / "usr/sbin/slurmdbd").exists() and shutil.which("mariadbd", path="/usr/sbin")
+        lacks = f"accounting needs MariaDB and a Slurm in {unpacked}: see `make slurm`"
+        assert is_there or not CHOSEN, lacks
+        require(is_there, lacks)
+        settings |= {"CLUSTER_SLURM": str(unpacked), "CLUSTER_ACCOUNTING": "1"}
     cluster = Cluster(Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp")))
     try:
         cluster.do("up", str(nodes), **settings)

@@ -5,7 +5,9 @@ import json
 import os
 import shlex
 import shutil
+import socket
 import socketserver
+import struct
 import subprocess
 import sys
 import tempfile
@@ -86,15 +88,17 @@ def _real(tmp_path):
 
 
 @contextlib.contextmanager
-def stand_in(tmp_path, **limits):
-    """The stand-in, whatever is on PATH."""
+def stand_in(tmp_path, group=None, **limits):
+    """The stand-in, whatever is on PATH. Members of `group` may use it too, and their jobs run as them."""
     folder = Path(tempfile.mkdtemp(prefix="pbs-", dir=tmp_path))
     (folder / "bin").mkdir()
+    folder.chmod(0o755)  # for tests with several users
     server = Server(folder, Switches(**limits))
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self):
-            reply = answer(server, **json.load(self.rfile))
+            user = None if group is None else _peer(self.connection)
+            reply = answer(server, user=user, **json.load(self.rfile))
             with contextlib.suppress(OSError):  # the client timed out and was killed
                 self.wfile.write(json.dumps(reply).encode())
 
@@ -103,6 +107,10 @@ def stand_in(tmp_path, **limits):
         tempfile.TemporaryDirectory(prefix="pbs-", dir="/tmp") as short,
         socketserver.ThreadingUnixStreamServer(f"{short}/socket", Handler) as listener,
     ):
+        if group is not None:
+            for path in (short, listener.server_address):
+                os.chown(path, -1, group)
+                os.chmod(path, 0o770)
         for name in COMMANDS:
             _install(folder / "bin" / name, "pbs_client.py", listener.server_address, name)
         _install(folder / "bin" / "mpiexec", "pbs_mpiexec.py")
@@ -112,6 +120,10 @@ def stand_in(tmp_path, **limits):
         finally:
             server.close()
             listener.shutdown()
+
+
+def _peer(connection):
+    return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
 
 
 def _install(path, script, *arguments):

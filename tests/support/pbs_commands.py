@@ -2,6 +2,7 @@
 
 import getopt
 import json
+import os
 import re
 import shlex
 import time
@@ -9,14 +10,14 @@ from pathlib import Path
 
 from tests.support.pbs_server import Job
 
-_QSUB_OPTIONS = "A:N:S:W:hj:k:l:m:o:q:r:"
+_QSUB_OPTIONS = "A:M:N:S:W:hj:k:l:m:o:q:r:"
 
 
 class Failure(Exception):
     """An exit code and a message."""
 
 
-def answer(server, argv, cwd="/", on_node=False):
+def answer(server, argv, cwd="/", on_node=False, user=None):
     """The exit code, stdout and stderr of one command."""
     name, *arguments = argv
     if on_node and not server.switches.clients_on_nodes:
@@ -30,6 +31,7 @@ def answer(server, argv, cwd="/", on_node=False):
         return {"qstat": 255, "pbsnodes": 1}.get(name, 162), out, f"Connection refused\n{words}\n"
     with server.lock:
         server.calls.append(argv)
+        server.caller = os.getuid() if user is None else user
         try:
             reply = COMMANDS[name](server, arguments, Path(cwd))
         except getopt.GetoptError as error:
@@ -44,7 +46,7 @@ def answer(server, argv, cwd="/", on_node=False):
 def qsub(server, arguments, cwd):
     given, (path,) = getopt.getopt(arguments, _QSUB_OPTIONS)
     script = (cwd / path).read_bytes()
-    job = Job(f"{len(server.jobs) + 1}.pbs-01", Path(path).name, {})
+    job = Job(f"{len(server.jobs) + 1}.pbs-01", Path(path).name, {}, owner=server.caller)
     for option, value in _directives(script.decode(errors="replace")) + given:
         if option == "-l":
             first_counts = (option, value) not in given  # among directives; the command line beats them
@@ -53,6 +55,8 @@ def qsub(server, arguments, cwd):
             )
         elif option == "-W" and value.startswith("depend=afterany:"):
             job.after = value.partition(":")[2]
+        elif option == "-W" and value.startswith("umask="):
+            job.umask = int(value.partition("=")[2], 8)
         elif option == "-N":
             job.name = value
         else:
@@ -61,9 +65,11 @@ def qsub(server, arguments, cwd):
         raise Failure(2, "illegal -N value")
     if job.options.get("q") == "nosuch":
         raise Failure(170, "Unknown queue")
+    if server.switches.refusal:
+        raise Failure(32, server.switches.refusal)
     _check_size(server, job)
     for limit, states, words in (
-        (server.switches.max_queued, "QHR", ""),
+        (None if server.switches.routing else server.switches.max_queued, "QHR", ""),
         (server.switches.queued_jobs_threshold, "QH", " of jobs in 'Q' state"),
     ):
         if limit is not None and sum(other.state in states for other in server.jobs.values()) >= limit:
@@ -104,7 +110,7 @@ def qstat(server, arguments, cwd):
         elif job.state == "F" and "-x" not in options:
             code = 35
             err += f"qstat: {full_id} Job has finished, use -x or -H to obtain historical job information\n"
-        else:
+        elif server.switches.shows_others_jobs or job.owner == server.caller:
             jobs.append(job)
     if "-F" not in options:
         return code, "".join(map(_text, jobs)), err
@@ -121,6 +127,9 @@ def _attributes(job):
         "Hold_Types": job.holds,
         "Rerunable": str(job.options.get("r") != "n"),
         "Resource_List": {"nodect": job.nodes, **job.resources},
+        "ctime": time.ctime(job.submitted),
+        "etime": time.ctime(job.submitted) if job.is_routed and job.state != "H" else None,
+        "obittime": job.ended and time.ctime(job.ended),
         "stime": job.started and time.ctime(job.started),
         "substate": job.substate,
         "comment": job.comment,
@@ -148,13 +157,24 @@ def _live(server, job_id):
         raise Failure(153, f"Unknown Job Id {full_id}")
     if job.state == "F":
         raise Failure(35, f"Job has finished {full_id}")
+    if server.caller not in (job.owner, 0):
+        raise Failure(159, f"Unauthorized Request  {full_id}")
     return job
 
 
 def qalter(server, arguments, cwd):
-    options, (job_id,) = getopt.getopt(arguments, "A:l:")
-    job, resources = _live(server, job_id), _resources(dict(options)["-l"])
-    if job.state == "R":
+    options, (job_id,) = getopt.getopt(arguments, "A:l:m:W:")
+    job, options = _live(server, job_id), dict(options)
+    if "-m" in options:
+        job.options["m"] = options["-m"]
+        return 0, "", ""
+    if "-W" in options:  # `depend=""` removes the dependency
+        job.after = options["-W"].partition(":")[2] or None
+        if job.is_routed:
+            server.register_dependency(job)
+        return 0, "", ""
+    resources = _resources(options["-l"])
+    if job.state == "R" and "select" in resources:
         raise Failure(167, f"Cannot modify attribute while job running  Resource_List.select {job.id}")
     _check_size(server, Job(job.id, job.name, resources))
     job.resources |= resources
@@ -169,10 +189,14 @@ def qselect(server, arguments, cwd):
 
 def pbsnodes(server, arguments, cwd):
     short = {host.partition(".")[0]: host for host in server.switches.hosts}
+    down = [s for s, host in short.items() if host in server.switches.down]
+    if "-l" in arguments:
+        return 0, "".join(f"{s:20} state-unknown,down node down: communication closed\n" for s in down), ""
     nodes = {
-        s: {"Mom": host, "state": "free", "resources_available": {"host": s}} for s, host in short.items()
+        s: {"Mom": host, "state": "down" if s in down else "free", "resources_available": {"host": s}}
+        for s, host in short.items()
     }
-    return 0, "" if "-l" in arguments else _json(nodes=nodes), ""
+    return 0, _json(nodes=nodes), ""
 
 
 def _for_each_job(action):

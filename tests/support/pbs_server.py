@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from tests.support.users import as_user
+
 # Numbers that the resolver reads as 127.0.0.1, 127.0.0.2, ...: names of their own, and nothing to look up.
 LOOPBACK_HOSTS = tuple(f"0x7f0000{number:02}" for number in range(1, 5))
 
@@ -17,14 +19,20 @@ LOOPBACK_HOSTS = tuple(f"0x7f0000{number:02}" for number in range(1, 5))
 @dataclass
 class Switches:
     hosts: tuple = LOOPBACK_HOSTS
+    down: tuple = ()  # hosts that are out of service
+    routing: bool = False  # a job over `max_queued` is not refused, but waits in a routing queue
+    refusal: str | None = None  # what a site's hook says to every submission
     max_queued: int | None = None  # per user, counting running jobs
     queued_jobs_threshold: int | None = None  # per user, counting only jobs that wait
     max_nodes: int | None = None  # the queue's limit for one job
+    ncpus: int = 1  # of each chunk
+    shows_others_jobs: bool = True  # `query_other_jobs`
     history: bool = True
     outage: bool = False  # the server refuses connections; running jobs go on
     frozen: bool = False  # the server acts on commands, but its replies wait until this is lifted
     clients_on_nodes: bool = True  # whether qsub and the rest exist inside a job
     kill_delay: float = 3
+    maintenance: float | None = None  # when dedicated time begins; no job starts that would run into it
 
 
 @dataclass
@@ -34,12 +42,17 @@ class Job:
     resources: dict
     options: dict = field(default_factory=dict)  # qsub's others, by letter
     after: str | None = None
+    owner: int = field(default_factory=os.getuid)
+    umask: int = 0o077
+    is_routed: bool = True  # in the execution queue
     state: str = "Q"
     substate: int = 10
     holds: str = "n"
     comment: str | None = None
     exit_status: int | None = None
+    submitted: float = field(default_factory=time.time)
     started: float | None = None
+    ended: float | None = None
     hosts: tuple = ()
     process: subprocess.Popen | None = None
     fate: int | None = None  # the Exit_status of a job that PBS is killing
@@ -51,7 +64,10 @@ class Job:
 
     @property
     def walltime(self):
-        hours, minutes, seconds = map(int, self.resources.get("walltime", "24:00:00").split(":"))
+        return self.seconds("walltime")
+
+    def seconds(self, resource):
+        hours, minutes, seconds = map(int, self.resources.get(resource, "24:00:00").split(":"))
         return hours * 3600 + minutes * 60 + seconds
 
 
@@ -61,6 +77,7 @@ class Server:
         self.switches = switches
         self.jobs = {}
         self.calls = []  # every command line that reached the server
+        self.caller = os.getuid()  # of the command that holds the lock
         self.lock = threading.RLock()
         self.closed = threading.Event()
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -69,13 +86,11 @@ class Server:
     def close(self):
         self.closed.set()
         self._thread.join()
-        for job in self.jobs.values():
-            if job.state == "R":
-                for child in _descendants(job.process.pid):
-                    with contextlib.suppress(psutil.Error):
-                        child.kill()
-                _signal_session(job, signal.SIGKILL)
-                job.process.wait()
+        with self.lock:  # a job may be submitting another
+            for job in self.jobs.values():
+                if job.state == "R":
+                    self._kill(job)
+                    job.process.wait()
 
     def lookup(self, job_id):
         job = self.jobs.get(f"{job_id.partition('.')[0]}.pbs-01")
@@ -84,7 +99,20 @@ class Server:
     def enqueue(self, job, script):
         (self.folder / f"{job.id}.SC").write_bytes(script)
         (self.folder / f"{job.id}.SC").chmod(0o700)
+        os.chown(self.folder / f"{job.id}.SC", job.owner, -1)
+        job.is_routed = not self.switches.routing or self._has_room()
         self.jobs[job.id] = job
+        if job.is_routed:
+            self.register_dependency(job)
+        if "h" in job.options:
+            self.hold(job)
+
+    def _has_room(self):
+        routed = sum(job.is_routed and job.state != "F" for job in self.jobs.values())
+        return self.switches.max_queued is None or routed < self.switches.max_queued
+
+    def register_dependency(self, job):
+        """PBS does so only in an execution queue."""
         parent = job.after and self.lookup(job.after)
         if job.after and not parent:  # accepted, then removed unrun
             job.state, job.substate, job.holds = "F", 92, "s"
@@ -92,8 +120,6 @@ class Server:
             job.state, job.substate, job.holds = "H", 22, "s"
         else:
             job.after = None
-        if "h" in job.options:
-            self.hold(job)
 
     def hold(self, job):
         if job.state == "Q":
@@ -113,6 +139,21 @@ class Server:
         else:  # its children stay held
             job.state, job.substate = "F", 91
 
+    def lose(self, host):
+        """The host dies, and with it a job that has it."""
+        with self.lock:
+            self.switches.down += (host,)
+            for job in self.jobs.values():
+                if job.state == "R" and host in job.hosts:
+                    job.fate = -14
+                    self._kill(job)
+
+    def _kill(self, job):
+        for child in _descendants(job.process.pid):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        _signal_session(job, signal.SIGKILL)
+
     def _remove(self, job):
         """A job that goes while it still has a dependency takes its descendants along."""
         job.state, job.substate = "F", 92
@@ -125,7 +166,10 @@ class Server:
             if job.state == "R":
                 self._watch(job)
         for job in self.jobs.values():
-            if job.state == "Q" and not self.switches.outage:
+            if job.state == "Q" and not job.is_routed and self._has_room() and not self.switches.outage:
+                job.is_routed = True
+                self.register_dependency(job)
+            if job.state == "Q" and job.is_routed and not self.switches.outage:
                 self._schedule(job)
 
     def _serve(self):
@@ -135,25 +179,40 @@ class Server:
 
     def _schedule(self, job):
         busy = {host for other in self.jobs.values() if other.state == "R" for host in other.hosts}
-        free = [host for host in self.switches.hosts if host not in busy]
+        free = [host for host in self.switches.hosts if host not in busy and host not in self.switches.down]
         if job.nodes > len(self.switches.hosts):
             job.comment = "Can Never Run: Not enough total nodes available"
-        elif job.nodes <= len(free):
+        elif job.nodes > len(free):
+            job.comment = "Not Running: Not enough free nodes available"
+        elif self._fit_time(job, now := time.time()):
             job.hosts = tuple(free[: job.nodes])
             try:
-                self._start(job)
+                self._start(job, now)
             except OSError:
                 job.state, job.substate, job.holds, job.exit_status = "H", 20, "s", -3
                 job.comment = "job held, too many failed attempts to run"
 
-    def _start(self, job):
+    def _fit_time(self, job, now):
+        """Whether the job ends before maintenance. One that shrinks to fit is given its walltime."""
+        left = self.switches.maintenance - now if self.switches.maintenance else float("inf")
+        shrinks = "min_walltime" in job.resources
+        if job.seconds("min_walltime" if shrinks else "walltime") > left:
+            job.comment = "Not Running: Job would cross dedicated time boundary"
+            return False
+        if shrinks:
+            minutes, seconds = divmod(int(min(left, job.seconds("max_walltime"))), 60)
+            job.resources["walltime"] = f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+        return True
+
+    def _start(self, job, now):
         nodefile = self.folder / f"{job.id}.nodes"
         nodefile.write_text("".join(f"{host}\n" for host in job.hosts))
         env = {  # nothing of the submitter's
             "PATH": f"{self.folder / 'bin'}:/usr/bin:/bin",
             "HOME": str(self.folder),
             "RES_OPTIONS": "attempts:0",  # made-up host names go to no name server
-            "OMP_NUM_THREADS": "1",
+            "NCPUS": str(self.switches.ncpus),
+            "OMP_NUM_THREADS": str(self.switches.ncpus),
             "PBS_ENVIRONMENT": "PBS_BATCH",
             "PBS_JOBID": job.id,
             "PBS_JOBNAME": job.name,
@@ -162,15 +221,20 @@ class Server:
         }
         with self._output(job) as output:
             job.process = subprocess.Popen(
-                ["/bin/bash", self.folder / f"{job.id}.SC"],
+                [
+                    *(as_user(job.owner) if job.owner != os.getuid() else ()),
+                    "/bin/bash",
+                    self.folder / f"{job.id}.SC",
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 cwd=self.folder,
                 env=env,
                 start_new_session=True,
+                umask=job.umask,
             )
-        job.state, job.substate, job.started, job.comment = "R", 42, time.time(), "Job run"
+        job.state, job.substate, job.started, job.comment = "R", 42, now, "Job run"
 
     def _output(self, job):
         return open(job.options.get("o", os.devnull), "a")
@@ -192,7 +256,7 @@ class Server:
 
     def _finish(self, job):
         _signal_session(job, signal.SIGKILL)
-        code = job.process.returncode
+        code, job.ended = job.process.returncode, time.time()
         job.exit_status = job.fate or (128 - code if code < 0 else code)
         job.state, job.substate = "F", {0: 92, 271: 91}.get(job.exit_status, 93)
         for child in self.jobs.values():

@@ -20,8 +20,8 @@ def taking(place, kind="hf-checkpoint", command="true", **keys):
     return {"command": command, "outputs": {"hf": {"type": kind, "from": str(place)}}, **keys}
 
 
-def freeze(project, stages, update=False, rerun=()):
-    project.write(stages)
+def freeze(project, stages, update=False, rerun=(), **top):
+    project.write(stages, **top)
     file, state = project.folder / "demo.yaml", State(RunDir.create(project.dir, "demo"))
     declare(state, propose_plan(load_plan(file), file, project.dir, rerun), update)
     state.refresh()

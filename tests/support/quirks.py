@@ -52,6 +52,8 @@ if kind == "exports-early" and first_attempt:
 if leads and "CAMPAIGN_OUTPUT_RESULT" in env:
     torn = kind == "aborts-in-export" and first_attempt
     Path(env["CAMPAIGN_OUTPUT_RESULT"]).write_text('{"st' if torn else json.dumps({"step": step}))
+    # Later than the last step, however long the job takes to read that line.
+    os.utime(env["CAMPAIGN_OUTPUT_RESULT"], (time.time() + 60,) * 2)
     Path("exported").touch()
 if kind == "hangs":
     time.sleep(600)

@@ -5,6 +5,7 @@ A fault is `KIND:STEP[:KEY=VALUE...]`, where a key is attempt, rank or host; att
 """
 
 import argparse
+import ctypes
 import json
 import math
 import os
@@ -48,6 +49,28 @@ def chatter():
         time.sleep(0.2)
 
 
+def held_spin_lock():
+    """Whoever asks for it next spins in native code. The caller is made nice, to spare other tests."""
+    os.nice(max(0, 5 - os.nice(0)))
+    libc, lock = ctypes.CDLL(None), ctypes.pointer(ctypes.c_int())
+    libc.pthread_spin_init(lock, 0)
+    libc.pthread_spin_lock(lock)
+    return lock
+
+
+def wait_like_a_device(work, with_gil):
+    """As in a backward pass under XCCL: a thread with no Python frame spins, and the main one joins it."""
+    patience = time.monotonic() + 0.5
+    while not work.is_completed() and time.monotonic() < patience:
+        time.sleep(0.002)
+    if not work.is_completed():
+        libc, lock, thread = ctypes.CDLL(None), held_spin_lock(), ctypes.c_ulong()
+        work.get_future().then(lambda _: libc.pthread_spin_unlock(lock))
+        libc.pthread_create(ctypes.byref(thread), None, libc.pthread_spin_lock, lock)
+        (ctypes.PyDLL(None) if with_gil else libc).pthread_join(thread, None)
+    work.wait()
+
+
 def strike(fault, step):
     """True if the run is poisoned from here on."""
     kind, at, *conditions = fault.split(":")
@@ -65,6 +88,12 @@ def strike(fault, step):
         while time.monotonic() < end:
             time.sleep(1) if kind == "save" else sum(range(10**5))
         return False
+    if kind in ("spin", "spin-gil"):
+        (ctypes.CDLL if kind == "spin" else ctypes.PyDLL)(None).pthread_spin_lock(held_spin_lock())
+    if kind == "loop":
+        held_spin_lock()
+        while True:
+            step = fold(step, 1)
     if kind == "raise":
         raise ValueError("a scripted error")
     if kind == "exit":
@@ -86,13 +115,20 @@ def main():
     parser.add_argument("--until", help="go on past --steps until this file exists")
     parser.add_argument("--fault", action="append", default=[])
     parser.add_argument("--gloo", action="store_true")
+    parser.add_argument("--spin", action="store_true", help="wait for collectives as a device does")
+    parser.add_argument("--gil", help="RANK:STEP, at which that rank waits with the GIL held")
     parser.add_argument("--deaf", action="store_true", help="ignore the stop file")
+    parser.add_argument("--outlive-sigterm", action="store_true")
     options = parser.parse_args()
+    if options.outlive_sigterm:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
     resume = os.environ["CAMPAIGN_RESUME"]
     state = json.loads(Path(resume, "state.json").read_text()) if resume else {"step": 0, "value": 0}
     step, value = state["step"], state["value"]
     if options.gloo:
+        if options.spin:
+            os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # so nothing shows as pending
         import torch
         import torch.distributed as dist
 
@@ -103,7 +139,11 @@ def main():
         asked = not options.deaf and os.path.exists(os.environ["CAMPAIGN_STOP_FILE"])
         if options.gloo:
             votes = torch.tensor([finished, asked], dtype=torch.int32)
-            dist.all_reduce(votes)
+            if options.spin:
+                with_gil = options.gil == f"{RANK}:{step}" and os.environ["CAMPAIGN_ATTEMPT"] == "1"
+                wait_like_a_device(dist.all_reduce(votes, async_op=True), with_gil)
+            else:
+                dist.all_reduce(votes)
             finished, asked = votes.tolist()
         if finished:
             break

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from campaign.logs.progress import ProgressReader, Reading
 from campaign.train import Guard
@@ -51,6 +52,38 @@ def test_its_lines_are_read_as_steps_and_its_notes_are_not(reports, monkeypatch,
     assert modes == [False, False, True, False]
     readings = ProgressReader().feed(capsys.readouterr().out.encode())
     assert readings == [Reading(1, 0.5, 0.25), Reading(3, 1.5, 0.25)]
+
+
+def test_a_replay_leaves_an_xpus_kernels_alone(reports, monkeypatch, capsys):
+    reports.use(monkeypatch, replay=[[1, 1]])
+    monkeypatch.setattr(torch.xpu, "is_initialized", lambda: True)
+    Guard().begin(1)
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert capsys.readouterr().out == "replaying steps 1 to 1\n"
+
+
+def test_a_replay_on_cuda_is_strict_in_attention_alone(reports, monkeypatch):
+    """The CPU's fused kernel stands in for CUDA's."""
+    strict = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if not torch.is_deterministic_algorithms_warn_only_enabled() and "attention" in operation.name():
+                strict.add(operation.name())
+            elif "mul" in operation.name():
+                assert torch.is_deterministic_algorithms_warn_only_enabled()
+            return operation(*args, **(kwargs or {}))
+
+    reports.use(monkeypatch, replay=[[1, 1]])
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    guard, attention = Guard(), nn.functional.scaled_dot_product_attention
+    guard.begin(1)
+    with Watch():
+        inputs = torch.ones(3, 1, 2, 4, 8, requires_grad=True) * 2
+        (nn.functional.scaled_dot_product_attention(*inputs) * 2).sum().backward()
+    guard.close()
+    assert sorted(name.endswith("backward") for name in strict) == [False, True]
+    assert nn.functional.scaled_dot_product_attention is attention
 
 
 @pytest.mark.parametrize("why", ["loss scaling", "guard off"])
@@ -109,6 +142,7 @@ json.dump(trained, open(os.environ["CAMPAIGN_OUTPUT_RESULT"], "w"))
 """
 
 
+@pytest.mark.slow
 def test_a_failed_probe_is_rolled_back_replayed_and_skipped(project, tmp_path):
     (project.folder / "loop.py").write_text(LOOP)
     stage = {"command": "python loop.py", "outputs": {"result": "metrics"}}

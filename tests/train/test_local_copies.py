@@ -7,7 +7,7 @@ import shutil
 import pytest
 from torch import nn
 
-from campaign.train import Checkpointer, local
+from campaign.train import Checkpointer, local, reader, shard_files
 from tests.train.ranks import Job
 from tests.train.toy import Toy, flip_bit, names
 
@@ -50,11 +50,12 @@ def test_each_rank_reads_what_its_node_has_and_the_rest_from_the_shared_disk(tmp
 
 
 def test_a_shard_that_another_node_needs_is_verified_on_the_shared_disk_too(tmp_path):
-    arguments = (2, attempt, tmp_path / "shared", "ddp", "ab", 2)
+    """A third rank, which did not exist, needs rank 0's own state."""
+    arguments = (attempt, tmp_path / "shared", "ddp", "abc", 2)
     env = {"CAMPAIGN_NODE_LOCAL": tmp_path / "local"}
-    Job(*arguments, env=env).results()
+    Job(2, *arguments, env=env).results()
     flip_bit(tmp_path / "shared/step-2/__0_0.distcp")
-    job = Job(*arguments, env=env)
+    job = Job(3, *arguments, env=env)
     job.results()
     assert "passing over" in job.log()
 
@@ -79,11 +80,14 @@ def test_a_copy_that_cannot_be_relied_on_is_passed_over(tmp_path, disk, capsys, 
     if harm == "others may write":
         folder.chmod(0o777)
     elif harm != "none":
-        sum_file = local.sum_file
-        monkeypatch.setattr(local, "sum_file", lambda path: (sum_file(path), path.unlink())[0])
+        load = shard_files.ShardFiles.load
+        monkeypatch.setattr(reader, "SPARE_BYTES", -(1 << 30))  # so that it is not loaded from memory
+        monkeypatch.setattr(
+            shard_files.ShardFiles, "load", lambda *all: (shutil.rmtree(folder, True), load(*all))
+        )
     with Checkpointer(nn.Linear(40, 40), folder=tmp_path / "shared") as checkpointer:
         assert checkpointer.load() == 1
-    assert sources(capsys.readouterr().out) == (harm == "none", harm != "none")
+    assert sources(capsys.readouterr().out) == (harm != "others may write", harm != "none")
 
 
 def test_what_a_killed_job_left_goes_once_its_deadline_has_passed(tmp_path, disk, monkeypatch):

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 from campaign.base import clock, storage
 from campaign.base.diagnosis import Cause
 from campaign.logs.reader import LogReader
-from campaign.train import Checkpointer, CheckpointFailed, CheckpointUnreadable, outages, setup
+from campaign.train import Checkpointer, CheckpointFailed, CheckpointUnreadable, outages, reader, setup
 from tests.support.clock import FakeClock
 from tests.train.ranks import Job
 from tests.train.toy import flip_bit, names
@@ -98,11 +98,13 @@ def load(folder):
 
 
 def fail_each_call_of_a_load(folder, failing_rank=0):
-    """Returns the number of calls."""
+    """Returns the number of calls. No shard fits in memory, so each is read again after its hash."""
     rank = setup().rank if "RANK" in os.environ else 0
     save(folder, 1, 2)
     model = filled(0)
     checkpointer = Checkpointer(model, folder=folder)
+    patch = pytest.MonkeyPatch()
+    patch.setattr(reader, "SPARE_BYTES", -(1 << 30))
     with Outage(folder, 0, 0).injected() as counted:
         checkpointer.load()
     calls = torch.tensor(counted.calls)
@@ -115,6 +117,7 @@ def fail_each_call_of_a_load(folder, failing_rank=0):
         assert (outage.began is not None) == (rank == failing_rank)
         assert (model.weight == 2).all()
     checkpointer.close()
+    patch.undo()
     return int(calls)
 
 
@@ -190,9 +193,9 @@ def test_an_error_that_dcp_has_wrapped_is_waited_out(tmp_path, monkeypatch):
 
 
 def cause_of(log):
-    reader = LogReader()
-    reader.feed(log.encode())
-    return reader.diagnose(1).cause
+    log_reader = LogReader()
+    log_reader.feed(log.encode())
+    return log_reader.diagnose(1).cause
 
 
 @pytest.mark.parametrize("code", PASSING, ids=errno.errorcode.get)

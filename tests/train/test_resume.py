@@ -5,10 +5,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from campaign.artifacts.checksums import file_names, find_damage
+from campaign.artifacts.checksums import file_names, find_damage, sum_files
 from campaign.base.disk import read_record
 from campaign.base.errors import BadInput
 from campaign.train import Checkpointer, CheckpointMismatch
+from campaign.train.shards import ShardWriter
 from tests.train.ranks import Job
 from tests.train.toy import Toy, names
 
@@ -33,6 +34,19 @@ def test_a_resumed_run_is_bit_identical(tmp_path, wrap, optimizer):
     assert f"resumed from {tmp_path}/interrupted/step-3" in job.log()
 
 
+def whole_and_resumed_at(folder, wrap, steps):
+    whole = Toy(wrap, folder=folder / "whole", width=40).train(7)
+    for step in steps:
+        Toy(wrap, folder=folder / "interrupted", width=40).train(step)
+    return whole, Toy(wrap, folder=folder / "interrupted", width=40).train(7)
+
+
+@pytest.mark.parametrize(("wrap", "size"), [("ddp", 3), ("ddp", 4), ("hsdp", 4)])
+def test_so_is_one_on_three_or_four_ranks_where_the_order_of_sums_matters(tmp_path, wrap, size):
+    for whole, resumed in Job(size, whole_and_resumed_at, tmp_path, wrap, [1, 4]).results():
+        assert resumed == whole
+
+
 def train(folder, total):
     return Toy(folder=folder).train(total)
 
@@ -48,6 +62,26 @@ def test_another_number_of_ranks_loads_the_same_state(tmp_path, size):
     steps, digests, draws = zip(*Job(size, load_then_train, tmp_path).results(), strict=True)
     assert (set(steps), set(digests)) == ({3}, {saved})
     assert len(set(draws)) == size
+
+
+def save_with_dcps_own_planner(folder):
+    """As earlier releases did. It also writes the empty shards of an uneven split."""
+
+    def write(writer, snapshot, target):
+        dcp.save(dict(snapshot.state.tensors), checkpoint_id=target.folder, process_group=group)
+        target.release()
+        shards = [] if toy.rank else [path.name for path in target.folder.glob("*.distcp")]
+        return sum_files(target.folder, shards)
+
+    toy = Toy("hsdp", folder=folder)
+    group, ShardWriter.write = torch.distributed.new_group(backend="gloo"), write
+    return toy.train(3)
+
+
+def test_what_dcps_own_planner_saved_loads_on_any_number_of_ranks(tmp_path):
+    saved = Job(4, save_with_dcps_own_planner, tmp_path).results()[0]
+    for size in (1, 3):
+        assert {result[:2] for result in Job(size, load_then_train, tmp_path).results()} == {(3, saved)}
 
 
 def test_a_checkpoint_is_plain_dcp_with_a_sum_for_every_file(tmp_path):

@@ -44,20 +44,27 @@ def saved_weight(path):
 
 def test_a_second_save_waits_for_the_buffer_and_counts_that_as_stall(tmp_path, monkeypatch):
     model = nn.Linear(1, 1, bias=False)
-    gate = hold(monkeypatch, shards._Writer, "write_data")
+    gate, now = hold(monkeypatch, shards, "write_shard"), [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def wait_100_seconds():
+        now[0] += 100
+        gate.set()
+        threading.Event.wait(checkpointer._released)
+
     with Checkpointer(model, folder=tmp_path) as checkpointer:
         nn.init.constant_(model.weight, 1)
         checkpointer.save(1)
         nn.init.constant_(model.weight, 2)
         assert not (tmp_path / "step-1").exists()
         buffer = checkpointer._snapshot.copies["model.weight"]
-        threading.Timer(0.3, gate.set).start()
+        checkpointer._released.wait = wait_100_seconds
         checkpointer.save(2)
         assert gate.is_set()
         assert checkpointer._snapshot.copies["model.weight"] is buffer
     assert [saved_weight(tmp_path / name) for name in names(tmp_path)] == [1, 2]
     first, second = checkpointer.saves
-    assert second.stall > first.stall
+    assert first.stall < 100 <= second.stall
 
 
 def test_the_commit_needs_no_further_call(tmp_path):
@@ -169,9 +176,7 @@ def test_under_a_campaign_nothing_is_deleted_or_written_over(stage):
 
 
 @pytest.mark.parametrize("same_file_system", [True, False])
-@pytest.mark.parametrize(
-    "moment", [(shards._Writer, "write_data"), (store.Store, "commit")], ids=lambda m: m[1]
-)
+@pytest.mark.parametrize("moment", [(shards, "write_shard"), (store.Store, "commit")], ids=lambda m: m[1])
 def test_a_late_commit_fails_once_a_successor_has_taken_over(stage, monkeypatch, same_file_system, moment):
     rename = Path.rename
 

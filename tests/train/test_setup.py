@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from campaign.base.errors import BadInput, CampaignError
 from campaign.train import devices, setup
-from tests.train.ranks import Job
+from campaign.train.ranks import Ranks
+from tests.train.ranks import Job, open_sockets
 
 pytestmark = pytest.mark.torch
 
@@ -90,6 +91,53 @@ def test_xpu_takes_xccl_and_leaves_ipex_alone(machine, preset, expected):
     os.environ.update(preset)
     setup()
     assert machine.events == ["xpu:1", ("xccl", expected)]
+
+
+def test_mpi_is_started_first_where_oneccl_is_told_to_use_it(machine):
+    machine.has("xpu")
+    machine.patch.setattr(dist, "is_xccl_available", lambda: True)
+    os.environ["CCL_KVS_MODE"] = "mpi"
+    machine.patch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(CampaignError, match="CCL_KVS_MODE=mpi needs MPI to be started"):
+        setup()
+    assert machine.events == ["xpu:1"]
+
+    machine.install(
+        "mpi4py", body="__path__ = [__file__.removesuffix('mpi4py.py')]\nclass rc: finalize = True"
+    )
+    at_exit = []
+    machine.patch.setattr(devices.atexit, "register", lambda *call: at_exit.append(call))
+    machine.patch.setitem(sys.modules, "mpi4py.MPI", None)
+    del sys.modules["mpi4py.MPI"]
+    (machine.folder / "MPI.py").write_text("import os\nos.environ['CCL_OP_SYNC'] = 'after MPI'")
+    importlib.invalidate_caches()
+    setup()
+    assert machine.events[-1] == ("xccl", "after MPI")
+
+    ((finish, mpi),) = at_exit
+    mpi.Is_finalized, mpi.Finalize = lambda: False, lambda: machine.events.append("finalized")
+    for has_failed in (True, False):
+        machine.patch.setattr(dist, "is_initialized", lambda is_up=has_failed: is_up)
+        finish(mpi)
+        assert ("finalized" in machine.events) != has_failed
+    assert not sys.modules["mpi4py"].rc.finalize
+
+
+def sockets_of_a_side_group():
+    setup()
+    dist.group.WORLD.bound_device_id = torch.device("xpu", 0)  # as `device_id=` leaves it
+    before = open_sockets()
+    ranks = Ranks()
+    opened = open_sockets() - before
+    dist.all_reduce(torch.zeros(1))  # no rank talks before all have counted
+    kept = dist.group.WORLD.bound_device_id, os.environ.get("TORCH_GLOO_LAZY_INIT")
+    return opened, ranks.total([1]), kept
+
+
+def test_the_side_group_connects_no_pair_before_it_talks_and_leaves_the_rest_as_it_was():
+    for opened, total, kept in Job(4, sockets_of_a_side_group).results():
+        assert opened == 1  # it listens
+        assert (total, kept) == ([4], (torch.device("xpu", 0), None))
 
 
 def test_an_older_intel_stack_takes_ipex_and_ccl(machine):

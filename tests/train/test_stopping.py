@@ -52,6 +52,12 @@ def test_it_leaves_while_another_step_and_a_save_still_fit(tmp_path, monkeypatch
         train()
     assert names(tmp_path) == ["step-8"]
 
+    (moved := tmp_path / "deadline").write_text("2000\n")
+    monkeypatch.setenv("CAMPAIGN_DEADLINE_FILE", str(moved))
+    with pytest.raises(SystemExit, match="75"):
+        train()
+    assert "step-18" in names(tmp_path)
+
 
 def test_a_signal_in_the_last_step_lets_the_run_finish_and_reaches_the_programs_handler(tmp_path):
     heard = []
@@ -72,6 +78,7 @@ def save_until_killed(folder, victim, saves, delay):
     start = checkpointer.load()
     whole = own["step"] == start and all((each == start).all() for each in model)
     print(f"start {start} whole {whole}", flush=True)
+    torch.distributed.barrier()  # no rank dies before the other has said so too
     for step in itertools.count(start + 1):
         own["step"] = step
         for each in model:
@@ -81,6 +88,7 @@ def save_until_killed(folder, victim, saves, delay):
             threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
+@pytest.mark.slow
 def test_sigkill_during_saves_never_tears_or_loses_a_checkpoint(tmp_path):
     chance, committed, torn = random.Random(0), 0, 0
     for kill in itertools.count():

@@ -20,7 +20,10 @@ class Toy:
         torch.manual_seed(0)
         norm = nn.BatchNorm1d(width) if wrap == "ddp" else nn.LayerNorm(width)
         self.model = nn.Sequential(nn.Linear(5, width), norm, nn.Dropout(0.2), nn.Linear(width, 1))
-        if dist.is_initialized() and wrap == "fsdp":
+        if wrap == "hsdp":
+            grid = (dist.get_world_size() // 2, 2)
+            fully_shard(self.model, mesh=dist.init_device_mesh("cpu", grid, mesh_dim_names=("copy", "shard")))
+        elif dist.is_initialized() and wrap == "fsdp":
             fully_shard(self.model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
         elif dist.is_initialized():
             self.model = nn.parallel.DistributedDataParallel(self.model)

@@ -257,6 +257,25 @@ def case_accelerate_follows_its_deepspeed_engine_alone():
     assert (model.global_steps, steps(), links()) == (2, [1, 2], {"step_2": "out/epoch_0"})
 
 
+def case_the_learning_rate_and_what_the_script_logs_are_reported():
+    start()
+    script = Accelerated()
+    script.train(batch(1), batch(2))
+    script.accelerator.log({"accuracy": torch.tensor(0.5), "note": "text"}, step=77)
+    script.accelerator.log(values={"eval": {"loss": 2}})
+    reported = [(report["step"], report["values"]) for report in told("metrics")]
+    assert reported == [(1, {"lr": 1e-3}), (2, {"lr": 1e-3}), (2, {"accuracy": 0.5}), (2, {"eval/loss": 2})]
+
+
+def case_an_engines_learning_rate_is_reported():
+    start()
+    train(new_engine(), batch(1), batch(2))
+    assert [(each["step"], each["values"]) for each in told("metrics")] == [
+        (1, {"lr": 1e-3}),
+        (2, {"lr": 1e-3}),
+    ]
+
+
 def case_inference_is_not_reported():
     start()
     accelerator = accelerate.Accelerator(cpu=True)

@@ -16,7 +16,9 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, Traini
 from transformers.trainer_utils import get_last_checkpoint
 
 from campaign.frameworks.hf import adapter
+from campaign.frameworks.hf.adapter.unfinished_step import save_unfinished_step
 from campaign.node.trainer import job as job_module
+from campaign.node.trainer import link
 from campaign.node.trainer import run as run_module
 from campaign.node.trainer.protocol import NOT_FINISHED, ORDERED, VARIABLE, VERSION
 from tests.support.cluster import require
@@ -26,7 +28,7 @@ pytestmark = [pytest.mark.trainers, pytest.mark.xdist_group("hf-adapter")]
 
 OLD_RELEASE = Path(sys.prefix) / "transformers-4.56"
 IS_OLD = transformers.__version__.startswith("4.")
-PLAIN_TRAIN = Trainer.train
+PLAIN_TRAIN, PLAIN_EVALUATE = Trainer.train, Trainer.evaluate
 
 
 class Attempts:
@@ -64,6 +66,7 @@ class Attempts:
         self.monkeypatch.setenv("CAMPAIGN_CHECKPOINTS", str(self.root / stage))
         self.monkeypatch.setenv("CAMPAIGN_RESUME", str(saves[max(saves)]) if saves else "")
         self.monkeypatch.setattr(Trainer, "train", PLAIN_TRAIN)
+        self.monkeypatch.setattr(Trainer, "evaluate", PLAIN_EVALUATE)
         job = job_module.TrainerJob("hf")
         with job.guard("adapt"):
             adapter.install(transformers.trainer, job)
@@ -137,6 +140,13 @@ def test_every_steps_loss_and_norm_are_reported_whatever_is_logged(attempts):
     assert {(6, "learning_rate"), (12, "eval_loss")} < set(metrics)
     assert [phase["name"] for phase in attempts.reported("phase")] == ["evaluation", None]
     assert attempts.reports[-1] == {"kind": "finished", "step": 12}
+
+
+def test_an_evaluation_after_training_is_reported_at_the_last_step(attempts):
+    attempts.train(lambda: new_trainer(eval_strategy="steps", eval_steps=100)).evaluate(
+        metric_key_prefix="final"
+    )
+    assert [each["step"] for each in attempts.reported("metrics") if "final_loss" in each["values"]] == [12]
 
 
 class Spoiled(Trainer):
@@ -330,6 +340,28 @@ def test_a_script_that_asks_for_the_newest_gets_ours_and_a_fixed_path_stands(att
     assert attempts.steps() == list(range(first_step, 13))
 
 
+def test_one_rank_is_told_why_it_cannot_save_on_failure_but_only_if_it_has_asked(attempts, monkeypatch):
+    monkeypatch.setattr(link, "report", lambda report: attempts.reports.append(report))
+    for wish, expected in (
+        ("auto", []),
+        ("always", ["Saving on failure is off, as there is only one rank."]),
+    ):
+        attempts.train(stage=wish, on_failure=wish)
+        warnings = (each for each in attempts.reports if each.get("topic") == "save on failure")
+        assert [each["text"] for each in warnings] == expected
+        assert attempts.steps()[-1] == 12
+        assert not any("save-on-failure" in each.get("can", ()) for each in attempts.reports)
+
+
+def test_a_step_that_had_stopped_training_is_evaluated_on_resume_and_none_follows(attempts):
+    attempts.train(stop_at=5)
+    left = {"flags": ["should_evaluate"], "ends_epoch": True, "stops": True}
+    save_unfinished_step(attempts.saves()[5], left, loss=1.0)
+    state = attempts.train().state
+    assert state.global_step == 5
+    assert [row["step"] for row in state.log_history if "eval_loss" in row] == [5]
+
+
 def test_two_stages_that_save_to_one_folder_are_kept_apart(attempts):
     def make():
         return new_trainer(save_strategy="steps", save_steps=3, save_total_limit=1, callbacks=[SaveLog()])
@@ -338,6 +370,22 @@ def test_two_stages_that_save_to_one_folder_are_kept_apart(attempts):
     other = attempts.train(make, stage="other", named=True)
     assert attempts.steps()[0] == 1
     assert (own_saves(), own_saves("other"), other.args.output_dir) == ([6], [12], "out")
+
+
+def test_the_saves_of_a_run_from_before_the_stage_are_left_alone_and_told_of(attempts, monkeypatch):
+    monkeypatch.setattr(link, "report", lambda report: attempts.reports.append(report))
+
+    def make():
+        return new_trainer(save_strategy="steps", save_steps=3, save_total_limit=1)
+
+    PLAIN_TRAIN(make())
+    before = {path: path.stat().st_mtime_ns for path in Path("out").rglob("*")}
+    attempts.train(make, stop_at=7)
+    (warning,) = attempts.reported("warning")
+    assert "out holds checkpoints of an earlier run" in warning["text"]
+    attempts.train(make)
+    assert attempts.steps() == list(range(8, 13))
+    assert {path: path.stat().st_mtime_ns for path in Path("out").rglob("*")} == before
 
 
 @pytest.mark.skipif(not hasattr(TrainingArguments, "enable_jit_checkpoint"), reason="it came with version 5")

@@ -75,7 +75,7 @@ def test_a_sharded_model_is_saved_on_a_stop_resumed_branched_and_made_to_skip(pr
     stage = script_stage() | {"command": f"python hf_sharded.py {strategy}"}
     branch = faults.with_faults(stage, skip=6) | {"inputs": {"start_from": "train@20"}}
     stages = {
-        "train": faults.with_faults(stage, stop=11),
+        "train": faults.with_faults(stage, stop=11) | {"checkpoints": {"on_failure": True}},
         "branch": branch | {"after": "train"},
         "undisturbed": stage | {"adapter": "off", "after": "branch"},
     }
@@ -93,4 +93,5 @@ def test_a_sharded_model_is_saved_on_a_stop_resumed_branched_and_made_to_skip(pr
     assert exported(project, "train") == exported(project, "undisturbed")
     assert before(1, "branch") == before(21, "train")
     assert before(5, "branch") != before(6, "branch") == before(7, "branch") != before(8, "branch")
+    assert "Saving on failure is off, as the Trainer runs under" in project.cli("logs", "train").stdout
     assert "Skipping the batches of steps 6 to 6" in project.cli("logs", "branch").stdout

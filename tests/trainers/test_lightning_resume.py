@@ -8,6 +8,7 @@ import random
 import signal
 from argparse import Namespace
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -223,7 +224,8 @@ class Stage:
 def stage(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.ERROR, "lightning.pytorch.utilities.rank_zero")
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
-    yield Stage(tmp_path, monkeypatch)
+    with mock.patch.dict(os.environ):  # `seed_everything` leaves its seed there for every later Trainer
+        yield Stage(tmp_path, monkeypatch)
     for number, handler in handlers.items():
         signal.signal(number, handler)
 
@@ -378,7 +380,13 @@ def test_it_reports_the_total_each_steps_loss_and_the_end(stage, options, total,
     assert all(0 < loss < 2 for _, loss, _ in rows)
     assert rows[0][2] > 0
     assert {"evaluation", "save"} < {report["name"] for report in stage.reported("phase")}
-    assert {"train_loss", "val_loss"} < set(stage.reported("metrics")[-1]["values"])
+    reported = stage.reported("metrics")
+    trained, validated = (
+        [each["step"] for each in reported if name in each["values"]] for name in ("train_loss", "val_loss")
+    )
+    evaluations = [report["name"] for report in stage.reported("phase")].count("evaluation")
+    assert trained
+    assert len(validated) == evaluations, "an old validation loss is not reported again"
 
 
 def test_the_scripts_saves_are_those_of_an_undisturbed_run(stage):

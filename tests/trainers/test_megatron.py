@@ -4,9 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples/megatron/megatron.yaml"
 
 
+@pytest.mark.slow
 def test_the_example_saves_on_its_signal_and_skips_a_bad_batch_by_its_flag(project):
     checkout = project.root / "Megatron LM"
     checkout.mkdir()

@@ -13,6 +13,7 @@ import pytest
 
 from tests.trainers import faults
 from tests.trainers.faults import BAD_BATCH, SAVE_EVERY, STEPS, until_ended, with_faults
+from tests.trainers.holding import hold_before_save
 
 EXAMPLE = Path(__file__).parents[2] / "examples/torchtitan"
 PACKAGES = Path(sys.prefix, "torchtitan")  # where `make setup` puts it
@@ -190,6 +191,7 @@ def test_an_error_in_the_adapter_leaves_training_as_before(configured):
 
 def test_the_example_resumes_after_its_drill_and_anneals_a_branch(project):
     prepare(project)
+    hold_before_save(project, "step-40")
     project.dir = project.folder / "runs/torchtitan"
     stages = project.json("run", "torchtitan.yaml")["stages"]
     assert [attempt["action"] for attempt in stages["pretrain"]["attempts"]] == ["relaunch", "finish"]

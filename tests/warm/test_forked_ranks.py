@@ -36,6 +36,7 @@ def _counted(project):
     (project.folder / "counted.py").write_text(COUNTED)
 
 
+@pytest.mark.slow
 def test_three_crashes_cost_one_import_and_the_result_is_right(project):
     faults = "--fault kill:7:rank=1 --fault abort:12:rank=0:attempt=2 --fault raise:17:attempt=3"
     project.write({"train": toy(f"--gloo {faults}", nodes=2, spares=1, preload=["counted"])})
@@ -48,6 +49,7 @@ def test_three_crashes_cost_one_import_and_the_result_is_right(project):
     project.wait(lambda: not project.processes(), "the parent to leave")
 
 
+@pytest.mark.slow
 def test_a_forked_rank_sees_what_a_new_process_does_and_has_its_own_randomness(project):
     (project.folder / "portrait.py").write_text(PORTRAIT)
     arguments = "'two words' \"$RANK\" *.yaml"
@@ -66,6 +68,7 @@ def test_a_forked_rank_sees_what_a_new_process_does_and_has_its_own_randomness(p
         assert set(first["chance"]).isdisjoint(second["chance"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "opening", "why"),
     [
@@ -89,6 +92,7 @@ def test_where_a_fork_would_be_wrong_it_starts_cold_and_says_why(project, module
     assert (project.result()["value"], len(project.trace("start"))) == (expected(20), 2)
 
 
+@pytest.mark.slow
 def test_a_hang_is_traced_to_its_forked_rank_and_a_stop_is_obeyed(project):
     flags = f"--gloo --until {project.gate} --fault hang:12:rank=1"
     project.start({"train": toy(flags, nodes=2, restart="warm", watchdog={"step": "5s"})})
@@ -100,6 +104,7 @@ def test_a_hang_is_traced_to_its_forked_rank_and_a_stop_is_obeyed(project):
     project.wait(lambda: not project.processes(), "every process to end")
 
 
+@pytest.mark.slow
 def test_a_parent_that_dies_harms_no_running_rank_and_is_replaced(project):
     project.start({"train": toy(f"--until {project.gate}", preload=["counted"])})
     project.until_saved()

@@ -45,6 +45,7 @@ def test_imports_come_from_the_copy_which_is_packed_once_and_removed(project, st
     project.wait(lambda: not list(disk.iterdir()), "the copy to be removed")
 
 
+@pytest.mark.slow
 def test_a_damaged_pack_is_made_again(project, stage):
     disk = project.root / "disk"
     project.write({"one": stage}, site={"name": "local", "node_local": str(disk)})
@@ -77,3 +78,14 @@ def test_on_slurm_each_node_has_its_own_copy_and_so_has_the_spare(project, stage
     for host in ("sl1", "sl3"):
         assert all(path.relative_to(disk).parts[0].endswith(host) for path in places(project, "one", host))
     assert list(disk.iterdir()) == []
+
+
+@pytest.mark.parametrize("has_copy", [True, False])
+def test_a_shim_and_the_hook_start_from_the_nodes_copy(project, has_copy):
+    disk = project.root / "a disk" if has_copy else project.folder / "toy.py/disk"
+    command = 'tr "\\0" "\\n" </proc/$PPID/cmdline | grep start.py; echo "$PYTHONPATH"'
+    stage = {"command": f'({command}) >"$TRACE.shim"', "pack": True, "env": {"PATH": "/usr/bin:/bin"}}
+    project.write({"one": stage}, site={"name": "local", "node_local": str(disk)})
+    project.run()
+    paths = (project.root / "trace.shim").read_text().splitlines()
+    assert [path.startswith(str(disk)) for path in paths] == [has_copy, has_copy]

@@ -1,5 +1,6 @@
 """No error on the observer's threads leaves a future unresolved."""
 
+import collections
 import errno
 import logging
 import sys
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from campaign.node import threads
 from campaign.workflow import observer
 from tests.support.waiting import wait_for
 
@@ -55,6 +57,15 @@ def test_an_error_that_lasts_fails_its_future_and_no_other(watching, error):
     broken, other = watching.future("a", None), watching.future("b", None)
     assert broken.exception(30) is error
     assert other.result(30) == "b"
+
+
+def test_closing_survives_a_thread_that_logs_the_last_failure_first(watching, monkeypatch):
+    class TakenMeanwhile(collections.deque):
+        def __bool__(self):
+            return True
+
+    monkeypatch.setattr(threads, "_failures", TakenMeanwhile())
+    watching.close()
 
 
 def test_a_callback_that_exits_does_not_end_the_thread(watching):

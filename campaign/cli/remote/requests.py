@@ -124,7 +124,7 @@ def status(
     timeout: Timeout = TIMEOUT_SECONDS,
     as_json: options.Json = False,
 ) -> None:
-    """Show where a campaign on a site stands. Exits 1 if it has failed, is stopped or has stalled."""
+    """Show where a campaign on a site stands. Exits 1 if it has failed, is stopped, or needs attention."""
     from campaign.cli.status import finish
     from campaign.cli.view import print_status
     from campaign.remote.errors import Unreachable
@@ -134,7 +134,11 @@ def status(
     report, shown = site.ask("status", **_campaign_fields(campaign, directory, on_site)), None
     while watch and report["state"] not in SETTLED:
         stages = report["stages"].values()
-        summary = [report["state"], *((s["state"], s["step"], len(s["attempts"])) for s in stages)]
+        summary = [
+            report["state"],
+            report.get("attention"),
+            *((s["state"], s["step"], len(s["attempts"])) for s in stages),
+        ]
         if summary != shown and not as_json:
             print_status(report)
         shown = summary
@@ -184,10 +188,8 @@ def branch(
     """Add a stage that starts from a checkpoint to a campaign on a site."""
     fields = {"artifact": artifact, "like": like, "branch": name, "set": overrides, "input": slot}
     which = _campaign_fields(campaign, directory, on_site)
-    _finish(
-        _SiteConnection(endpoint, timeout, as_json).ask("branch", key=key or _new_key(), **fields, **which),
-        as_json,
-    )
+    site = _SiteConnection(endpoint, timeout, as_json)
+    _finish(site.ask("branch", key=key or _new_key(), **fields, **which), as_json)
 
 
 def _finish(report: dict[str, Any], as_json: bool) -> NoReturn:

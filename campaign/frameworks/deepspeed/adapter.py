@@ -60,9 +60,8 @@ class EngineAdapter:
             "save_checkpoint": self._save,
             "load_checkpoint": self._load,
         }
-        originals = {
-            name: getattr(engine_class, name) for name in hooks
-        }  # nothing is wrapped if one is missing
+        # Nothing is wrapped if one is missing.
+        originals = {name: getattr(engine_class, name) for name in hooks}
         for name, hook in hooks.items():
             setattr(engine_class, name, self._loop.hooked(originals[name], hook, self._engines))
         create = engine_class.__init__
@@ -120,6 +119,7 @@ class EngineAdapter:
             # An overflow under loss scaling is routine, and its infinite norm no sign of a divergence.
             norm = None if getattr(engine.optimizer, "overflow", False) else engine.get_global_grad_norm()
         self._loop.after_update(norm, engine.module.buffers)
+        self._loop.learning_rate(engine.basic_optimizer)
         return result
 
     def _save(self, save: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:

@@ -72,6 +72,12 @@ _PRELOAD = (
     *("transformers.trainer", "datasets.arrow_dataset", "peft"),
     *(f"trl.trainer.{method}_trainer" for method in ("sft", "dpo", "grpo", "kto", "reward", "rloo")),
 )
-_ADAPTER = Adapter(Path(__file__).with_name("adapter"), modules=("transformers.trainer",), preload=_PRELOAD)
+_ADAPTER = Adapter(
+    Path(__file__).with_name("adapter"),
+    modules=("transformers.trainer",),
+    preload=_PRELOAD,
+    saves_for=r"\btrl\b|TrainingArguments\b|\btransformers\b.*Trainer\b",
+    saves_on_failure=True,
+)
 # Trainer's last line gives the mean loss of the whole run, beside `train_runtime`.
 FRAMEWORK = Framework(TrainerLayout(), summary_hints=("train_runtime",), adapter=_ADAPTER)

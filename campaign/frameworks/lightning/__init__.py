@@ -11,5 +11,6 @@ FRAMEWORK = Framework(
         Path(__file__).with_name("adapter"),
         modules=("lightning.pytorch", "pytorch_lightning"),
         preload=("torch", "torch._dynamo"),  # Lightning itself reads the rank as it is imported
+        saves_for=r"(import|from) (pytorch_)?lightning\b(?!\.fabric| import Fabric)",
     ),
 )

@@ -12,5 +12,6 @@ FRAMEWORK = Framework(
         modules=("torchtitan.trainer", "torchtitan.components.checkpoint"),
         # Importing torchtitan itself asks for the device, after which a process cannot be forked.
         preload=("torch.distributed.checkpoint", "torch.distributed.fsdp"),
+        saves_for=r"\btorchtitan\b",
     ),
 )

@@ -19,6 +19,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from campaign.node.hook.collectives import CollectiveSampler
+    from campaign.node.hook.stacks import StackSampler
     from campaign.node.messages import ExitingHello, MainScriptState, PythonHello, PythonReport
 
 _SAMPLES_PER_REPORT = 4
@@ -43,50 +45,38 @@ def _debug(what: str, error: Exception) -> None:
         print(f"[campaign] Could not {what}: {error!r}", file=sys.stderr)
 
 
-def _counters() -> "dict[str, int]":
-    """Collectives enqueued so far in each process group. All of this is private to torch."""
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-    counters = {}
-    for group in list(getattr(world, "pg_map", ())):
-        try:
-            counters[group.group_name] = group._get_sequence_number_for_group()
-        except Exception as error:  # some backends do not count
-            _debug("count a group's collectives", error)
-    return counters
+def _load(name: str) -> Any:
+    """A module beside this file. Its folder leaves `sys.path`, and the name must not shadow the script's."""
+    path = os.path.join(os.path.dirname(__file__), f"{name}.py")
+    spec: Any = importlib.util.spec_from_file_location(f"campaign_{name}", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
-def _collective_pending() -> bool:
-    native = sys.modules["torch"]._C._distributed_c10d
-    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json", "_dump_xccl_trace_json"):
-        if hasattr(native, name):
-            for status in json.loads(getattr(native, name)(False, False)).get("pg_status", {}).values():
-                if int(status["last_enqueued_collective"]) > int(status["last_completed_collective"]):
-                    return True
-    return False
+class _Sampler:
+    """Puts the stacks and the collectives together into a report."""
 
+    def __init__(self) -> None:
+        with _inside_torch:  # a fork in the middle of an import is no better
+            self._stacks: StackSampler = _load("stacks").StackSampler()
+            self._collectives: CollectiveSampler = _load("collectives").CollectiveSampler(_debug)
+        self._groups: dict[str, int] = {}
 
-def _main_stack() -> "list[str]":
-    frame: Any = sys._current_frames().get(threading.main_thread().ident or 0)
-    stack: list[str] = []
-    while frame and len(stack) < 40:
-        stack.append(
-            f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {frame.f_code.co_name}"
-        )
-        frame = frame.f_back
-    return stack
-
-
-def _sample() -> "PythonReport":
-    stack = _main_stack()
-    # The flight recorder misses gloo's send and recv, and the rendezvous; the stack shows them.
-    waiting = bool(stack) and stack[0].startswith(("distributed_c10d.py:", "rendezvous.py:"))
-    with _inside_torch:
-        groups = _counters()
-        try:
-            waiting = waiting or (bool(groups) and _collective_pending())
-        except Exception as error:
-            _debug("read torch's flight recorder", error)
-    return {"groups": groups, "waiting": waiting, "stack": stack}
+    def sample(self, now: float, asked: bool = False) -> "PythonReport":
+        with _inside_torch:
+            before, self._groups = self._groups, self._collectives.counters()
+            if self._groups != before:
+                self._stacks.restart(now)
+            stack = self._stacks.sample(now, bool(self._groups))
+            device = self._collectives.device_state(stack.still, stack.handed_over, asked)
+        return {
+            "groups": self._groups,
+            "waiting": stack.blocker == "collective" or device in ("running", "queued", "untimed"),
+            "stack": stack.frames,
+            "still": round(stack.still, 1),
+            "blocker": stack.blocker,
+            "device": device,
+        }
 
 
 def _connect(env: "dict[str, str]") -> "socket.socket | None":
@@ -115,6 +105,14 @@ def _report(env: "dict[str, str]", ending: "_Ending") -> None:
         time.sleep(1)
 
 
+def _is_asked(agent: socket.socket) -> bool:
+    """The agent's only message asks for the flight recorder."""
+    try:
+        return bool(agent.recv(4096, socket.MSG_DONTWAIT))
+    except BlockingIOError:  # it has sent nothing
+        return False
+
+
 def _report_to(agent: socket.socket, env: "dict[str, str]", ending: "_Ending") -> None:
     hello: PythonHello = {
         "is": "python",
@@ -127,12 +125,13 @@ def _report_to(agent: socket.socket, env: "dict[str, str]", ending: "_Ending") -
         hello["main"] = ending.main
     agent.setblocking(True)
     agent.sendall(json.dumps(hello).encode() + b"\n", _NO_SIGPIPE)
+    sampler, asked = _Sampler(), False
     while True:
-        waits = 0
+        waits, asked = 0, asked or _is_asked(agent)
         for _ in range(_SAMPLES_PER_REPORT):
             time.sleep(_SAMPLE_SECONDS)
-            report = _sample()
-            waits += report["waiting"]
+            report = sampler.sample(time.monotonic(), asked)
+            waits += report["waiting"] and report["device"] != "queued"
         report["waited"], report["rank"] = waits / _SAMPLES_PER_REPORT, os.environ.get("RANK")
         agent.sendall(json.dumps(report).encode() + b"\n", _NO_SIGPIPE)
 
@@ -148,12 +147,17 @@ def _program() -> str:
     return str(words[-len(sys.argv)]) if words else "-m"
 
 
+def exit_status(code: object) -> int:
+    """With which Python ends on `sys.exit(code)`."""
+    return code & 255 if isinstance(code, int) else int(code is not None)
+
+
 class _ExitRequest:
     """Travels on a SystemExit. If Python frees it while no frame runs, that exit has ended the script."""
 
     def __init__(self, ending: "_Ending", code: object) -> None:
         self._ending = ending
-        self._status = code & 255 if isinstance(code, int) else int(code is not None)
+        self._status = exit_status(code)
 
     def __del__(self, current_frame: Any = sys._getframe, thread: Any = threading.get_ident) -> None:
         if current_frame().f_back is None and thread() == self._ending.thread:
@@ -268,10 +272,7 @@ def _note_crash(stop_file: str) -> None:
 
 def _prepare_own_launchers() -> None:
     try:
-        path = os.path.join(os.path.dirname(__file__), "own_launchers.py")
-        spec: Any = importlib.util.spec_from_file_location("campaign_own_launchers", path)
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-        module.prepare(_program())
+        _load("own_launchers").prepare(_program())
     except Exception as error:
         _debug("prepare for a program that starts its own ranks", error)
 

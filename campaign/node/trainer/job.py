@@ -7,6 +7,7 @@ import os
 import traceback
 from collections.abc import Iterator
 
+from .ddp_buckets import GradientBuckets
 from .link import debug, report, say
 from .protocol import read_settings
 from .run import TrainingRun
@@ -20,15 +21,22 @@ class TrainerJob:
         self.name = name
         self.aside = False  # the adapter has met an error, and must change nothing more
 
-    def new_run(self, save_folder: str | os.PathLike[str] | None) -> TrainingRun:
-        """Call on every rank as training is set up. `save_folder` is where the script's own saves go."""
-        return TrainingRun(self, read_settings(), None if save_folder is None else os.fspath(save_folder))
+    def new_run(
+        self, save_folder: str | os.PathLike[str] | None, would_overwrite: bool = False
+    ) -> TrainingRun:
+        """Call on every rank as training is set up. `save_folder` is where the script's own saves go.
+
+        `would_overwrite`: it holds saves that the script does not resume from, and would replace or delete.
+        """
+        folder = None if save_folder is None else os.fspath(save_folder)
+        return TrainingRun(self, read_settings(), folder, would_overwrite)
 
     def script_loop(self) -> ScriptLoop:
         """In place of `new_run`, for a library whose user writes the training loop."""
         return ScriptLoop(self)
 
     is_driven = staticmethod(is_driven)
+    gradient_buckets = GradientBuckets
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:

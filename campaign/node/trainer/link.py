@@ -1,4 +1,4 @@
-"""Sends a trainer's reports to its node's agent, and its messages to the log. It never waits or raises."""
+"""A trainer's connections to its node's agent, and its messages to the log. Training never waits for them."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 
-from .protocol import TrainerReport, read_settings
+from .protocol import FailureOrder, TrainerReport, read_settings
 
 _MOST_UNSENT = 1000  # reports that are kept while the agent is away
 _REDIAL_SECONDS = 1
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def say(text: str) -> None:
@@ -28,6 +30,11 @@ def debug(text: str) -> None:
 
 def this_host() -> str:
     return os.environ.get("CAMPAIGN_HOST") or socket.gethostname()
+
+
+def host_names() -> tuple[str, str]:
+    """Ranks that a script started on other nodes inherit its CAMPAIGN_HOST, so the real name comes too."""
+    return this_host(), os.uname().nodename.lower().partition(".")[0]
 
 
 def _line(message: object) -> bytes:
@@ -54,42 +61,97 @@ class AgentLink:
         with self._lock:
             line = _line(report)
             self._unsent.append(line)
-            try:
-                self._flush()
-            except BlockingIOError:
-                debug("The agent is slow to read the trainer's reports.")
-            except OSError as error:
-                debug(f"Could not report to the agent: {error!r}")
-                self._socket = None
+            self._try_flush()
             if report["kind"] == "hello":
                 self._hello = line
+
+    def send_whole(self, report: TrainerReport) -> None:
+        """For a report that no other may follow: this alone waits, for the agent to take all of it."""
+        self.send(report)
+        while self._socket and (self._begun or self._unsent):
+            time.sleep(0.01)
+            with self._lock:
+                self._try_flush()
+
+    def _try_flush(self) -> None:
+        try:
+            self._flush()
+        except BlockingIOError:
+            debug("The agent is slow to read the trainer's reports.")
+        except OSError as error:
+            debug(f"Could not report to the agent: {error!r}")
+            self._socket = None
 
     def _flush(self) -> None:
         agent = self._socket or self._dial()
         while agent and (self._begun or self._unsent):
             self._begun = self._begun or self._unsent.popleft()
-            self._begun = self._begun[agent.send(self._begun, getattr(socket, "MSG_NOSIGNAL", 0)) :]
+            self._begun = self._begun[agent.send(self._begun, _NO_SIGNAL) :]
 
     def _dial(self) -> socket.socket | None:
-        prefix = os.environ.get("CAMPAIGN_AGENT")
-        if not prefix or time.monotonic() < self._dial_at or not read_settings():
+        if time.monotonic() < self._dial_at:
             return None
-        # Ranks that a script started on other nodes inherit its CAMPAIGN_HOST, so try the real name too.
-        for host in (this_host(), os.uname().nodename.lower().partition(".")[0]):
-            agent = socket.socket(socket.AF_UNIX)
-            agent.setblocking(False)
-            address = f"{prefix}-{host}"
-            if agent.connect_ex("\0" + address[1:] if address.startswith("@") else address) == 0:
-                key, mark = (os.environ.get(f"CAMPAIGN_{name}") for name in ("AGENT_KEY", "ATTEMPT_MARK"))
-                self._socket = agent
-                self._begun = _line({"is": "trainer", "key": key, "mark": mark}) + self._hello
-                return agent
-            agent.close()
-        self._dial_at = time.monotonic() + _REDIAL_SECONDS
+        if agent := _connect():
+            self._socket, self._begun = agent, _greeting() + self._hello
+        else:
+            self._dial_at = time.monotonic() + _REDIAL_SECONDS
+        return agent
+
+
+class OrderListener:
+    """Hands the job's orders for one rank to `obey`, on a thread and a connection of its own."""
+
+    def __init__(self, rank: int, obey: Callable[[FailureOrder], None]) -> None:
+        self._rank, self._obey = rank, obey
+        self._closed = threading.Event()
+        self._socket: socket.socket | None = None
+        # The hook leaves threads named `checkpoint*` out of a rank's stack.
+        threading.Thread(target=self._listen, name="checkpoint-orders", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if agent := self._socket:
+            with contextlib.suppress(OSError):  # the agent has hung up first
+                agent.shutdown(socket.SHUT_RDWR)
+
+    def _listen(self) -> None:
+        while not self._closed.is_set():
+            agent = self._socket = _connect()
+            try:
+                if agent and not self._closed.is_set():
+                    agent.setblocking(True)
+                    agent.sendall(_greeting(orders_for=self._rank), _NO_SIGNAL)
+                    with agent.makefile("rb") as lines:
+                        for line in lines:
+                            self._obey(json.loads(line))
+            except (OSError, ValueError) as error:
+                debug(f"Could not hear the agent: {error!r}")
+            if agent:
+                agent.close()
+            self._closed.wait(_REDIAL_SECONDS)
+
+
+def _connect() -> socket.socket | None:
+    prefix = os.environ.get("CAMPAIGN_AGENT")
+    if not prefix or not read_settings():
         return None
+    for host in host_names():
+        agent = socket.socket(socket.AF_UNIX)
+        agent.setblocking(False)
+        address = f"{prefix}-{host}"
+        if agent.connect_ex("\0" + address[1:] if address.startswith("@") else address) == 0:
+            return agent
+        agent.close()
+    return None
 
 
-report = AgentLink().send
+def _greeting(**more: int) -> bytes:
+    key, mark = (os.environ.get(f"CAMPAIGN_{name}") for name in ("AGENT_KEY", "ATTEMPT_MARK"))
+    return _line({"is": "trainer", "key": key, "mark": mark, **more})
+
+
+_link = AgentLink()
+report, report_whole = _link.send, _link.send_whole
 
 
 def warn(topic: str, text: str) -> None:

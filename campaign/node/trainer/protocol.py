@@ -1,9 +1,9 @@
 """What a job and its trainer tell each other.
 
 The job's settings for an attempt come as JSON in one variable. Its orders come through the stop file and the
-interval file, which only the leading rank reads. The trainer's reports go through its node's agent. Keys and
-kinds are only ever added, and both sides pass over those that they do not know. `VERSION` changes only if
-that cannot hold.
+interval file, which only the leading rank reads. The trainer's reports go through its node's agent, and so
+do the orders of a save on failure. Keys and kinds are only ever added, and both sides pass over those that
+they do not know. `VERSION` changes only if that cannot hold.
 """
 
 from __future__ import annotations
@@ -26,7 +26,11 @@ NOT_FINISHED = 75
 #   skip    it leaves out the updates of the steps that it is given
 #   replay  it repeats steps deterministically, with each host on another's share of the batch
 #   keep    it never deletes or rewrites a checkpoint, so other stages can read them in place
-Capability = Literal["steps", "resume", "save", "leave", "skip", "replay", "keep"]
+#   save-on-failure  after a failure its surviving ranks save the current step
+#   mirror  it keeps a recent snapshot in the nodes' memory, and resumes from that
+Capability = Literal[
+    "steps", "resume", "save", "leave", "skip", "replay", "keep", "save-on-failure", "mirror"
+]
 
 
 class AdapterEntry(TypedDict):
@@ -34,6 +38,14 @@ class AdapterEntry(TypedDict):
     path: str
     modules: list[str]
     preload: list[str]
+
+
+class MirrorSettings(TypedDict):
+    attempt: int  # this one's number
+    since: int  # the first attempt whose snapshots may be resumed from
+    checkpoint: int  # the step of `CAMPAIGN_RESUME`, or 0
+    suspect: str | None  # one of its hosts that is suspected of wrong results
+    may_exhaust_memory: bool  # so none is kept
 
 
 class AttemptSettings(TypedDict, total=False):
@@ -51,6 +63,8 @@ class AttemptSettings(TypedDict, total=False):
     script_layout: str  # of the checkpoints that the script itself makes in the stage's folder, if it does
     trains_again: bool  # an earlier attempt has trained more than once
     guard: bool
+    on_failure: Literal["auto", "always"]  # by default, or asked for; left out if it is off
+    mirror: MirrorSettings  # left out if no snapshots are to be kept
     skip: list[list[int]]  # each a first and a last step
     replay: list[list[int]]
 
@@ -75,6 +89,7 @@ class HelloReport(TypedDict, total=False):
     counts: bool  # it counts the updates of a loop that the script has written, whose total it cannot know
     run: int  # counts the trainings of one attempt, from 1
     step: int  # that it has resumed at
+    from_mirror: bool  # and not from its checkpoint
     total: int | None
     saves_in: str | None  # the folder of the script's own saves
     imported: list[str]  # those of the adapters' `preload` that it has imported
@@ -142,9 +157,64 @@ class RejectedReport(TypedDict):
 
 
 class StorageWaitReport(TypedDict):
-    """Sent every few seconds by a rank that waits out a storage outage, so that the watchdog waits too."""
+    """Sent every few seconds in a storage outage or a load that advances, so that the watchdog waits too."""
 
     kind: Literal["storage-wait"]
+
+
+class FailedReport(TypedDict):
+    """A rank has met an error, and keeps its state until the job releases it."""
+
+    kind: Literal["failed"]
+    rank: int
+    host: str
+    error: str
+
+
+# How far a rank is with the update after its last whole step. After "failed" its state is of no use.
+NextUpdate = Literal["not begun", "waiting", "updating", "failed"]
+
+
+class HeldReport(TypedDict):
+    """A rank's answer to `hold`, and again whenever it changes."""
+
+    kind: Literal["held"]
+    rank: int
+    size: int
+    host: str
+    shard: str  # the same on ranks that are replicas of each other
+    shards: int  # how many different ones there are
+    turn: int  # the steps that it has ended in this process
+    step: int  # the last of them
+    next: NextUpdate
+    keeps: int | None  # the rank whose own state it has, as of that step
+
+
+class OrderDoneReport(TypedDict):
+    kind: Literal["order-done"]
+    rank: int
+    id: int
+    answer: list[str]
+
+
+class OrderFailedReport(TypedDict):
+    kind: Literal["order-failed"]
+    rank: int
+    why: str
+
+
+class FailureOrder(TypedDict, total=False):
+    """From the job to a rank. `failure_save.py` carries them out."""
+
+    do: Literal["hold", "pass", "begin", "write", "commit", "release"]
+    id: int
+    seconds: float  # hold: for so long at most
+    turn: int  # pass: make this turn's update, though not all have met; write: the turn to be written
+    folder: str  # write, commit
+    share: int  # write: this one of `of` shares of its tensors
+    of: int
+    for_partner: bool  # write: the state that it keeps for another rank too
+    listings: str  # commit
 
 
 TrainerReport = Union[
@@ -159,4 +229,8 @@ TrainerReport = Union[
     NotFiniteReport,
     RejectedReport,
     StorageWaitReport,
+    FailedReport,
+    HeldReport,
+    OrderDoneReport,
+    OrderFailedReport,
 ]

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from .failure_save import FailureSaver, Replication, say_off
+from .failure_writer import Replica, ReplicaWriter
 from .imports import preloadable
 from .link import report, say, warn
+from .metrics import numbers_in
 from .protocol import NOT_FINISHED, AttemptSettings, Capability, HelloReport, TrainerReport, spans
-from .saves import SaveFolders, is_adapters_checkpoint
+from .saves import EARLIER_RUN, SaveFolders, is_adapters_checkpoint
 from .saving import ORDERED_SAVE, AddUp, OwnSaves, write_ordered_save
 from .schedule import SaveSchedule
 from .trainings import earlier_trainings, note_training
@@ -26,17 +28,18 @@ MOST_STEPS_UNEXCHANGED = 20
 UNSAVED_SECONDS = 60  # of training that are worth a save at the last step, in case the export fails
 RETRY_SECONDS = 10  # after a save that failed
 RETRY_RATIO = 10  # and so many times as long as it took, unless the trainer is to leave
-_MOST_METRICS = 200
 
 
 class TrainingRun:
-    """Every rank makes the same calls. Only `step` and `save` are collective.
+    """Every rank makes the same calls. Only `step`, `save` and those for a save on failure are collective.
 
     Steps count updates from 1. Only an attempt's first training is resumed and saved, since the stage has
     one series of checkpoints. Later ones are reported, with their steps counted on from the one before.
     """
 
-    def __init__(self, job: TrainerJob, settings: AttemptSettings, save_folder: str | None) -> None:
+    def __init__(
+        self, job: TrainerJob, settings: AttemptSettings, save_folder: str | None, would_overwrite: bool
+    ) -> None:
         self.save_folder = save_folder  # where the script's own checkpoints are to go
         self.start_from: str | None = None  # a checkpoint or an export whose weights a branch starts with
         self._job, self._settings = job, settings
@@ -51,6 +54,7 @@ class TrainingRun:
         self._failed_at = -math.inf  # when an ordered save last did
         self._is_finite = True  # the last step's loss and gradient norm
         self._own_saves: OwnSaves | None = None
+        self._failure_saver: FailureSaver | None = None
         self._imported: list[str] = []
         with job.guard("prepare for training"):
             self._imported = preloadable(settings)
@@ -58,7 +62,7 @@ class TrainingRun:
             self._number = earlier + 1
             # A script with checkpoints of another kind is handed those, and could not read the adapter's.
             if self._number == 1 and settings.get("script_layout", job.name) == job.name:
-                self._folders = SaveFolders(settings, job.name, save_folder)
+                self._folders = SaveFolders(settings, job.name, save_folder, would_overwrite)
                 self.save_folder = self._folders.own
                 self._own_saves = OwnSaves(self._folders)
             if self._number == 1 and not os.environ.get("CAMPAIGN_RESUME"):
@@ -77,6 +81,10 @@ class TrainingRun:
     def takes_orders(self) -> bool:
         """After `begin`: whether it answers the job's orders and signals with a save."""
         return self._exchanging and self._schedule is not None
+
+    @property
+    def is_asked_to_save_on_failure(self) -> bool:
+        return self._settings.get("on_failure") == "always" and self.is_first
 
     def resume_from(self, named: str | os.PathLike[str] | None, means_newest: bool = False) -> str | None:
         """The checkpoint to load, or None for step 0.
@@ -117,21 +125,69 @@ class TrainingRun:
             if self._folders.other_owner:
                 owner = self._folders.other_owner.rpartition("/")[0]
                 say(f"{self._folders.wanted} holds saves of {owner}, so these go to {self.save_folder}.")
+            if self._folders.other_owner == EARLIER_RUN and step == 0 and not self.start_from:
+                warn(
+                    "shared folder",
+                    f"It starts from step 0, though {self._folders.wanted} holds checkpoints of an earlier "
+                    "run. They are left as they are. To go on from them, name that folder in "
+                    "`checkpoints.path`.",
+                )
             if self._folders.passed_over:
                 text = f"It was not resumed from {self._folders.passed_over}, which another stage has saved."
                 warn("shared folder", f"{text} To start from that, name it among the inputs.")
-        self._report(
-            {
-                "kind": "hello",
-                "name": self._job.name,
-                "can": sorted(self._can),
-                "run": self._number,
-                "step": self._offset + step,
-                "total": None if total is None else self._offset + total,
-                "saves_in": self.save_folder and os.path.abspath(self.save_folder),
-                "imported": self._imported,
-            }
-        )
+        self._hello: HelloReport = {
+            "kind": "hello",
+            "name": self._job.name,
+            "can": sorted(self._can),
+            "run": self._number,
+            "step": self._offset + step,
+            "total": None if total is None else self._offset + total,
+            "saves_in": self.save_folder and os.path.abspath(self.save_folder),
+            "imported": self._imported,
+        }
+        self._report(self._hello)
+
+    def save_on_failure(self, new_replica: Callable[[], Replica | str]) -> bool:
+        """After `begin`, if it is asked for. `new_replica` may return why it cannot be done.
+
+        If this returns True, call `before_update`, `end_step` and `fail` as `FailureSaver` describes them.
+        """
+        replica: Replica | str = "the adapter has stepped aside"
+        if self._folders is None and not self._job.aside:
+            replica = "the script keeps checkpoints of another kind"
+        elif not self._job.aside:
+            with self._job.guard("prepare to save on failure"):
+                replica = new_replica()
+        if self._add_up([float(isinstance(replica, str))])[0]:
+            if self._leader:
+                say_off(replica if isinstance(replica, str) else "another rank cannot do it")
+            return False
+        assert self._folders
+        assert not isinstance(replica, str)
+        writer = ReplicaWriter(replica, self._folders)
+        self._failure_saver = FailureSaver(writer, Replication(), self._withdraw_save_on_failure)
+        self._can.append("save-on-failure")
+        self._report({**self._hello, "can": sorted(self._can)})
+        return True
+
+    def _withdraw_save_on_failure(self) -> None:
+        self._can.remove("save-on-failure")
+        self._report({**self._hello, "can": sorted(self._can), "cannot": ["save-on-failure"]})
+
+    def before_update(self) -> None:
+        if self._failure_saver:
+            self._failure_saver.before_update()
+
+    def end_step(self, step: int) -> None:
+        """It may be called again for the same step, once more of what belongs to it is done."""
+        if self._failure_saver:
+            self._failure_saver.end_step(step)
+
+    def fail(self, error: BaseException) -> None:
+        """Training ends with `error`. The last steps go first, since the guard may find the cause there."""
+        if self._failure_saver:
+            self.report_pending()
+            self._failure_saver.fail(error)
 
     def should_skip(self, step: int) -> bool:
         """Whether this step is to use up its batches and change nothing. All ranks get the same answer."""
@@ -239,6 +295,7 @@ class TrainingRun:
         self._report({"kind": "leaving", "step": self._offset + step})
         if self._leader:
             say(f"Saved step {step}, and leaving as asked.")
+        self._close_failure_saver()
         raise SystemExit(NOT_FINISHED)
 
     @contextlib.contextmanager
@@ -277,9 +334,17 @@ class TrainingRun:
     def metrics(self, step: int, values: Mapping[str, Any]) -> None:
         """Report whatever the framework logs. What is not a number is left out."""
         if self._leader:
-            kept = {str(name): float(value) for name, value in values.items() if _is_real(value)}
-            some = dict(list(kept.items())[:_MOST_METRICS])
-            self._report({"kind": "metrics", "step": self._offset + step, "values": some})
+            self._report({"kind": "metrics", "step": self._offset + step, "values": numbers_in(values)})
+
+    def later_metrics(self, step: int) -> Callable[[Mapping[str, Any]], None]:
+        """For an evaluation after training has ended at `step`. It keeps nothing of the trainer alive."""
+        step, is_heard = self._offset + step, self._leader and not self._job.aside
+
+        def metrics(values: Mapping[str, Any]) -> None:
+            if is_heard:
+                report({"kind": "metrics", "step": step, "values": numbers_in(values)})
+
+        return metrics
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -319,6 +384,12 @@ class TrainingRun:
         self._exchanging = False
         if self._schedule:
             self._schedule.close()
+        self._close_failure_saver()
+
+    def _close_failure_saver(self) -> None:
+        if self._failure_saver:
+            self._failure_saver.close()
+            self._failure_saver = None
 
     def _report(self, message: TrainerReport) -> None:
         if self._leader and not self._job.aside:
@@ -327,7 +398,3 @@ class TrainingRun:
 
 def _number(value: Any) -> float | None:
     return None if value is None else float(value.item() if hasattr(value, "item") else value)
-
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()

@@ -18,6 +18,7 @@ from .link import debug, say
 from .protocol import ORDERED, AttemptSettings
 
 _UNFINISHED = ".saving-"
+EARLIER_RUN = "an earlier run/0"  # the owner of a folder whose saves no stage has made
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -25,18 +26,20 @@ def is_within(path: str, folder: str) -> bool:
 
 
 class SaveFolders:
-    """`own` is the folder for the script's own saves. It is the stage's if another stage has the script's."""
+    """`own` is the folder for the script's own saves. It is the stage's if another has the script's."""
 
-    def __init__(self, settings: AttemptSettings, adapter: str, wanted: str | None) -> None:
+    def __init__(
+        self, settings: AttemptSettings, adapter: str, wanted: str | None, would_overwrite: bool = False
+    ) -> None:
         self._settings, self._adapter = settings, adapter
         self._stage = os.environ["CAMPAIGN_CHECKPOINTS"]
         self._ordered = os.path.join(self._stage, ORDERED)
         self.passed_over: str | None = None  # another stage's save, which the script would have loaded
-        self.other_owner = self._claim(wanted) if wanted else None
+        self.other_owner = self._claim(wanted, would_overwrite) if wanted else None
         self.wanted, self.own = wanted, self._stage if self.other_owner else wanted
 
-    def _claim(self, folder: str) -> str | None:
-        """The first stage to ask keeps a folder. Returns the owner, if that is another."""
+    def _claim(self, folder: str, would_overwrite: bool) -> str | None:
+        """The first stage to ask keeps a folder, unless its saves are at risk. Returns another owner."""
         claims, owner = self._settings["claims"], self._settings["owner"]
         if is_within(folder, self._stage):
             return None
@@ -44,7 +47,7 @@ class SaveFolders:
         if not os.path.islink(claim):
             os.makedirs(claims, exist_ok=True)
             with contextlib.suppress(FileExistsError):  # another rank or stage was quicker
-                os.symlink(owner, claim)
+                os.symlink(EARLIER_RUN if would_overwrite else owner, claim)
         holder = os.readlink(claim)
         return None if holder == owner else holder
 
@@ -67,7 +70,8 @@ class SaveFolders:
             return ours
         if means_newest and "start_from" in self._settings and not _is_spelled_out(named):
             return None  # a branch starts from the parent that its lineage names
-        is_anothers = self.other_owner and self.wanted and is_within(named, self.wanted)
+        has_other_stage = self.other_owner not in (None, EARLIER_RUN)
+        is_anothers = has_other_stage and self.wanted and is_within(named, self.wanted)
         if means_newest and is_anothers:
             self.passed_over = None if _is_spelled_out(named) else named
             return None if self.passed_over else named
@@ -97,7 +101,7 @@ class SaveFolders:
             scratch = self.scratch(name)
             os.makedirs(os.path.dirname(scratch), exist_ok=True)
             _copy(path, scratch, shutil.copyfile)
-            self.commit(name)
+            self.commit(scratch)
         else:
             self._link(_seen_from(self._stage, path), name)
 
@@ -117,12 +121,12 @@ class SaveFolders:
         with contextlib.suppress(FileExistsError):  # the step has a checkpoint already
             os.symlink(target, link)
 
-    def scratch(self, name: str) -> str:
-        """Where all ranks write an ordered save."""
-        return os.path.join(self._ordered, f"{_UNFINISHED}{os.environ.get('CAMPAIGN_ATTEMPT')}", name)
+    def scratch(self, name: str, suffix: str = "") -> str:
+        """Where all ranks write an ordered save. `suffix` keeps it apart from another of the same name."""
+        return os.path.join(self._ordered, f"{_UNFINISHED}{os.environ.get('CAMPAIGN_ATTEMPT')}{suffix}", name)
 
-    def commit(self, name: str) -> None:
-        scratch, place = self.scratch(name), os.path.join(self._ordered, name)
+    def commit(self, scratch: str) -> None:
+        place = os.path.join(self._ordered, os.path.basename(scratch))
         if not os.path.lexists(place):
             os.rename(scratch, place)
         shutil.rmtree(os.path.dirname(scratch), ignore_errors=True)

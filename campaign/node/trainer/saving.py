@@ -20,7 +20,7 @@ def write_ordered_save(
     parts: list[Callable[[], object]] = [
         lambda: os.makedirs(os.path.dirname(path), exist_ok=True),
         lambda: write(path),
-        lambda: folders.commit(name) if leader else None,
+        lambda: folders.commit(path) if leader else None,
     ]
     for part in parts:
         failure = ""

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from .deadline import current_deadline, deadline_at_start
 from .link import debug
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -28,10 +29,10 @@ class SaveSchedule:
     """
 
     def __init__(self, every_steps: int | None, every_seconds: float | None, *, leader: bool) -> None:
-        advised = _number("CAMPAIGN_CHECKPOINT_SECONDS")
+        advised = float(os.environ.get("CAMPAIGN_CHECKPOINT_SECONDS") or 0)
         self._every_steps = every_steps
         self._every_seconds = every_seconds or advised or (None if every_steps else _DEFAULT_SECONDS)
-        self._deadline = _number("CAMPAIGN_DEADLINE")
+        self._deadline = deadline_at_start()
         # Only one rank looks, or a large job would flood the file system's metadata server.
         self._stop_file = os.environ.get("CAMPAIGN_STOP_FILE") if leader else None
         self._leader = leader
@@ -56,9 +57,13 @@ class SaveSchedule:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
         self._handlers = {}
 
-    def restart(self) -> None:
-        """Count from now: a checkpoint was just staged or loaded."""
-        self._last_save = time.monotonic()
+    def restart(self, unsaved: float = 0) -> None:
+        """A checkpoint was just staged or loaded, or else a state that is `unsaved` seconds past the last."""
+        self._last_save = time.monotonic() - unsaved
+
+    @property
+    def unsaved_seconds(self) -> float:
+        return time.monotonic() - self._last_save
 
     def expect(self, size: int) -> None:
         """Guess from its size how long a save will take. The guess is capped at 5% of the time left."""
@@ -94,15 +99,17 @@ class SaveSchedule:
         needed = 2 * usual + 2 * self.save_seconds + _EXIT_SECONDS
         return (
             self._signalled
-            or (self._deadline is not None and time.time() + needed >= self._deadline)
+            or self._is_out_of_time(needed)
             or bool(self._stop_file and os.path.exists(self._stop_file))
         )
+
+    def _is_out_of_time(self, needed: float) -> bool:
+        """The deadline may have been put off. If it is brought forward, the job asks for a stop."""
+        if self._deadline is not None and time.time() + needed >= self._deadline:
+            self._deadline = current_deadline()
+        return self._deadline is not None and time.time() + needed >= self._deadline
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._signalled = True
         if callable(previous := self._handlers.get(number)):
             previous(number, frame)
-
-
-def _number(name: str) -> float | None:
-    return float(os.environ.get(name) or 0) or None

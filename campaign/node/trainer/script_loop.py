@@ -10,13 +10,15 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import math
 import os
 import re
 import sys
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from .deadline import current_deadline
 from .link import warn
 from .protocol import Capability, read_settings
 from .saves import SaveFolders, is_overwritten, is_within
@@ -138,8 +140,10 @@ class ScriptLoop:
 
     def _may_leave(self) -> bool:
         """A script that has shown no sign of resuming keeps the rest of its walltime, in which it may end."""
-        deadline = float(os.environ.get("CAMPAIGN_DEADLINE") or "inf")
-        return self._leader and (self._resumes or time.time() < deadline - self._settings.get("grace", 0))
+        if not self._leader:
+            return False
+        grace = self._settings.get("grace", 0)
+        return self._resumes or time.time() < (current_deadline() or math.inf) - grace
 
     def after_update(self, grad_norm: Any, buffers: Callable[[], Iterable[Any]]) -> None:
         self.step += 1
@@ -155,6 +159,23 @@ class ScriptLoop:
         self._losses.clear()
         self._asked |= self._run.step(self.step, loss, grad_norm)
         self._following = self._run.is_followed
+
+    def metrics(self, read: Callable[[], Mapping[str, Any]], step: int | None = None) -> None:
+        """Report what `read` returns. `step` is the script's own, for where the updates are not its steps."""
+        if self._following and self._leader and not self._job.aside:
+            step = self.step if self._reports_steps else step
+            with self._job.guard("report metrics"):
+                if isinstance(step, int):
+                    self._run.metrics(step, read())
+
+    def learning_rate(self, optimizer: Any) -> None:
+        """Report that of the first group. One in a tensor is left out, as reading it waits for the device."""
+
+        def read() -> dict[str, float]:
+            rate = (getattr(optimizer, "param_groups", None) or [{}])[0].get("lr")
+            return {"lr": rate} if isinstance(rate, float) else {}
+
+        self.metrics(read)
 
     @contextlib.contextmanager
     def save(self, path: str, named: int | None, prefix: str) -> Iterator[None]:

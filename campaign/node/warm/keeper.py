@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from campaign.node.launch_files import CachePlan, WarmPlan
 
 _PARENT = os.path.join(os.path.dirname(__file__), "parent.py")
-_ROOM = "CAMPAIGN_ROOM"  # see `rank.Room`
-_ROOM_BYTES = 16 << 10
+_PADDING_BYTES = 16 << 10
 
 
 class WarmParentKeeper:
@@ -49,12 +48,13 @@ class WarmParentKeeper:
 
     def _start(self, plan: CachePlan, warm: WarmPlan, host: str) -> None:
         call = PythonCall.of(*host_command(plan, host), plan["cwd"])
-        env = {name: value for name, value in call.env.items() if name not in ("CAMPAIGN_AGENT", _ROOM)}
-        listener, room = self._listener.fileno(), " " * min(len(" ".join(call.argv)) + 256, _ROOM_BYTES)
+        left_out = ("CAMPAIGN_AGENT", link.PADDING)
+        env = {name: value for name, value in call.env.items() if name not in left_out}
+        listener, padding = self._listener.fileno(), " " * min(len(" ".join(call.argv)) + 256, _PADDING_BYTES)
         self._parent = subprocess.Popen(
-            [call.executable(plan["cwd"]), *call.options, _PARENT, str(listener), room],
+            [call.executable(plan["cwd"]), *call.options, _PARENT, str(listener), padding],
             cwd=plan["cwd"],
-            env={**env, _ROOM: " " * _ROOM_BYTES},
+            env={**env, link.PADDING: " " * _PADDING_BYTES},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -93,8 +93,8 @@ class WarmParentKeeper:
         os.set_blocking(parent.stdout.fileno(), False)
         last = (parent.stdout.read(1 << 16) or b"").decode(errors="replace").strip().rpartition("\n")[2]
         try:
-            farewell = json.loads(last)
-            self.lasting, self.reason = farewell["lasting"], farewell["reason"]
+            said = json.loads(last)
+            self.lasting, self.reason = said["lasting"], said["reason"]
         except (ValueError, KeyError, TypeError):
             how = f"died from signal {-status}" if status < 0 else f"exited with {status}"
             self.reason = f"the warm parent {how} ({last[:200]})" if last else f"the warm parent {how}"

@@ -15,6 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from campaign.node.launch_files import WarmPlan
 
+PADDING = "CAMPAIGN_ROOM"  # a variable of the parent's; see `rank.ProcessTitle`
 LIMITS = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
 
 

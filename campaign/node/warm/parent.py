@@ -1,4 +1,4 @@
-"""The warm parent, under the trainer's own Python: `python [OPTIONS] parent.py LISTENER ROOM`.
+"""The warm parent, under the trainer's own Python: `python [OPTIONS] parent.py LISTENER PADDING`.
 
 It reads what to import from stdin, imports, and forks a rank for each shim that asks. A further line on stdin
 names more to import. It leaves once stdin has closed and its ranks have ended.
@@ -36,7 +36,7 @@ class Parent:
     """Forks a rank for each shim whose command it can stand in for, and tells the shim how the rank ended."""
 
     def __init__(self, listener: socket.socket, call: PythonCall, preloaded: Preloaded) -> None:
-        self._listener, self._call, self._preloaded = listener, call, preloaded
+        self._listener, self._preloaded = listener, preloaded
         self._identity = _identity(call, os.getcwd())
         self._shims: dict[int, socket.socket] = {}  # by their ranks' pids
         self._wake, self._waker = os.pipe()
@@ -83,7 +83,7 @@ class Parent:
             shim.close()
         else:
             if not pid:
-                self._let_go()
+                self._close_inherited()
                 return shim, request, stdio
             self._shims[pid] = shim
             self._poll.register(shim, 0)  # for its hang-up alone
@@ -104,7 +104,7 @@ class Parent:
         if objection := self._preloaded.objection(call.env, set(request["cpus"])):
             raise NotWarm(objection)
 
-    def _let_go(self) -> None:
+    def _close_inherited(self) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, self._on_child or signal.SIG_DFL)
         for other in (self._listener, *self._shims.values()):
@@ -173,7 +173,7 @@ def main(has_own_folder: bool) -> None:
     listener = socket.socket(fileno=int(sys.argv[1]))
     listener.set_inheritable(False)
     plan = _read_order()
-    room = rank.Room.take()
+    title = rank.ProcessTitle.take()
     call = PythonCall(plan["argv"], os.environ)
     # The trainer finds this package where a cold one would, if at all.
     for name in [name for name in sys.modules if name.partition(".")[0] == "campaign"]:
@@ -187,7 +187,7 @@ def main(has_own_folder: bool) -> None:
     shim, request, stdio = Parent(listener, call, preloaded).serve()
     if "random" in preloaded.seeded:
         random.setstate(preloaded.random_state)
-    rank.become(shim, request, stdio, preloaded, room)()
+    rank.become(shim, request, stdio, preloaded, title)()
 
 
 if __name__ == "__main__":

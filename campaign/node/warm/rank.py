@@ -28,23 +28,25 @@ from campaign.node.warm.preload import Preloaded
 from campaign.node.wire import Message, encode
 
 NOT_SOURCE = (".pyc", ".pyz", ".zip")
-ROOM = "CAMPAIGN_ROOM"
 
 _HERE = os.path.dirname(__file__)
 
 
-class Room(NamedTuple):
-    """/proc shows the memory that a process started with, so the parent starts with some to write over."""
+class ProcessTitle(NamedTuple):
+    """What /proc shows as a process's arguments and variables: the memory that it started with.
+
+    So the parent starts with padding in both, and each rank writes its own over that.
+    """
 
     variables: int  # an address
     size: int
 
     @classmethod
-    def take(cls) -> Room:
+    def take(cls) -> ProcessTitle:
         getenv = ctypes.CDLL(None).getenv
         getenv.restype = ctypes.c_void_p
-        start = getenv(ROOM.encode()) - len(ROOM) - 1
-        return cls(start, len(ROOM) + 1 + len(os.environ.pop(ROOM)))
+        start = getenv(link.PADDING.encode()) - len(link.PADDING) - 1
+        return cls(start, len(link.PADDING) + 1 + len(os.environ.pop(link.PADDING)))
 
     def show(self, argv: list[str], variables: Iterable[str]) -> None:
         _overwrite(self.variables, self.size, variables)
@@ -72,7 +74,7 @@ class _Shim:
 
 
 def become(
-    peer: socket.socket, request: Message, stdio: list[int], preloaded: Preloaded, room: Room
+    peer: socket.socket, request: Message, stdio: list[int], preloaded: Preloaded, title: ProcessTitle
 ) -> Callable[[], None]:
     """Returns what runs the trainer."""
     call, shim = PythonCall(request["argv"], request["env"]), _Shim(peer)
@@ -81,7 +83,7 @@ def become(
         os.close(descriptor)
     own = [name for name in call.env if call.env[name] != preloaded.env.get(name)]
     own.sort(key=lambda name: name != ATTEMPT_ID_VARIABLE)  # first, since the teardown looks for it
-    room.show(call.argv, (f"{name}={call.env[name]}" for name in own))
+    title.show(call.argv, (f"{name}={call.env[name]}" for name in own))
     _take_place(request)
     superseded = storage.wait_out(lambda: storage.exists(request["next_lease"]), say)
     if superseded or not shim.tell({"pid": os.getpid()}):
@@ -158,9 +160,7 @@ def _run(call: PythonCall, shim: _Shim) -> None:
                 source = file.read()
             exec(compile(source, main.__file__, "exec", dont_inherit=True), main.__dict__)
     except SystemExit as leaving:
-        shim.tell(
-            {"leaving": leaving.code & 255 if isinstance(leaving.code, int) else int(bool(leaving.code))}
-        )
+        shim.tell({"leaving": sitecustomize.exit_status(leaving.code)})
         raise
     except BaseException:
         shim.tell({"leaving": 1})

@@ -1,4 +1,4 @@
-"""Scales, ticks and incident marks, which the timeline and the loss charts share. Places are in percent."""
+"""Scales, ticks and incident marks, which the timeline and the charts share. Places are in percent."""
 
 import math
 import time

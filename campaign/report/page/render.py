@@ -8,7 +8,7 @@ import jinja2
 from campaign.base.disk import Record
 from campaign.report.goodput import PARTS
 from campaign.report.page import words
-from campaign.report.page.chart import loss_chart
+from campaign.report.page.chart import families, family_charts, stage_charts
 from campaign.report.page.dag import dag
 from campaign.report.page.timeline import timeline
 
@@ -40,20 +40,31 @@ def render(summary: Record) -> str:
     }
     environment.globals |= {"PARTS": PARTS, "MOST_ROWS": MOST_ROWS}
     stages = summary["stages"]
-    drawn = {name: stage for name, stage in stages.items() if not stage["run_of"]}
-    parents: dict[str, list[str]] = {
-        name: [] if stage["state"] == "removed" else stage["parents"] for name, stage in drawn.items()
-    }
     page = environment.get_template("page.html").render(
         report=summary,
-        dag=dag(parents),
+        dag=dag(_box_parents(stages)),
         runs=Counter(stage["run_of"] for stage in stages.values()),
         timeline=timeline(stages),
-        charts={name: chart for name, stage in stages.items() if (chart := loss_chart(stage))},
+        charts={name: chart for name, stage in stages.items() if (chart := stage_charts(stage))},
+        compared={
+            family: group
+            for family, names in families(stages).items()
+            if (group := family_charts({name: stages[name] for name in names}))
+        },
         incidents=_incidents(stages),
         anchors={made["key"]: f"artifact-{index}" for index, made in enumerate(summary["artifacts"])},
     )
     return _UNPRINTABLE.sub("\ufffd", _COLOURS.sub("", page))
+
+
+def _box_parents(stages: Record) -> dict[str, list[str]]:
+    """A sweep's variants, and the runs on every Nth checkpoint, are drawn as the box of their stage."""
+    box_of = {name: stage["run_of"] or name for name, stage in stages.items()}
+    parents: dict[str, set[str]] = {box: set() for box in box_of.values()}
+    for name, stage in stages.items():
+        if stage["state"] != "removed":
+            parents[box_of[name]].update(box_of.get(parent, parent) for parent in stage["parents"])
+    return {box: sorted(named - {box}) for box, named in parents.items()}
 
 
 def _incidents(stages: Record) -> list[Record]:

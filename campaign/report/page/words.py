@@ -31,8 +31,8 @@ def duration(seconds: float) -> str:
     return format_duration(round(seconds / grain) * grain)
 
 
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun if number == 1 else noun + 's'}"
 
 
 def size(amount: float) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from campaign.spec import values
 from campaign.spec.document import read_document
-from campaign.spec.keys import BODIES, SiteKeys
+from campaign.spec.keys import BODIES, OWN_SITE_KEYS, SiteKeys
 from campaign.spec.problems import Problems, listing, nearest, spelled
 from campaign.spec.site import Site
 from campaign.spec.spelling import respell
@@ -51,6 +51,40 @@ def build_site(keys: Keys, folder: Path, problems: Problems) -> Site | None:
     """The site that respelled `keys` describe; None after noting why not."""
     before = problems.count
     keys = _flatten(keys, folder, problems, 0)
+    return _validated(keys, problems, before)
+
+
+def stage_site(site: Site, stage: Keys, folder: Path, problems: Problems) -> Site | None:
+    """The campaign's site, or the one that the stage names, with the stage's own keys in place of its keys.
+
+    Unlike a campaign's, a stage's `directives` replace the site's, so that it can ask for other nodes.
+    """
+    own = stage.section("site").without()
+    for key in OWN_SITE_KEYS:
+        if not is_null(stage.get(key)):
+            own.put(key, stage[key], stage.places[key])
+    if not own:
+        return site
+    before = problems.count
+    pointer = "name" if is_null(own.get("extends")) else "extends"
+    if is_null(own.get(pointer)) or values.word(own[pointer]) == values.word(site.name):
+        base = from_python(
+            site.model_dump(exclude_defaults=True) | {"launcher": site.launcher},
+            own.place,
+        )
+    else:
+        base = _flatten(own.without(*own.keys() - {pointer}), folder, problems, 0)
+    changes = _with_absolute_python(own.without("name", "extends"), folder)
+    changed = _validated(merge(base, changes), problems, before)
+    if changed and changed.scheduler != site.scheduler:
+        message = f"stages queue one another's jobs, so all need the campaign's scheduler, {site.scheduler}"
+        problems.add(own.place, message)
+        return None
+    return changed
+
+
+def _validated(keys: Keys, problems: Problems, before: int) -> Site | None:
+    """The site of flattened `keys`; None if there are more than `before` problems by then."""
     written = problems.validate(SiteKeys, keys)
     if written is None or problems.count > before:
         return None
@@ -58,7 +92,7 @@ def build_site(keys: Keys, folder: Path, problems: Problems) -> Site | None:
     launcher = written.launcher or scheduler.launcher
     _check_launcher(launcher, written.scheduler, locate(keys, ["launcher"]), problems)
     markers = "|".join(map(re.escape, filter(None, ("#SBATCH", "#PBS", scheduler.directive_marker))))
-    for unwanted in (*BODIES, "with", "inputs", "outputs", "after"):
+    for unwanted in (*BODIES, "with", "inputs", "outputs", "after", "site", *OWN_SITE_KEYS):
         if unwanted in keys.section("defaults"):
             problems.add(locate(keys, ["defaults", unwanted]), "belongs in the campaign file, not in a site")
     fields = {name: getattr(written, name) for name in SiteKeys.model_fields if name in Site.model_fields}

@@ -20,14 +20,12 @@ ranks_per_node: 12  # 6 GPUs of 2 tiles
 devices_per_node: 12
 cpu_bind: list:4-7:8-11:12-15:16-19:20-23:24-27:56-59:60-63:64-67:68-71:72-75:76-79
 modules: [frameworks]
-env:
+env:  # how oneCCL starts depends on the stage: see oneccl.py
   ZE_FLAT_DEVICE_HIERARCHY: FLAT
   CCL_OP_SYNC: 1
-  CCL_PROCESS_LAUNCHER: pmix
-  CCL_ATL_TRANSPORT: mpi
-  CCL_KVS_MODE: mpi
   CCL_KVS_CONNECTION_TIMEOUT: 600
   FI_MR_CACHE_MONITOR: userfaultfd
+  GLOO_SOCKET_IFNAME: hsn0
   TMPDIR: /tmp  # the one that PALS sets is too long for a Unix socket
   http_proxy: http://proxy.alcf.anl.gov:3128
   https_proxy: http://proxy.alcf.anl.gov:3128
@@ -36,4 +34,5 @@ node_local: /tmp
 
 node_mtbf: 3y  # an assumption, not a measurement; observed failures soon outweigh it
 defaults:
+  watchdog: {node: 60s}  # PALS itself allows a node 120 s
   exclude_for: 7d  # under PBS each excluded host adds a node to every request

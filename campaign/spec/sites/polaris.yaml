@@ -21,12 +21,14 @@ queues:
 
 ranks_per_node: 4
 devices_per_node: 4
-cpu_bind: depth
+cpu_bind: list:24-31,56-63:16-23,48-55:8-15,40-47:0-7,32-39  # the cores nearest to GPUs 0 to 3
 launcher_args: [--depth, 16]
 module_paths: [/soft/modulefiles]
 modules: [conda]
 setup: [conda activate base]
 env:
+  NCCL_SOCKET_IFNAME: hsn
+  GLOO_SOCKET_IFNAME: hsn0
   TMPDIR: /tmp  # the one that PALS sets is too long for a Unix socket
   http_proxy: http://proxy.alcf.anl.gov:3128
   https_proxy: http://proxy.alcf.anl.gov:3128
@@ -35,4 +37,5 @@ node_local: /local/scratch
 
 node_mtbf: 3y  # an assumption, not a measurement; observed failures soon outweigh it
 defaults:
+  watchdog: {node: 60s}  # PALS itself allows a node 120 s
   exclude_for: 7d  # under PBS each excluded host adds a node to every request

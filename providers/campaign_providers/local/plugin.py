@@ -12,4 +12,4 @@ def _client(folder: Path, account: str | None) -> Scheduler:
     return LocalScheduler(folder)
 
 
-LOCAL = SchedulerPlugin(client=_client, launcher="local", on_this_machine=True)
+LOCAL = SchedulerPlugin(client=_client, launcher="local", on_this_machine=True, walltime_step=1)

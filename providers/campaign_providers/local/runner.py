@@ -60,7 +60,8 @@ class JobRunner:
             signal.signal(number, self._note_signal)
         ending, exit_code = self._run_script() if self._await_turn() else ("cancelled", None)
         ended = replace(self.record, state="ended", ending=ending, exit_code=exit_code)
-        self._patiently(lambda: None if self._record_is_gone() else self.job.write(ended))
+        now = time.time()
+        self._patiently(lambda: None if self._record_is_gone() else self.job.write_last(ended, now))
 
     def _patiently(self, work: Callable[[], T]) -> T:
         return _waiting_for_storage(work, give_up=lambda: self.signalled)

@@ -1,23 +1,28 @@
 """A local job on disk, and what its files and processes together say about it.
 
 The submitter creates `job.json`, and from then on the runner alone writes it. Others make requests with files
-beside it: `cancel`, `release` and `exclude.json`.
+beside it: `cancel`, `release` and `exclude.json`. The first release refuses new fields in the record, so the
+time of the job's end is in `ended.json`.
 """
 
 import inspect
 import json
+import logging
 import os
 import time
 import uuid
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from campaign_providers.jobs import Ending, JobInfo, JobState
 from campaign_providers.local.processes import PidSpace, ProcessId, end_job, here
+from campaign_providers.tolerance import tolerating
 
 VERSION = 1
 BEAT_SECONDS = 5.0  # how often a runner touches its record
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -53,6 +58,7 @@ class JobFolder:
         self.cancel_file = folder / "cancel"
         self.release_file = folder / "release"
         self._exclusions = folder / "exclude.json"
+        self._end = folder / "ended.json"
 
     def read(self) -> JobRecord | None:
         """None if there is no such job. Raises OSError or ValueError when that cannot be told."""
@@ -76,6 +82,21 @@ class JobFolder:
         fields["keeper"] = fields.pop("runner")  # its stored name
         _replace(self.file, fields)
 
+    def write_last(self, record: JobRecord, ended: float) -> None:
+        with tolerating(log, "record when the job ended", OSError):
+            _replace(self._end, {"time": ended})
+        self.write(record)
+
+    def _ended_at(self) -> float | None:
+        with tolerating(log, "read when the job ended", FileNotFoundError, ValueError, KeyError):
+            return float(json.loads(self._end.read_bytes())["time"])
+        return None
+
+    def _submitted_at(self) -> float | None:
+        with tolerating(log, "read when the job was submitted", FileNotFoundError):
+            return self.script.stat().st_mtime
+        return None
+
     def excluded(self) -> list[str]:
         return list(json.loads(self._exclusions.read_bytes())["hosts"])
 
@@ -94,6 +115,26 @@ class JobFolder:
         record = self.read()
         if record is None:
             return JobInfo(self.id, "ended", reason="no such job")
+        info = self._state(record, cancelled)
+        if info is None:
+            return self._info()
+        return replace(
+            info,
+            nodes=record.nodes,
+            submitted=self._submitted_at(),
+            expected_start=self._expected_start(record) if info.state == "queued" else None,
+            started=record.deadline - record.walltime if record.deadline else None,
+            deadline=record.deadline if info.state == "running" else None,
+            ended=self._ended_at() if record.state == "ended" else None,
+        )
+
+    def _expected_start(self, record: JobRecord) -> float | None:
+        """A job waits only for its predecessor, which ends by its deadline."""
+        before = JobFolder(self.folder.parent / record.after).read() if record.after else None
+        return before.deadline if before and before.state == "running" else None
+
+    def _state(self, record: JobRecord, cancelled: bool) -> JobInfo | None:
+        """None if the record has changed since it was read."""
         if record.state == "ended":
             return JobInfo(self.id, "ended", record.name, record.ending, record.exit_code)
         if cancelled and record.state == "queued":
@@ -104,7 +145,7 @@ class JobFolder:
             reason = f"after {record.after}" if record.state == "queued" and record.after else ""
             return JobInfo(self.id, record.state, record.name, reason=reason)
         if self.read() != record:  # the runner wrote its last record between our two reads
-            return self._info()
+            return None
         ending: Ending = "cancelled" if cancelled else "failed"
         return JobInfo(self.id, "ended", record.name, ending, reason="its runner process died")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from campaign_providers.commands import Reply, ever_fewer, run, script_file
+from campaign_providers.commands import Reply, run, script_file
 from campaign_providers.environment import in_local_job, outside_local_job
 from campaign_providers.jobs import (
     Allocation,
@@ -19,9 +19,12 @@ from campaign_providers.jobs import (
     SchedulerError,
     Unanswered,
 )
+from campaign_providers.nodes import may_shrink
 from campaign_providers.pbs import replies
 from campaign_providers.pbs.directives import qsub_script, select
+from campaign_providers.pbs.machine import HostCount, count_hosts
 from campaign_providers.pbs.replies import Attributes, number
+from campaign_providers.pbs.sizing import sizes_to_try
 from campaign_providers.tolerance import tolerating
 
 log = logging.getLogger(__name__)
@@ -67,7 +70,13 @@ class PbsScheduler:
             request, parent = replace(request, after=None), None
         log_before = _modified(request.log)
         job = self._submit_what_fits(request)
-        if not parent or not self._was_dropped(job) or _modified(request.log) != log_before:
+        if not parent:
+            return job
+        answer = self._ask([job])[job]
+        if isinstance(answer, dict):
+            with tolerating(log, f"free job {job} of its dependency", SchedulerError):  # `exclude` will
+                self._keep_in_routing(job, answer, request)
+        if not _was_dropped(answer) or _modified(request.log) != log_before:
             return job
         if self._has_ended(parent):
             return self._submit_what_fits(replace(request, after=None))
@@ -99,16 +108,32 @@ class PbsScheduler:
                 raise _error(reply)
 
     def exclude(self, job: str, request: JobRequest) -> None:
-        account = request.account or self.account  # ALCF's hook asks for it on every qalter
-        for exclude in ever_fewer(self._affordable(request)):
-            resources = f"select={select(replace(request, exclude=exclude))}"
-            reply = run(
-                ["qalter", *(["-A", account] if account else []), "-l", resources, job], _environment()
-            )
-            if not reply.code or reply.says(_NOT_QUEUED):
+        """Also brings the job's size and its dependency up to date."""
+        answer = self._ask([job])[job]
+        if isinstance(answer, SchedulerError):
+            raise answer
+        if answer is None or (info := _info(job, answer)).state != "queued":
+            return
+        with tolerating(log, f"change the dependency of job {job}", Refused):
+            self._keep_in_routing(job, self._with_dependency(job, answer, request), request)
+        if not request.exclude and not may_shrink(request) and info.nodes == request.nodes:
+            return
+        for size in sizes_to_try(request, self._hosts_for(request)):
+            try:
+                if size != info.nodes:
+                    self._qalter(job, request, "-l", f"select={select(_sized(request, size))}")
                 return
-            if not exclude or not isinstance(_error(reply), Refused):
-                raise _error(reply)
+            except Refused as error:
+                if size == request.nodes:
+                    raise
+                log.debug("PBS refuses %d nodes for job %s: %s", size, job, error)
+
+    def mail_at_end(self, job: str) -> None:
+        reply = run(
+            ["qalter", *(["-A", self.account] if self.account else []), "-m", "ae", job], _environment()
+        )
+        if reply.code:
+            raise _error(reply)
 
     def release(self, job: str) -> None:
         """Nothing to do: only an operator can lift a dependency hold."""
@@ -129,14 +154,17 @@ class PbsScheduler:
         )
 
     def _submit_what_fits(self, request: JobRequest) -> str:
-        for exclude in ever_fewer(self._affordable(request)):
+        for size in sizes_to_try(request, self._hosts_for(request)):
             try:
-                return self._qsub(replace(request, exclude=exclude))
-            except Refused as error:  # perhaps only for the extra nodes; sites word that in their own ways
-                if not exclude:
+                return self._qsub(_sized(request, size))
+            except Refused as error:  # perhaps only for its size; sites word that in their own ways
+                if size == request.nodes:
                     raise
-                log.info("PBS refuses %d extra nodes, so the job asks for fewer: %s", len(exclude), error)
-        raise AssertionError("the last try asks for no extra node")
+                log.info("PBS refuses %d nodes for a job that wants %d: %s", size, request.nodes, error)
+        raise AssertionError("the last try is of the request's own size")
+
+    def _hosts_for(self, request: JobRequest) -> HostCount | None:
+        return count_hosts(self.folder, _environment()) if request.exclude or may_shrink(request) else None
 
     def _qsub(self, request: JobRequest) -> str:
         with script_file(self.folder, request, self.script(request)) as path:
@@ -147,24 +175,35 @@ class PbsScheduler:
                 raise Deferred(reply.words)
             raise _error(reply)
 
-    def _affordable(self, request: JobRequest) -> tuple[str, ...]:
-        """The exclusions for which an extra node can be had. A job larger than the machine waits for ever."""
-        hosts = tuple(dict.fromkeys(request.exclude))
-        limits = [request.nodes + len(hosts), request.max_nodes]
-        if hosts:
-            with tolerating(log, "count the hosts in service", SchedulerError):
-                limits.append(replies.hosts_in_service(run(["pbsnodes", "-a", *_JSON], _environment()).out))
-        most_nodes = min(limit for limit in limits if limit)
-        return hosts[: max(0, most_nodes - request.nodes)]
+    def _qalter(self, job: str, request: JobRequest, *change: str) -> None:
+        account = request.account or self.account  # ALCF's hook asks for it on every qalter
+        reply = run(["qalter", *(["-A", account] if account else []), *change, job], _environment())
+        if reply.code and not reply.says(_NOT_QUEUED):
+            raise _error(reply)
+
+    def _keep_in_routing(self, job: str, attributes: Attributes, request: JobRequest) -> None:
+        """Take the dependency off a job that waits in a routing queue, if PBS may forget its parent.
+
+        PBS would delete the job on routing it. The full queue that keeps it waiting takes the dependency's
+        place. Another job than the parent leaves this alone, since it may itself be what fills the queue.
+        """
+        if not request.after or not replies.awaits_routing(attributes):
+            return
+        may_decide = os.environ.get("PBS_JOBID", request.after) == request.after
+        if (may_decide and not self._has_history) or self._has_ended(request.after):
+            self._qalter(job, request, "-W", 'depend=""')
+
+    def _with_dependency(self, job: str, attributes: Attributes, request: JobRequest) -> Attributes:
+        """Give it back to a job that was routed while its parent, this job, still runs."""
+        is_eligible = attributes["job_state"] == "Q" and "etime" in attributes
+        if not is_eligible or not request.after or request.after != os.environ.get("PBS_JOBID"):
+            return attributes
+        self._qalter(job, request, "-W", f"depend=afterany:{request.after}")
+        answer = self._ask([job])[job]
+        return answer if isinstance(answer, dict) else attributes
 
     def _has_ended(self, job: str) -> bool:
         return _info(job, self._ask([job])[job]).state == "ended"
-
-    def _was_dropped(self, job: str) -> bool:
-        answer = self._ask([job])[job]
-        if isinstance(answer, dict):
-            return answer["job_state"] == "F" and not replies.has_run(answer)
-        return answer is None
 
     def _stranded(self, answers: dict[str, Answer]) -> list[str]:
         """Jobs whose parent was deleted before it ran. PBS leaves them held."""
@@ -226,6 +265,16 @@ def _info(job: str, answer: Answer) -> JobInfo:
     if isinstance(answer, SchedulerError):
         return JobInfo(job, "unknown", reason=str(answer))
     return replies.job_info(job, answer) if answer else JobInfo(job, "ended", reason="PBS no longer lists it")
+
+
+def _sized(request: JobRequest, nodes: int) -> JobRequest:
+    return replace(request, nodes=nodes, exclude=())
+
+
+def _was_dropped(answer: Answer) -> bool:
+    if isinstance(answer, dict):
+        return answer["job_state"] == "F" and not replies.has_run(answer)
+    return answer is None
 
 
 def _awaited(answer: Answer) -> list[str]:

@@ -3,10 +3,13 @@
 import json
 import logging
 import re
+import time
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from campaign_providers.jobs import Ending, JobInfo, JobState
+from campaign_providers.nodes import short_name
 from campaign_providers.tolerance import tolerating
 
 log = logging.getLogger(__name__)
@@ -19,7 +22,16 @@ _STATES: dict[str, JobState] = {
     **dict.fromkeys("EFXC", "ended"),
 }
 _ENDINGS: dict[int, Ending] = {0: "completed", -29: "walltime", -14: "node-failure", -20: "node-failure"}
+_OUT_OF_SERVICE = r"down|offline|unknown|[Ss]tale|unresolvable"
 _TERMINATED = "91"  # the substate after qdel
+# Comments of a waiting job that time will not change. Limits on running jobs are not among them: they lift
+# when another job ends. Sites' hooks word a spent allocation in their own ways.
+_BLOCKED = re.compile(
+    r"can never run|zero shares for fairshare|no active allocation"
+    r"|(negative|insufficient|no available) (\w+ )?(balance|allocation|funds|credits?)\b"
+    r"|\b(allocation|balance|budget)\b.*\b(expired|exhausted|exceeded|negative|spent|used up)",
+    re.IGNORECASE,
+)
 _BAD_NUMBER = re.compile(r'(":\s*)(?:[+-]?(?:nan|inf|infinity)|[+.\d-][\w.+-]*)(?=\s*[,}])', re.IGNORECASE)
 
 
@@ -50,7 +62,7 @@ def _from_json(listing: str) -> dict[str, Attributes]:
     for job, fields in _records(listing, "Jobs").items():
         if isinstance(fields.get("Job_Name", ""), str):  # else qstat took it for a number, and changed it
             jobs[job] = {key: str(value) for key, value in fields.items() if not isinstance(value, dict)}
-            for group in ("Resource_List", "resources_used"):
+            for group in ("Resource_List", "resources_used", "estimated"):
                 if isinstance(fields.get(group), dict):
                     jobs[job] |= {f"{group}.{key}": str(value) for key, value in fields[group].items()}
     return jobs
@@ -93,11 +105,46 @@ def parents(job: Attributes) -> list[str]:
     return [parent for parent in ids if re.fullmatch(r"\d+(\[\d*\])?(\.\S+)?", parent)]
 
 
+def awaits_routing(job: Attributes) -> bool:
+    """Whether it has a dependency that PBS has yet to look at, which it does in an execution queue."""
+    return job["job_state"] == "Q" and bool(parents(job))
+
+
 def has_run(job: Attributes) -> bool:
     return job["job_state"] in "RE" or "Exit_status" in job or "stime" in job
 
 
 def job_info(job_id: str, job: Attributes) -> JobInfo:
+    info = _standing(job_id, job)
+    nodes = job.get("Resource_List.nodect", "")
+    info = replace(
+        info,
+        nodes=int(nodes) if re.fullmatch(r"\d{1,9}", nodes, re.ASCII) else None,
+        submitted=_past(job.get("ctime") or job.get("qtime", "")),
+    )
+    if info.state == "queued":  # it may have an `stime` from a start that failed
+        estimate = max(_instants(job.get("estimated.start_time", "")), default=None)
+        return replace(info, expected_start=estimate, blocked=bool(_BLOCKED.search(info.reason)))
+    info = replace(info, started=_past(job.get("stime", "")), preempted=_was_deleted_by_scheduler(job))
+    if info.state == "running":
+        return replace(info, deadline=deadline(job, time.time()))
+    return replace(info, ended=_end(job, info.started)) if info.state == "ended" else info
+
+
+def _was_deleted_by_scheduler(job: Attributes) -> bool:
+    """That is how PBS preempts a job that it can neither suspend nor rerun. The comment comes with TERM."""
+    return "terminated by Scheduler@" in job.get("comment", "")
+
+
+def _end(job: Attributes, started: float | None) -> float | None:
+    """Older servers have no `obittime`."""
+    used = _seconds(job.get("resources_used.walltime", ""))
+    by_use = started + used if started and used is not None else None
+    return _past(job.get("obittime", "")) or by_use or _past(job.get("mtime", ""))
+
+
+def _standing(job_id: str, job: Attributes) -> JobInfo:
+    """The job's state, and the reason for it."""
     letter, name, comment = job["job_state"], job.get("Job_Name"), job.get("comment", "")
     state = _STATES.get(letter, "unknown")
     if state == "ended":
@@ -125,29 +172,40 @@ def _outcome(job: Attributes) -> tuple[Ending | None, int | None]:
         code = None
     elif status > 256:  # 256 + N stands for signal N, which a shell reports as 128 + N
         code = status - 128
-    if re.search(r"\bpreempt", job.get("comment", ""), re.IGNORECASE):
+    if _was_deleted_by_scheduler(job) or re.search(r"\bpreempt", job.get("comment", ""), re.IGNORECASE):
         return "preempted", code
     return ("cancelled" if deleted and status >= 0 else _ENDINGS.get(status, "failed")), code
 
 
 def deadline(job: Attributes, now: float) -> float | None:
+    """From `walltime`, which is what a job that may shrink was given, and which `qalter` changes."""
     limit = _seconds(job.get("Resource_List.walltime", ""))
     if limit is None:
         return None
-    starts = [start for start in _instants(job.get("stime", "")) if now - limit - 600 < start < now + 60]
-    return max(starts, default=now - (_seconds(job.get("resources_used.walltime", "")) or 0)) + limit
+    used = _seconds(job.get("resources_used.walltime", "")) or 0
+    earliest = now - max(limit, used) - 600  # an earlier start was read in the wrong time zone
+    starts = [start for start in _instants(job.get("stime", "")) if earliest < start < now + 60]
+    return max(starts, default=now - used) + limit
+
+
+def _past(text: str) -> float | None:
+    readings = _instants(text)
+    passed = [reading for reading in readings if reading < time.time() + 60]
+    return max(passed) if passed else min(readings, default=None)
 
 
 def _instants(text: str) -> list[float]:
     """Times have no zone, so one in the hour that autumn repeats has two readings."""
+    if not text:
+        return []
     if text.isdecimal():
         return [float(text)]
     try:
         local = datetime.strptime(text, "%a %b %d %H:%M:%S %Y")
-    except ValueError:
+        return [local.replace(fold=fold).timestamp() for fold in (0, 1)]
+    except (ValueError, OverflowError):
         log.debug("Cannot read the time %r", text)
         return []
-    return [local.replace(fold=fold).timestamp() for fold in (0, 1)]
 
 
 def _seconds(text: str) -> int | None:
@@ -156,12 +214,17 @@ def _seconds(text: str) -> int | None:
     return int(sum(int(part) * 60**power for power, part in enumerate(reversed(text.split(":")))))
 
 
-def hosts_in_service(listing: str) -> int | None:
-    """From `pbsnodes -a -F json`. One host can have several vnodes."""
-    nodes = _records(listing, "nodes")
-    hosts = set()
-    for name, node in nodes.items():
-        if not re.search(r"down|offline|unknown|stale|unresolvable", str(node.get("state", ""))):
-            resources = node.get("resources_available")
-            hosts.add(str(resources.get("host", name)) if isinstance(resources, dict) else name)
-    return len(hosts) if nodes else None
+def parse_hosts(listing: str) -> dict[str, bool]:
+    """Whether each is in service, from `pbsnodes -a -F json`. One host can have several vnodes."""
+    hosts: dict[str, bool] = {}
+    for name, node in _records(listing, "nodes").items():
+        resources = node.get("resources_available")
+        host = short_name(str(resources.get("host", name)) if isinstance(resources, dict) else name)
+        hosts[host] = hosts.get(host, False) or not re.search(_OUT_OF_SERVICE, str(node.get("state", "")))
+    return hosts
+
+
+def marked_hosts(listing: str) -> frozenset[str]:
+    """From `pbsnodes -l`, whose lines hold a host, its states and a comment."""
+    rows = (line.split() for line in listing.splitlines())
+    return frozenset(short_name(row[0]) for row in rows if row[1:] and re.search(_OUT_OF_SERVICE, row[1]))

@@ -3,37 +3,35 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+import shutil
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from campaign_providers.commands import Reply, ever_fewer, run, script_file
+from campaign_providers.commands import Reply, run, script_file
 from campaign_providers.environment import in_local_job, outside_local_job
 from campaign_providers.jobs import Allocation, JobInfo, JobRequest, SchedulerError, Unanswered
+from campaign_providers.nodes import may_shrink
 from campaign_providers.slurm.directives import exclusion_list, sbatch_options, sbatch_script, site_option
+from campaign_providers.slurm.reasons import failure, limit_scope
 from campaign_providers.slurm.replies import (
+    ACCOUNTING_FORMAT,
     JOB_FORMAT,
     NODE_FORMAT,
     affordable_exclusions,
-    nodes_in_service,
+    affordable_size,
+    parse_accounting,
     parse_jobs,
 )
 from campaign_providers.tolerance import tolerating
 
 log = logging.getLogger(__name__)
 
-_UNANSWERED = (
-    r"timed out|zero bytes|unexpected message|(send|receive|shutdown) failure|connection reset"
-    r"|broken pipe|insane message|header lengths"
-)
-_DEFERRED = (
-    r"connect(ion)? failure|connection refused|submit\w*limit|MaxSubmit|temporarily|try again|standby mode"
-    r"|not available right now|not available \(inactive or drain\)|submissions? (are |is )?disabled"
-    r"|authentication|munge|configuration (file|source)|\Asbatch: error: Batch job submission failed: "
-    r"Job violates accounting/QOS policy"  # without the line before it, the limit may be one that passes
-)
 _BAD_EXCLUSION = r"invalid node name|node configuration is not available|node count specification invalid"
 _NOT_PENDING = r"no longer pending|already (finished|complet)|invalid job id"
+_EPOCH_TIMES = {"SLURM_TIME_FORMAT": "%s"}
+_REVIEW_SECONDS = 300
 
 # Options and shapes that would otherwise pass from this job, or the user's shell, into the next job.
 _LEAKS = re.compile(
@@ -56,7 +54,7 @@ class SlurmScheduler:
         self.script(request)  # refuse a bad request before asking Slurm anything
         with tolerating(log, "check the exclusions against the partition", SchedulerError):
             request = self._affordable(request)
-        for exclude in ever_fewer(request.exclude):
+        for exclude in _ever_fewer(request.exclude):
             try:
                 return self._sbatch(replace(request, exclude=exclude))
             except SchedulerError as error:
@@ -72,9 +70,9 @@ class SlurmScheduler:
             listed = self._list(asked) if asked else {}
         except SchedulerError as error:
             return infos | {job: JobInfo(job, "unknown", reason=str(error)) for job in asked}
-        return infos | {
-            job: listed.get(job) or JobInfo(job, "ended", reason="Slurm no longer lists it") for job in asked
-        }
+        forgotten = [job for job in asked if job not in listed]
+        infos |= {job: JobInfo(job, "ended", reason="Slurm no longer lists it") for job in forgotten}
+        return infos | _accounted(forgotten) | _with_hopeless_limits(listed)
 
     def find(self, name: str) -> list[JobInfo]:
         reply = _squeue(f"--name={name}", f"--Format={JOB_FORMAT}")
@@ -91,13 +89,21 @@ class SlurmScheduler:
         if info.state != "ended" and info.name == name:
             reply = run(["scancel", job], _environment())
             if (reply.code or reply.says("error")) and not reply.says(_NOT_PENDING):
-                raise _error(reply)
+                raise failure(reply)
 
     def exclude(self, job: str, request: JobRequest) -> None:
         fitted = self._affordable(request)
-        may_shrink = (request.fewest_nodes or request.nodes) < request.nodes
-        resized = [f"NumNodes={fitted.nodes}"] if may_shrink else []
-        for exclude in ever_fewer(fitted.exclude):
+        listed = _squeue(f"--jobs={job}", "--format=%T|%D|%x")
+        rows = re.findall(r"^(\w+)\|(\d+)\|(.*)$", listed.out, re.MULTILINE)
+        if not rows and listed.code and not listed.says(_NOT_PENDING):
+            raise Unanswered(listed.words)
+        if not rows or rows[0][0] != "PENDING":  # NumNodes would take nodes from a job that runs
+            return
+        _, nodes, excluded = rows[0]
+        resized = [f"NumNodes={fitted.nodes}"] if may_shrink(request) and int(nodes) != fitted.nodes else []
+        if not resized and _host_set(excluded) == _host_set(exclusion_list(fitted)):
+            return  # this is called every few minutes, and an update locks the controller's job table
+        for exclude in _ever_fewer(fitted.exclude):
             trimmed = replace(fitted, exclude=exclude)
             if exclude and request.directives and self._cannot_run(trimmed):
                 continue
@@ -105,12 +111,12 @@ class SlurmScheduler:
             if not reply.code or reply.says(_NOT_PENDING):
                 return
             if not exclude or not reply.says(_BAD_EXCLUSION):
-                raise _error(reply)
+                raise failure(reply)
 
     def release(self, job: str) -> None:
         reply = self._update(job, "Dependency=")
         if reply.code and not reply.says(_NOT_PENDING):
-            raise _error(reply)
+            raise failure(reply)
 
     def allocation(self) -> Allocation | None:
         job, nodelist = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NODELIST")
@@ -129,7 +135,7 @@ class SlurmScheduler:
                 r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", reply.out, re.M
             )
             if not found:
-                raise _error(reply)
+                raise failure(reply)
         return str(found[-1])
 
     def _list(self, ids: list[str]) -> dict[str, JobInfo]:
@@ -141,8 +147,8 @@ class SlurmScheduler:
         return {job: info for one in ids for job, info in self._list([one]).items()}
 
     def _affordable(self, request: JobRequest) -> JobRequest:
-        """On a small cluster, spares give way to exclusions, and exclusions to the nodes that are needed."""
-        if not request.exclude:
+        """Spares give way to exclusions and to nodes that are down, and exclusions to the needed nodes."""
+        if not request.exclude and not may_shrink(request):
             return request
         reply = run(["sinfo", "--noheader", "--all", "--Node", f"--format={NODE_FORMAT}"], _environment())
         if reply.code:
@@ -152,9 +158,8 @@ class SlurmScheduler:
             partition = ",".join(set(re.findall(r"\|(.+)\|", reply.out)))
         fewest = request.fewest_nodes or request.nodes
         exclude = affordable_exclusions(reply.out, partition, fewest, request.exclude)
-        left = len(nodes_in_service(reply.out, partition)) - len(exclude)
-        nodes = max(fewest, min(request.nodes, left)) if exclude else request.nodes
-        return replace(request, exclude=tuple(exclude), nodes=nodes)
+        request = replace(request, exclude=tuple(exclude))
+        return replace(request, nodes=affordable_size(reply.out, partition, request))
 
     def _cannot_run(self, request: JobRequest) -> bool:
         """Directives can narrow the pool, and scontrol takes a list that strands the job without a word."""
@@ -167,9 +172,68 @@ class SlurmScheduler:
         return run(["scontrol", "update", f"JobId={job}", *changes], _environment())
 
 
+def _ever_fewer(hosts: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """All of them, the first half, the first quarter, and so on down to none."""
+    count = len(hosts)
+    while count:
+        yield tuple(hosts[:count])
+        count //= 2
+    yield ()
+
+
+def _accounted(ids: list[str]) -> dict[str, JobInfo]:
+    """What the accounting database knows of these jobs, if there is one."""
+    squeue = shutil.which("squeue")
+    sacct = squeue and shutil.which("sacct", path=os.path.dirname(squeue))  # of the same installation
+    if ids and sacct:
+        with tolerating(log, "look up forgotten jobs", SchedulerError):
+            options = ("--noheader", "--parsable2", "--allocations", f"--format={ACCOUNTING_FORMAT}")
+            reply = run([sacct, *options, f"--jobs={','.join(ids)}"], _environment() | _EPOCH_TIMES)
+            return {job: info for job, info in parse_accounting(reply.out).items() if job in ids}
+    return {}
+
+
+def _with_hopeless_limits(jobs: dict[str, JobInfo]) -> dict[str, JobInfo]:
+    """A limit on what runs at once blocks a job for good if nothing else counts against it."""
+    if any(info.state == "running" for info in jobs.values()):
+        return jobs
+    marked, answers = dict(jobs), dict[str, bool]()
+    for job, info in jobs.items():
+        if info.state == "queued" and not info.blocked and (scope := limit_scope(info.reason)):
+            if info.reason not in answers:
+                answers[info.reason] = _is_alone(job, scope)
+            marked[job] = replace(info, blocked=answers[info.reason])
+    return marked
+
+
+def _is_alone(job: str, scope: str) -> bool:
+    """Whether no job of the same user, account or QOS runs, or has just ended. False on any doubt."""
+    with tolerating(log, "see which jobs share a limit", SchedulerError):
+        names = _squeue(f"--jobs={job}", "--format=%u|%a|%q").out.strip().split("|")
+        if len(names) == 3 and (scope == "user" or not has_private_jobs()):
+            name = dict(zip(("user", "account", "qos"), names, strict=True))[scope]
+            sharing = _jobs_in(_squeue(f"--{scope}={name}", f"--Format={JOB_FORMAT}"))
+            return job in sharing and not any(map(_may_hold_a_limit, sharing.values()))
+    return False
+
+
+def _may_hold_a_limit(info: JobInfo) -> bool:
+    """Slurm takes a while to look at the waiting jobs again after one has ended."""
+    if info.state == "ended" and info.ended and info.started:
+        return info.ended > info.started and time.time() - info.ended < _REVIEW_SECONDS
+    return info.state != "queued"
+
+
+def has_private_jobs() -> bool:
+    """Whether squeue leaves out the jobs of other users. If Slurm does not say, it may."""
+    with tolerating(log, "read Slurm's configuration", SchedulerError):
+        reply = run(["scontrol", "show", "config"], _environment())
+        return bool(reply.code or re.search(r"^PrivateData\s*=.*\bjobs\b", reply.out, re.MULTILINE))
+    return True
+
+
 def _squeue(*options: str) -> Reply:
-    env = _environment() | {"SLURM_TIME_FORMAT": "%s"}
-    return run(["squeue", "--noheader", "--all", "--states=all", *options], env)
+    return run(["squeue", "--noheader", "--all", "--states=all", *options], _environment() | _EPOCH_TIMES)
 
 
 def _jobs_in(reply: Reply) -> dict[str, JobInfo]:
@@ -179,10 +243,6 @@ def _jobs_in(reply: Reply) -> dict[str, JobInfo]:
     if reply.code or unreadable or re.search(r"slurm_load_jobs error|invalid job format", reply.err, re.I):
         raise Unanswered(reply.words)
     return jobs
-
-
-def _error(reply: Reply) -> SchedulerError:
-    return reply.error(unanswered=_UNANSWERED, deferred=_DEFERRED)
 
 
 def _environment() -> dict[str, str]:
@@ -195,6 +255,10 @@ def _environment() -> dict[str, str]:
     return {
         name: value for name, value in env.items() if name in _SITE_SETTINGS or not _LEAKS.fullmatch(name)
     }
+
+
+def _host_set(nodelist: str) -> set[str]:
+    return set() if nodelist == "(null)" else set(_expand(nodelist))
 
 
 def _expand(nodelist: str) -> tuple[str, ...]:

@@ -14,6 +14,8 @@ def sbatch_script(request: JobRequest) -> str:
     lines = []
     if not any(re.search(r"(^|\s)(--exclusive|--oversubscribe|-s)\b", line) for line in request.directives):
         lines.append("--exclusive")
+    if request.mail:  # neither a hand-over, which exits 0, nor a cancelled successor counts as failed
+        lines += ["--mail-type=FAIL", f"--mail-user={directive_value(request.mail)}"]
     lines += request.directives
     log = str(request.log.absolute())
     lines += [
@@ -24,6 +26,8 @@ def sbatch_script(request: JobRequest) -> str:
         "--open-mode=append",
         "--no-requeue",
     ]
+    if request.min_walltime and request.min_walltime < request.walltime:
+        lines.append(f"--time-min={_time_limit(request.min_walltime)}")
     if request.survive_node_loss:
         lines.append("--no-kill")
     if request.queue:

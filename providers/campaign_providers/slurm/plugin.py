@@ -26,12 +26,20 @@ def _is_set_up() -> bool:
     return "SLURM_CONF" in os.environ or any(Path(f, "slurm.conf").exists() for f in _CONFIG_FOLDERS)
 
 
+def _hides_others_jobs() -> bool:
+    from campaign_providers.slurm.client import has_private_jobs
+
+    return has_private_jobs()
+
+
 SLURM = SchedulerPlugin(
     client=_client,
     launcher="srun",
     submit_command="sbatch",
+    client_variables=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"),
     detect=_is_set_up,
     job_variable="SLURM_JOB_ID",
     directive_marker="#SBATCH",
+    hides_others_jobs=_hides_others_jobs,
     starts_ranks=True,
 )

@@ -2,10 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from campaign_providers.jobs import Ending, JobInfo, JobState
+from campaign_providers.jobs import Ending, JobInfo, JobRequest, JobState
+from campaign_providers.nodes import short_name
+from campaign_providers.slurm.reasons import is_blocked, is_stuck
 
-JOB_FORMAT = "JobID:0|,State:0|,exit_code:0|,RestartCnt:0|,Reason:0|,Name:0"
+JOB_FORMAT = (
+    "JobID:0|,NumNodes:0|,SubmitTime:0|,StartTime:0|,EndTime:0|,PreemptTime:0|,"
+    "State:0|,exit_code:0|,RestartCnt:0|,Reason:0|,Name:0"
+)
+ACCOUNTING_FORMAT = "JobIDRaw,NNodes,Submit,Start,End,State,ExitCode,JobName"
 NODE_FORMAT = "%N|%P|%T"
 
 _LIVE: dict[str, JobState] = {
@@ -30,40 +38,92 @@ _ENDINGS_BY_REASON: dict[str, Ending] = {
     "Preempted": "preempted",
     "NonZeroExitCode": "failed",
 }
-_STUCK = re.compile(
-    r"held|Hold|NeverSatisfied|BadConstraints|Partition(Config|NodeLimit|TimeLimit)"
-    r"|Invalid(Account|QOS)|NotAllowed|(Assoc|QOS)Max\w*PerJob|QOSMin",
-    re.IGNORECASE,
-)
+_OUT_OF_MINUTES = "Job is at or exceeds"  # a limit of its QOS or account; the job ends as TIMEOUT
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|future|inval|unk|\*")
 
 
+class _SqueueRow(NamedTuple):
+    """One line in `JOB_FORMAT`. A time is epoch seconds, or a word such as `N/A`."""
+
+    job: str
+    nodes: str
+    submitted: str
+    start: str  # an estimate, while the job is pending
+    end: str  # a limit, while it runs
+    preempted: str  # when its grace time began
+    state: str
+    exit_status: str
+    restarts: str
+    reason: str
+    name: str
+
+
 def parse_jobs(listing: str) -> dict[str, JobInfo]:
-    rows = (line.split("|", 5) for line in listing.splitlines())
-    jobs = (_job(*map(str.strip, row)) for row in rows if len(row) == 6)
-    return {job.id: job for job in jobs}
+    width = len(_SqueueRow._fields)
+    lines = (line.split("|", width - 1) for line in listing.splitlines())
+    rows = (_SqueueRow(*map(str.strip, fields)) for fields in lines if len(fields) == width)
+    return {row.job: _with_size_and_times(_job(row), row) for row in rows}
 
 
-def _job(job: str, state: str, wait_status: str, restarts: str, reason: str, name: str) -> JobInfo:
-    reason = "" if reason == "None" else reason
-    if state in _LIVE:
-        stuck = _LIVE[state] == "queued" and bool(_STUCK.search(f"{state} {reason}"))
-        held = stuck and reason.startswith("JobHeld")
-        return JobInfo(job, _LIVE[state], name, reason=reason, stuck=stuck, held=held)
+def parse_accounting(listing: str) -> dict[str, JobInfo]:
+    """The jobs that `sacct` says have ended. Its record of any other may lag behind the controller's."""
+    jobs = {}
+    for fields in (line.split("|", 7) for line in listing.splitlines()):
+        if len(fields) == 8 and (state := fields[5].partition(" ")[0]) in _ENDINGS:  # "CANCELLED by 1000"
+            job, nodes, submitted, start, end, _, exit_status, name = fields
+            start = start if _number(start) else end
+            row = _SqueueRow(job, nodes, submitted, start, end, "", state, exit_status, "", "", name)
+            jobs[job] = _with_size_and_times(_job(row), row)
+    return jobs
+
+
+def _job(row: _SqueueRow) -> JobInfo:
+    job, state, name = row.job, row.state, row.name
+    reason = "" if row.reason == "None" else row.reason
+    preempted = bool(_number(row.preempted))
+    if _LIVE.get(state) == "running":
+        return JobInfo(job, "running", name, reason=reason, preempted=preempted)
+    if _LIVE.get(state) == "queued":
+        stuck, held = is_stuck(state, reason), reason.startswith("JobHeld")
+        return JobInfo(job, "queued", name, reason=reason, stuck=stuck, held=held, blocked=is_blocked(reason))
     if state in _ENDINGS:
-        return JobInfo(job, "ended", name, _ENDINGS[state], _exit_code(wait_status), reason)
+        # A job that outlasts its grace time may be ended by the check of time limits.
+        how = "preempted" if preempted and state == "TIMEOUT" else _ENDINGS[state]
+        return JobInfo(job, "ended", name, how, _exit_code(row.exit_status), reason, preempted=preempted)
     if state in ("COMPLETING", "STAGE_OUT"):
-        ending = _ENDINGS_BY_REASON.get(reason)
+        ending = "walltime" if reason.startswith(_OUT_OF_MINUTES) else _ENDINGS_BY_REASON.get(reason)
         # A job sent to a dead node is requeued despite --no-requeue, and completes before it pends again.
-        if ending in ("walltime", "failed") or restarts in ("", "0"):
-            return JobInfo(job, "ended", name, ending, reason=reason)
+        if ending in ("walltime", "failed") or row.restarts in ("", "0"):
+            ending = "preempted" if preempted else ending
+            return JobInfo(job, "ended", name, ending, reason=reason, preempted=preempted)
     return JobInfo(job, "unknown", name, reason=f"{state} {reason}".strip())
 
 
-def _exit_code(wait_status: str) -> int | None:
-    if not re.fullmatch(r"\d{1,5}", wait_status) or int(wait_status) > 0xFFFF:
+def _with_size_and_times(info: JobInfo, row: _SqueueRow) -> JobInfo:
+    info = replace(info, nodes=_number(row.nodes), submitted=_number(row.submitted))
+    start, end = _number(row.start), _number(row.end)
+    if info.state == "queued":
+        return replace(info, expected_start=start)
+    if info.state == "running":
+        return replace(info, started=start, deadline=end)
+    if info.state == "ended":  # one that was cancelled in the queue starts as it ends
+        return replace(info, started=start, ended=end)
+    return info
+
+
+def _number(text: str) -> int | None:
+    """None for Slurm's ways to say that it has no value: 0, `N/A`, `NONE`, `Unknown`."""
+    return int(text) if re.fullmatch(r"[1-9][0-9]{0,11}", text) else None
+
+
+def _exit_code(status: str) -> int | None:
+    """Slurm 22.05 prints a wait status, and later ones `code:signal`."""
+    if pair := re.fullmatch(r"([0-9]{1,3}):([0-9]{1,3})", status):
+        code, signal = int(pair[1]), int(pair[2])
+    elif re.fullmatch(r"[0-9]{1,5}", status) and int(status) <= 0xFFFF:
+        code, signal = divmod(int(status), 256)
+    else:
         return None
-    code, signal = divmod(int(wait_status), 256)
     return 128 + (signal & 127) if signal else code
 
 
@@ -85,13 +145,13 @@ def nodes_in_service(listing: str, partition: str | None) -> dict[str, bool]:
 def affordable_exclusions(listing: str, partition: str | None, nodes: int, hosts: Sequence[str]) -> list[str]:
     """The first of `hosts` that leave the partition `nodes` to give, as Slurm spells them."""
     in_service = nodes_in_service(listing, partition)
-    spelling = {_short(name): name for name in in_service}
+    spelling = {short_name(name): name for name in in_service}
     room = len(in_service) - nodes
     room_now = sum(in_service.values()) - nodes
     if room_now < 0:  # it waits for repairs in any case
         room_now = room
     kept: list[str] = []
-    for name in dict.fromkeys(spelling[_short(host)] for host in hosts if _short(host) in spelling):
+    for name in dict.fromkeys(spelling[host] for host in map(short_name, hosts) if host in spelling):
         cost = 1 if in_service[name] else 0  # excluding a node that is down takes nothing away
         if len(kept) < room and room_now >= cost:
             kept.append(name)
@@ -99,5 +159,13 @@ def affordable_exclusions(listing: str, partition: str | None, nodes: int, hosts
     return kept
 
 
-def _short(host: str) -> str:
-    return host.partition(".")[0].lower()
+def affordable_size(listing: str, partition: str | None, request: JobRequest) -> int:
+    """The most nodes, from `fewest_nodes` to `nodes`, that the partition can give beside the exclusions."""
+    fewest = request.fewest_nodes or request.nodes
+    in_service = nodes_in_service(listing, partition)
+    allowed = [works for name, works in in_service.items() if name not in request.exclude]
+    if not allowed:  # Slurm will say what is wrong with the partition
+        return request.nodes
+    # With too few in service it waits for repairs in any case, as during maintenance.
+    there = sum(allowed) if sum(allowed) >= fewest else len(allowed)
+    return max(fewest, min(request.nodes, there))

@@ -1,1 +1,1 @@
-"""Readers for text, JSONL and token files, and their encoding as training sequences."""
+"""Readers for rows, text and token files, and their encoding as training sequences."""

@@ -1,20 +1,16 @@
 """Examples as tokens, with the loss on the answer."""
 
+import itertools
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from campaign_recipes.data.examples import Example, Messages
+from campaign_recipes.data.examples import Example
+from campaign_recipes.data.messages import Messages, is_learned
+from campaign_recipes.data.template import ChatTemplate
 
 log = logging.getLogger(__name__)
-
-# For tokenizers that have no template. It is saved with the model, so later stages prompt it the same way.
-PLAIN_TEMPLATE = (
-    "{{ bos_token or '' }}{% for message in messages %}"
-    "{{ message.role }}:\n{{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' else '' }}{{ '\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}assistant:{{ '\n' }}{% endif %}"
-)
 
 
 @dataclass(frozen=True)
@@ -42,34 +38,57 @@ class TokenSequence:
 class Encoder:
     """Tokenizes prompts, chats and documents, and decides which tokens count in the loss."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._end = tokenizer.eos_token_id
+    def __init__(self, tokenizer: Any, on_drop: Callable[[str], None] | None = None) -> None:
+        """A row that the chat template shows only in part is refused, or else reported to `on_drop`."""
+        self._tokenizer, self.template, self._on_drop = tokenizer, ChatTemplate(tokenizer), on_drop
+        self.end_token = tokenizer.eos_token_id
         # What the tokenizer puts before any text. What it appends is left out: a prompt has to stay open.
         bare, wrapped = self._ids("a"), tokenizer("a")["input_ids"]
         self._opening = wrapped[: wrapped.index(bare[0])] if bare and bare[0] in wrapped else []
 
     def check(self, example: Example, *, answered: bool) -> Example:
-        """Raises ValueError if the chat template refuses the row. Much cheaper than encoding it."""
-        if isinstance(example.prompt, list):
-            messages = example.prompt + _replies(example) if answered else example.prompt
-            self._render(messages, example, open_turn=not answered)
+        """Raises ValueError if the chat template refuses the row or drops from it. Cheaper than encoding."""
+        if isinstance(example.prompt, str):
+            return example
+        messages, learned = _whole_chat(example) if answered else (example.prompt, [])
+        self.template.render(messages, example, open_turn=not answered)
+        if dropped := self.template.dropped(messages, learned, example):
+            if self._on_drop is None:
+                raise ValueError(
+                    f"the chat template drops {dropped}; set a chat_template that shows it, or allow_dropped"
+                )
+            self._on_drop(dropped)
         return example
+
+    def with_written_calls(self, example: Example) -> Example:
+        """Gives a reward the calls to compare with. Their message's own text is usually empty."""
+        if not isinstance(example.answer, list) or "tool_calls" not in example.answer[-1]:
+            return example
+        messages, _ = _whole_chat(example)
+        try:
+            tokens, mask = self.template.encode(messages, [len(messages) - 1], example)
+        except ValueError as error:
+            log.debug("Only a reward that takes no answer can score this row: %s", error)
+            return example
+        return replace(example, written_calls=self.text([*itertools.compress(tokens, mask)]).strip() or None)
+
+    def text(self, tokens: list[int]) -> str:
+        """As a reward gets it, both for a sampled answer and for the one that it is compared with."""
+        return str(
+            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
 
     def prompt(self, example: Example) -> list[int]:
         if isinstance(example.prompt, str):
             return self._opened(self._ids(example.prompt))
-        return self._ids(self._render(example.prompt, example, open_turn=True))
+        return self._ids(self.template.render(example.prompt, example, open_turn=True))
 
     def supervised(self, example: Example) -> TokenSequence:
         """The prompt and its answer, with the loss on the answer."""
         prompt = example.prompt
         if isinstance(prompt, str):
             return self._continuation(prompt, str(example.answer))
-        # A `messages` row trains on every reply in it; a `prompt` is context, whoever spoke.
-        return self._chat(
-            prompt + _replies(example), 0 if example.row.get("messages") else len(prompt), example
-        )
+        return TokenSequence(*self.template.encode(*_whole_chat(example), example))
 
     def turn_end(self) -> int | None:
         """The special token with which the chat template closes a reply, if it has one."""
@@ -83,11 +102,11 @@ class Encoder:
         return last[0] if last and last[0] in self._tokenizer.added_tokens_decoder else None
 
     def document(self, text: str) -> TokenSequence:
-        tokens = [*self._opened(self._ids(text)), self._end]
+        tokens = [*self._opened(self._ids(text)), self.end_token]
         return TokenSequence(tokens, [True] * len(tokens))
 
     def documents(self, texts: list[str], *, begins: bool = True, ends: bool = True) -> list[int]:
-        opening, closing = self._opening if begins else [], [self._end] if ends else []
+        opening, closing = self._opening if begins else [], [self.end_token] if ends else []
         encoded = (
             self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
         )
@@ -97,63 +116,26 @@ class Encoder:
         head, whole = self._ids(prompt), self._ids(prompt + answer)
         # Joint tokens are the natural ones, unless they merge across the point where generation would start.
         tail = whole[len(head) :] if whole[: len(head)] == head else self._ids(answer)
-        return TokenSequence.of(self._opened(head), tail if tail[-1:] == [self._end] else [*tail, self._end])
-
-    def _chat(self, messages: Messages, first: int, example: Example) -> TokenSequence:
-        text = self._render(messages, example, open_turn=False)
-        turns = [at for at in range(first, len(messages)) if messages[at]["role"] == "assistant"]
-        spans = [self._reply_span(text, messages, at, example) for at in turns]
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        scored = [
-            any(start < stop and begin < end for begin, stop in spans)
-            for start, end in _gapless(encoded["offset_mapping"])
-        ]
-        return TokenSequence(encoded["input_ids"], scored)
-
-    def _reply_span(self, text: str, messages: Messages, at: int, example: Example) -> tuple[int, int]:
-        """Where in `text` a reply lies, with the token that ends its turn."""
-        if at:
-            before = self._render(messages[:at], example, open_turn=True)
-            through = self._render(messages[: at + 1], example, open_turn=False).rstrip()
-            if text.startswith(before) and text.startswith(through):
-                return len(before), len(through)
-        # Some templates render a turn differently once another follows. A marker shows where it went.
-        marker = "\ue000"
-        marked = [*messages[:at], messages[at] | {"content": marker}, *messages[at + 1 :]]
-        head, found, tail = self._render(marked, example, open_turn=False).rpartition(marker)
-        if not found or not text.endswith(tail):
-            raise ValueError("the chat template does not show the assistant's reply")
-        begin = next(
-            (index for index, (a, b) in enumerate(zip(head, text, strict=False)) if a != b), len(head)
+        return TokenSequence.of(
+            self._opened(head), tail if tail[-1:] == [self.end_token] else [*tail, self.end_token]
         )
-        closers = [token for token in self._tokenizer.get_added_vocab() if tail.lstrip().startswith(token)]
-        closer = max(closers, key=len, default="")
-        return begin, len(text) - len(tail) + tail.index(closer) + len(closer)
-
-    def _render(self, messages: Messages, example: Example, *, open_turn: bool) -> str:
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages, tools=example.row.get("tools"), tokenize=False, add_generation_prompt=open_turn
-            )
-        except Exception as error:  # a template is a program, and raises what it likes
-            raise ValueError(f"the chat template refuses it: {error}") from None
-        return text
 
     def _opened(self, ids: list[int]) -> list[int]:
         if ids[: len(self._opening)] != self._opening:
             ids = self._opening + ids
-        return ids or [self._end]  # the first answer token needs something to follow
+        return ids or [self.end_token]  # the first answer token needs something to follow
 
     def _ids(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return ids
 
 
-def _replies(example: Example) -> Messages:
+def _whole_chat(example: Example) -> tuple[Messages, list[int]]:
+    """The messages with the answer, and which are learned. A `prompt` is context, whoever spoke."""
+    assert isinstance(example.prompt, list)
     answer = example.answer
-    return answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
-
-
-def _gapless(offsets: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Some tokenizers trim spaces from offsets, which leaves a token of spaces with no width."""
-    return [(start - 1, end) if start == end else (start, end) for start, end in offsets]
+    messages = example.prompt + (
+        answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+    )
+    first = 0 if example.every_reply else len(example.prompt)
+    return messages, [at for at in range(first, len(messages)) if is_learned(messages[at])]

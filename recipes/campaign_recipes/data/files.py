@@ -1,30 +1,22 @@
 """Data files, and lines that can be read from any byte offset."""
 
-import codecs
 import io
 import json
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, TypeVar
 
 from campaign.base.errors import BadInput
-from campaign.base.text import encoding_of
+from campaign_recipes.data import folders, formats
+from campaign_recipes.data.formats import Kind as Kind
+from campaign_recipes.data.formats import Storage
 
-Kind = Literal["jsonl", "text", "npy", "bin"]
 Row = dict[str, Any]
+T = TypeVar("T")
 
-_KINDS: dict[str, Kind] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".txt", ".text", ".md"), "text"),
-    ".npy": "npy",
-    ".bin": "bin",
-}
-_UNSUPPORTED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".zip", ".tar", ".parquet", ".arrow", ".csv", ".tsv")
-_ARCHIVES = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PK\x03\x04", b"PAR1\x15")
-_NOT_DATA = re.compile(r"(readme|license|licence|dataset_info|manifest|meta|metadata)(\.\w+)?", re.IGNORECASE)
+_CONTENTS = {"jsonl": "rows", "text": "text", "npy": "tokens", "bin": "tokens"}
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _SCAN = 1 << 16
 
@@ -43,6 +35,8 @@ class DataFile:
     encoding: str = "utf-8"  # names the byte order, so that decoding can start anywhere
     start: int = 0  # past the byte order mark
     content: bytes | None = field(default=None, repr=False)  # of built-in data, which is on no disk
+    storage: Storage | None = None  # if set, it has to be converted before it can be read
+    origin: "DataFile | None" = None  # the user's file, of which this is the converted copy
 
     def open(self) -> BinaryIO:
         return self.path.open("rb") if self.content is None else io.BytesIO(self.content)
@@ -93,10 +87,19 @@ class DataFile:
             raise self.bad(offset, f"each line must be one JSON object, not a {type(row).__name__}")
         return row
 
+    def interpret(self, offset: int, row: Row, read: Callable[[Row], T]) -> T:
+        """`read(row)`, with the row's place added to a ValueError."""
+        try:
+            return read(row)
+        except ValueError as error:
+            raise self.bad(offset, str(error)) from None
+
     def where(self, offset: int) -> str:
         """`path:line`. Counts from the top, so it is for errors only."""
         before = (self.lines(at, min(at + 16 * _SCAN, offset)) for at in range(0, offset, 16 * _SCAN))
-        return f"{self.path}:{1 + sum(1 for lines in before for _ in lines)}"
+        number, shown = 1 + sum(1 for lines in before for _ in lines), self.origin or self
+        is_table = shown.storage and shown.storage.table
+        return f"{shown.path}, row {number}" if is_table else f"{shown.path}:{number}"
 
     def bad(self, offset: int, why: str) -> BadRow:
         return BadRow(f"{self.where(offset)}: {why}")
@@ -122,62 +125,39 @@ class DataFile:
         return max(limit, offset) if limit < self.size else self.size
 
 
-def find_files(root: Path, pattern: str | None, kinds: tuple[Kind, ...]) -> list[DataFile]:
-    """The data at `root`, a file or a folder, in a fixed order."""
+def find_files(
+    root: Path,
+    pattern: str | None,
+    kinds: tuple[Kind, ...],
+    split: folders.Split = "train",
+    say: Callable[[str], None] = print,
+    held_out: Collection[Path] = (),
+) -> list[DataFile]:
+    """The data at `root`, a file or a folder, in a fixed order. Of several splits, it is `split`."""
     if not root.exists():
         raise BadInput(f"{root} does not exist")
-    paths = _in_folder(root, pattern, kinds) if root.is_dir() else [root]
-    files = [_describe(path) for path in paths]
+    paths = folders.data_paths(root, pattern, kinds, split, say, held_out) if root.is_dir() else [root]
+    # Megatron's index stands for the tokens beside it.
+    paths = list(dict.fromkeys(path.with_suffix(".bin") if path.suffix == ".idx" else path for path in paths))
+    files = [describe(path) for path in paths]
+    wanted = " or ".join(dict.fromkeys(_CONTENTS[kind] for kind in kinds))
     for file in files:
         if file.size and file.kind not in kinds:
             raise BadInput(
-                f"{file.path}: this recipe reads {' or '.join(kinds)}, and this looks like {file.kind}"
+                f"{file.path}: this recipe reads {wanted}, and this looks like {_CONTENTS[file.kind]}"
             )
     if not (files := [file for file in files if file.size > file.start]):
         matching = f" that matches {pattern}" if pattern else ""
-        raise BadInput(f"{root} holds no {' or '.join(kinds)} data{matching}")
+        raise BadInput(f"{root} holds no {wanted}{matching}")
     return files
 
 
-def _in_folder(root: Path, pattern: str | None, kinds: tuple[Kind, ...]) -> list[Path]:
-    if pattern:
-        return sorted(path for path in root.glob(pattern) if path.is_file())
-    visible = [root / name for name in _names(root) if not _NOT_DATA.fullmatch(Path(name).name)]
-    # An archive is listed so that it is refused: leaving it out would train on part of the data.
-    return [
-        path
-        for path in visible
-        if _KINDS.get(path.suffix.lower()) in kinds or path.suffix.lower() in _UNSUPPORTED
-    ]
-
-
-def _names(root: Path) -> list[str]:
-    names = []
-    for folder, folders, files in os.walk(root, followlinks=True, onerror=_fail):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        names += [os.path.relpath(Path(folder, name), root) for name in files if not name.startswith(".")]
-    return sorted(names)
-
-
-def _fail(error: OSError) -> None:
-    raise error
-
-
-def _describe(path: Path) -> DataFile:
-    with path.open("rb") as file:
-        head = file.read(4096)
-    size, kind = path.stat().st_size, _KINDS.get(path.suffix.lower())
-    if head.startswith(b"\x93NUMPY"):
-        return DataFile(path, size, "npy")
-    if kind in ("bin", "npy"):
-        return DataFile(path, size, kind)
-    if path.suffix.lower() in _UNSUPPORTED or head.startswith(_ARCHIVES):
-        raise BadInput(f"{path}: convert it to uncompressed JSONL, or pick other files with `files`")
-    encoding, start = encoding_of(head), 0
-    if encoding == "utf-8-sig":
-        encoding, start = "utf-8", len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
-    elif encoding in ("utf-16", "utf-32"):
-        encoding += "-le" if head.startswith(codecs.BOM_UTF16_LE) else "-be"
-        start = len("\ufeff".encode(encoding))
-    looks_like_json = head[start:].decode(encoding, "ignore").lstrip().startswith("{")
-    return DataFile(path, size, kind or ("jsonl" if looks_like_json else "text"), encoding, start)
+def describe(path: Path) -> DataFile:
+    try:
+        kind, storage, head = formats.identify(path)
+    except (FileNotFoundError, PermissionError) as error:
+        raise BadInput(f"{path}: {error.strerror}") from None
+    size = path.stat().st_size
+    if storage or kind in ("npy", "bin"):
+        return DataFile(path, size, kind, storage=storage)
+    return DataFile(path, size, kind, *formats.text_layout(head))

@@ -32,9 +32,12 @@ def skeleton(config: Any) -> Any:
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     build: Any = AutoModelForCausalLM.from_config
+    # torch's kernels cannot cap attention scores, and transformers 4 would leave the cap out in silence.
+    is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    attention = {"attn_implementation": "eager"} if is_capped else {}
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         try:
-            return build(copy.deepcopy(config), dtype=torch.float32)
+            return build(copy.deepcopy(config), dtype=torch.float32, **attention)
         except ValueError as error:
             raise BadInput(f"{config.model_type}: {str(error).splitlines()[0]}") from None
 
@@ -75,6 +78,20 @@ def materialize(model: Any, layout: Layout, dtype: torch.dtype, *, initialize: b
             _shard(layer, layout.data_mesh, dtype)
     if layout.data_mesh:
         _shard(model, layout.data_mesh, dtype)
+        for module in model.modules():
+            if isinstance(getattr(module, "experts", None), nn.ModuleList):
+                module.register_forward_pre_hook(_use_every_expert)
+
+
+def _use_every_expert(module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Gives a zero gradient to an expert that gets none of this rank's tokens.
+
+    FSDP adds up the gradients that each rank has, in order, and so would add those of different experts.
+    """
+    trained = [each for each in module.experts.parameters() if each.requires_grad]
+    if not (trained and inputs and torch.is_grad_enabled()):
+        return inputs
+    return inputs[0] + 0 * sum(each.flatten()[0] for each in trained), *inputs[1:]
 
 
 def _shard(module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype) -> None:

@@ -2,10 +2,9 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -13,6 +12,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from campaign.train.ranks import Ranks
+from campaign_recipes.model import lora
+from campaign_recipes.model.policy import Policy
 from campaign_recipes.model.source import ModelSource
 from campaign_recipes.model.weights import INDEX, WEIGHTS, own_weights
 
@@ -20,22 +21,32 @@ FILE_BYTES = 4 << 30
 
 
 @torch.no_grad()
-def export(model: Any, source: ModelSource, folder: Path, dtype: torch.dtype, ranks: Ranks) -> None:
-    """Tensors are gathered one at a time and files are spread over the ranks, so none holds over a file."""
-    weights = own_weights(model)
+def export(policy: Policy, source: ModelSource, folder: Path, dtype: torch.dtype, ranks: Ranks) -> None:
+    """Tensors are gathered one at a time and files are spread over the ranks, so none holds over a file.
+
+    LoRA adapters are merged into the weights, and also written apart, as PEFT stores them.
+    """
+    model, adapters = policy.model, policy.adapters
+    state = own_weights(model)
+    weights = lora.base_weights(state)
+    pairs = {f"{name}.weight": lora.matrix_keys(name) for name in (adapters.names if adapters else ())}
+    matrices = {lora.exported_key(key): key for pair in pairs.values() for key in pair}
+
+    def gathered(key: str) -> Tensor:
+        if key in matrices:
+            return _whole(state[matrices[key]])
+        if adapters and key in pairs:
+            return _whole(weights[key]) + adapters.change(*(_whole(state[each]) for each in pairs[key]))
+        return _whole(weights[key])
+
     files = _assign(weights, dtype)
     ranks.first(lambda: folder.mkdir(parents=True, exist_ok=True))
+    if adapters:
+        _write_round({lora.WEIGHTS: list(matrices)}, gathered, folder, dtype, ranks)
     names = list(files)
     for start in range(0, len(names), ranks.size):
-        batch = names[start : start + ranks.size]
-        writers = {file: turn * ranks.size // len(batch) for turn, file in enumerate(batch)}
-        _write_round(
-            {file: {key: weights[key] for key in files[file]} for file in batch},
-            writers,
-            folder,
-            dtype,
-            ranks,
-        )
+        batch = {file: files[file] for file in names[start : start + ranks.size]}
+        _write_round(batch, gathered, folder, dtype, ranks)
 
     config = deepcopy(source.config)
     config.dtype = dtype
@@ -48,11 +59,16 @@ def export(model: Any, source: ModelSource, folder: Path, dtype: torch.dtype, ra
             (folder / INDEX).write_text(
                 json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=1)
             )
-        for name, content in dataclasses.replace(source, config=config).files().items():
+        small = dataclasses.replace(source, config=config).files()
+        for name, content in (small | (adapters.config_file() if adapters else {})).items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
 
     ranks.first(describe)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _assign(weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, list[str]]:
@@ -71,22 +87,23 @@ def _assign(weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, list
 
 
 def _write_round(
-    files: Mapping[str, Mapping[str, Tensor]],
-    writers: Mapping[str, int],
+    files: Mapping[str, list[str]],
+    gathered: Callable[[str], Tensor],
     folder: Path,
     dtype: torch.dtype,
     ranks: Ranks,
 ) -> None:
     mine: dict[str, dict[str, Tensor]] = {}
-    for file, tensors in files.items():
-        for key, tensor in tensors.items():
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            if writers[file] == ranks.rank:
+    for turn, (file, keys) in enumerate(files.items()):
+        for key in keys:
+            whole = gathered(key)
+            if turn * ranks.size // len(files) == ranks.rank:
                 kept = whole.to("cpu", dtype if whole.is_floating_point() else whole.dtype)
                 mine.setdefault(file, {})[key] = kept.contiguous()
 
     def write() -> None:
         for file, tensors in mine.items():
+            (folder / file).parent.mkdir(exist_ok=True)
             save_file(tensors, folder / file, metadata={"format": "pt"})
             (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private to its owner
 

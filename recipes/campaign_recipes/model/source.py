@@ -24,6 +24,7 @@ TINY = {
     "tie_word_embeddings": True,
 }
 
+_LONGEST_DEFAULT = 2048
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
@@ -83,6 +84,13 @@ def new(config: dict[str, Any] | str | None, tokenizer_name: str | None) -> Mode
     else:
         made = _from_keys({"vocab_size": len(tokenizer), "pad_token_id": None} | (config or TINY) | special)
     return _checked(ModelSource(made, tokenizer, GenerationConfig.from_model_config(made)))
+
+
+def sequence_length(config: Any, wanted: int | None) -> int:
+    limit: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if wanted and limit and wanted > limit:
+        raise BadInput(f"seq_len is {wanted}, but the model has only {limit} positions")
+    return wanted or min(limit or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
 
 
 def byte_tokenizer() -> Any:

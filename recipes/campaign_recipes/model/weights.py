@@ -17,6 +17,7 @@ from campaign.train import CheckpointUnreadable
 from campaign.train.ranks import Ranks
 from campaign.train.reader import Reader
 from campaign.train.store import METADATA
+from campaign_recipes.model.lora import LoraLayers, base_weights, matrix_keys
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -32,15 +33,59 @@ def own_weights(model: Any) -> dict[str, Tensor]:
 
 
 def load(model: Any, folder: Path, ranks: Ranks) -> None:
-    targets = own_weights(model)
+    targets = base_weights(own_weights(model))
     try:
         if (folder / METADATA).exists():
-            Reader(folder, ranks).load_weights(targets)
+            _load_checkpoint(targets, folder, ranks)
         else:
             ranks.each(lambda: _load_hugging_face(targets, model.base_model_prefix, folder))
     except (CheckpointUnreadable, SafetensorError) as error:
         # Not CheckpointUnreadable, which would have the stage fall back among its own checkpoints.
         raise BadInput(f"the model input {folder} is damaged: {error}") from None
+
+
+@torch.no_grad()
+def start_adapters(model: Any, adapters: LoraLayers, seed: int) -> None:
+    targets = own_weights(model)
+    for key, first in adapters.first_weights(targets, seed):
+        _fill(targets[key], first)
+
+
+@torch.no_grad()
+def _load_checkpoint(targets: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
+    """The adapters of a LoRA stage's checkpoint are merged into the weights."""
+    adapters = ranks.first(lambda: LoraLayers.stored_in(folder))
+    if adapters is None:
+        Reader(folder, ranks).load_weights(targets)
+        return
+    stored = dict(targets)
+    for name in adapters.names:
+        for key in {f"{name}.weight", f"{name}.bias"} & targets.keys():
+            stored[key.replace(name, f"{name}.base_layer")] = stored.pop(key)
+        weight, (a, b) = targets[f"{name}.weight"], matrix_keys(name)
+        rows, columns = reversed(weight.shape) if adapters.transposed else weight.shape
+        stored[a] = torch.empty(adapters.rank, columns, device=weight.device)
+        stored[b] = torch.empty(rows, adapters.rank, device=weight.device)
+    Reader(folder, ranks).load_weights(dict(sorted(stored.items())))
+    for name in adapters.names:
+        local, window = _own_part(targets[f"{name}.weight"])
+        if local.numel():
+            local += adapters.change(*(stored[key] for key in matrix_keys(name)))[window]
+
+
+def _own_part(target: Tensor) -> tuple[Tensor, Any]:
+    """What this rank holds of a tensor, and where that lies in the whole."""
+    if not isinstance(target, DTensor):
+        return target, ...
+    (chunk,) = target.__create_chunk_list__()  # type: ignore[no-untyped-call]
+    window = tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
+    return target.to_local(), window
+
+
+def _fill(target: Tensor, source: Any) -> None:
+    local, window = _own_part(target)
+    if local.numel():
+        local.copy_(source[window])
 
 
 @torch.no_grad()
@@ -59,15 +104,7 @@ def _load_hugging_face(targets: Mapping[str, Tensor], prefix: str, folder: Path)
         ):
             sources = _converted(folder)
         for name, target in targets.items():
-            if isinstance(target, DTensor):
-                (chunk,) = target.__create_chunk_list__()  # type: ignore[no-untyped-call]
-                if (local := target.to_local()).numel():
-                    window = tuple(
-                        slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True)
-                    )
-                    local.copy_(sources[name][window])
-            else:
-                target.copy_(sources[name][...])
+            _fill(target, sources[name])
 
 
 def _safetensors(folder: Path) -> list[Path]:

@@ -36,6 +36,7 @@ class AcceleratorAdapter:
             "prepare": self._prepare,
             "backward": self._backward,
             "clip_grad_norm_": self._clip,
+            "log": self._log,
             "save_state": self._save,
             "load_state": self._load,
         }
@@ -94,9 +95,8 @@ class AcceleratorAdapter:
     def _capabilities(self, accelerator: Any, sees_loss: bool) -> set[Capability]:
         optimizers, has_engine = accelerator._optimizers, _has_engine(accelerator)
         has_trained = not has_engine and any(optimizer.state for optimizer in optimizers)
-        if len(optimizers) != 1 or (
-            has_trained and not self._loop.step
-        ):  # as after the script's `torch.load`
+        # An optimizer has state at step 0 if the script has resumed with its own `torch.load`.
+        if len(optimizers) != 1 or (has_trained and not self._loop.step):
             self._loop.knows_step = False
         if not sees_loss:
             return {"leave"}
@@ -111,6 +111,7 @@ class AcceleratorAdapter:
         self._loop.before_update()  # DeepSpeed updates within this call
         result = backward(accelerator, *args, **kwargs)
         self._loop.after_update(None, tuple)
+        self._loop.learning_rate(next(iter(accelerator._optimizers), None))
         return result
 
     def _clip(self, clip: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -133,7 +134,14 @@ class AcceleratorAdapter:
         # An overflow under loss scaling is routine, and its infinite norm no sign of a divergence.
         norm, self._norm = None if getattr(optimizer, "step_was_skipped", False) else self._norm, None
         self._loop.after_update(norm, functools.partial(_buffers, accelerator))
+        self._loop.learning_rate(optimizer)
         return result
+
+    def _log(self, log: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(("values", "step"), args)), **kwargs}
+        if accelerator is self._training():
+            self._loop.metrics(lambda: given.get("values", {}), given.get("step"))
+        return log(accelerator, *args, **kwargs)
 
     def _updated_by(self, optimizer: Any) -> Any:
         """The accelerator whose first optimizer this is, unless it is still accumulating gradients."""

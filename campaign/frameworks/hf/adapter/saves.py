@@ -15,6 +15,11 @@ def checkpoint_name(step: int) -> str:
 
 
 def write_checkpoint(trainer: Any, save_checkpoint: Callable[..., None], path: str) -> None:
+    save_trainer(trainer, save_checkpoint, path)
+    save_generations(trainer, path)
+
+
+def save_trainer(trainer: Any, save_checkpoint: Callable[..., None], path: str) -> None:
     """It can always be resumed from. It is not pushed, rotated or taken for the best model."""
     folder = os.path.dirname(path)
     settings = {
@@ -29,4 +34,3 @@ def write_checkpoint(trainer: Any, save_checkpoint: Callable[..., None], path: s
     methods = {"_get_output_dir": lambda trial=None: folder, "create_model_card": do_nothing}
     with replaced(trainer.args, **settings), replaced(trainer, **methods):
         save_checkpoint(trainer.model_wrapped, None)
-    save_generations(trainer, path)

@@ -17,9 +17,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers.trainer_callback import TrainerCallback
 
+from .buckets import save_buckets
 from .generations import skip_generations
+from .on_failure import FailureHooks
 from .patches import replaced, wrapped
-from .resuming import TrainingStart
+from .resuming import TrainingStart, newest_save
 from .saves import checkpoint_name, write_checkpoint
 from .skipping import without_update
 
@@ -38,6 +40,7 @@ _NEEDED = {
     "_maybe_log_save_evaluate": ["tr_loss", "grad_norm"],
     "_save_checkpoint": ["model", "trial"],
     "_get_output_dir": ["trial"],
+    "_load_rng_state": [],
 }
 
 
@@ -63,10 +66,10 @@ class FollowedTraining(TrainerCallback):
     save, and the end of the epoch. A resumed run would not make up for those.
     """
 
-    def __init__(self, trainer: Any, job: TrainerJob, undo: contextlib.ExitStack) -> None:
+    def __init__(self, trainer: Any, job: TrainerJob, undo: contextlib.ExitStack, named: Any) -> None:
         _check_ranks(trainer.args.world_size)
         self._trainer, self._job, self._undo = trainer, job, undo
-        self._run = job.new_run(trainer.args.output_dir)
+        self._run = job.new_run(trainer.args.output_dir, not named and newest_save(trainer) is not None)
         self._start = TrainingStart(trainer, job, self._run, undo)
         self._step = 0  # the last that was reported
         self._losses: list[torch.Tensor] = []  # of this step's batches
@@ -83,6 +86,8 @@ class FollowedTraining(TrainerCallback):
         }
         for name, wrapper in wrappers.items():
             undo.enter_context(wrapped(trainer, name, wrapper))
+        is_asked = self._run.is_asked_to_save_on_failure
+        self._on_failure = FailureHooks(trainer, self._run, undo) if is_asked else None
         self._saves_elsewhere = self._run.save_folder != os.fspath(trainer.args.output_dir)
         if self._saves_elsewhere:
             undo.enter_context(replaced(trainer, _get_output_dir=lambda trial=None: self._run.save_folder))
@@ -92,11 +97,16 @@ class FollowedTraining(TrainerCallback):
         undo.callback(self._stop_skipping)
         undo.callback(self._run.report_pending)  # the steps before an exception may tell its cause
 
-    def choose_checkpoint(self, named: Any) -> Any:
-        return self._start.choose_checkpoint(named)
+    def choose_checkpoint(self, named: Any, ignore_keys_for_eval: Any) -> Any:
+        return self._start.choose_checkpoint(named, ignore_keys_for_eval)
 
-    def finish(self) -> None:
+    def fail(self, error: BaseException) -> None:
+        self._run.fail(error)
+
+    def finish(self) -> Callable[[Any], None]:
+        """Returns what reports the metrics of a later evaluation."""
         self._run.finish(self._trainer.state.global_step)
+        return self._run.later_metrics(self._trainer.state.global_step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """With `auto_find_batch_size`, it is called again for each batch size that is tried."""
@@ -112,6 +122,8 @@ class FollowedTraining(TrainerCallback):
         )
         if self._run.takes_orders:
             self._disarm_jit_checkpoint()
+        if self._on_failure:
+            self._on_failure.start(self._start.buckets)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._save_if_ordered()  # for a subclass whose own loop does not call `get_batch_samples`
@@ -207,8 +219,13 @@ class FollowedTraining(TrainerCallback):
         if self._save_is_ordered:
             self._save_is_ordered = False
             self._add_up([0.0])  # no rank may leave while another still writes the script's own save
-            write = functools.partial(write_checkpoint, self._trainer, self._plain_save)
-            self._run.save(self._step, checkpoint_name(self._step), write)
+            self._start.buckets.capture()
+            self._run.save(self._step, checkpoint_name(self._step), self._write_ordered)
+
+    def _write_ordered(self, path: str) -> None:
+        write_checkpoint(self._trainer, self._plain_save, path)
+        if self._trainer.args.process_index == 0:
+            save_buckets(self._start.buckets, path)
 
     def _save_for_script(self, save: Method, *args: Any, **kwargs: Any) -> None:
         step = self._trainer.state.global_step

@@ -32,6 +32,11 @@ def was_loaded_from(model: Any, folder: str) -> bool:
     return bool(source) and os.path.realpath(str(source)) == os.path.realpath(folder)
 
 
+def has_weights(folder: str) -> bool:
+    """PEFT puts an adapter that is not named `default` in a folder of its own."""
+    return bool(_files(folder, *_WHOLE_MODEL, "adapter_model.*", "*/adapter_model.*"))
+
+
 def has_only_fsdp_shards(folder: str) -> bool:
     """The Trainer can load those, once it has wrapped the model."""
     return bool(_files(folder, "pytorch_model_fsdp*")) and not _files(

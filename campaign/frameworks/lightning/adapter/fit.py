@@ -46,6 +46,7 @@ class FollowedFit:
         self._resume: LoopResume | None = None
         self._is_set_up = self._has_begun = self._passing_through = False
         self._last_outputs: Any = None
+        self._metrics: dict[str, Any] = {}  # as last reported
 
     @contextlib.contextmanager
     def callback_added(self) -> Iterator[None]:
@@ -140,7 +141,7 @@ class FollowedFit:
         trainer, total = self._trainer, None
         with self._job.guard("count the steps"):
             self._readings.begin()
-            total = total_steps(trainer)
+            total, self._metrics = total_steps(trainer), dict(logged_metrics(trainer))
         can: set[Capability] = {"steps", "resume", "save"}
         if trainer.lightning_module.automatic_optimization:
             can.add("skip")
@@ -254,9 +255,12 @@ class FollowedFit:
             self._run.set_phase(name)
 
     def report_metrics(self) -> None:
+        """Lightning keeps each metric's latest tensor, so one that was reported before is old."""
         if self._is_training and self._trainer.is_global_zero:
             with self._job.guard("read the metrics"):
-                self._run.metrics(self._readings.step, logged_metrics(self._trainer))
+                earlier, self._metrics = self._metrics, dict(logged_metrics(self._trainer))
+                new = {name: value for name, value in self._metrics.items() if value is not earlier.get(name)}
+                self._run.metrics(self._readings.step, new)
 
 
 @contextlib.contextmanager

@@ -39,8 +39,8 @@ def stand_ins(
 
 
 def _went_on(number: int, history: StageHistory, slots: Sequence[JobSlot]) -> bool:
-    orders_seen = [attempt.last_command for attempt in history.attempts[-1:]]
-    return any(seen >= number for seen in (*orders_seen, *(slot.intent["order"] for slot in slots)))
+    commands_seen = [attempt.last_command for attempt in history.attempts[-1:]]
+    return any(seen >= number for seen in (*commands_seen, *(slot.intent["order"] for slot in slots)))
 
 
 def _was_halted(history: StageHistory, slots: Sequence[JobSlot]) -> bool:

@@ -1,0 +1,5 @@
+name: tutorial
+stages:
+  train:
+    command: python train.py
+    outputs: {model: {type: hf-checkpoint, from: out/final}}

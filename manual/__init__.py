@@ -1,0 +1,1 @@
+"""Builds the manual: its generated reference pages, and the site."""
