@@ -1,9 +1,14 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+# A helper's failed assertion shows its values, as a test's does. This must come before the helpers' imports.
+pytest.register_assert_rewrite(*(f"tests.{folder.name}" for folder in Path(__file__).parent.glob("*/")))
+
+# ruff: noqa: E402
 from campaign.base import clock
 from tests.support.campaigns import Project
 from tests.support.clock import FakeClock

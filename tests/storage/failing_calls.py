@@ -13,6 +13,7 @@ import sys
 import threading
 
 from campaign.base import clock
+from campaign.base.storage import FIRST_PAUSE_SECONDS
 
 OUTAGE_SECONDS = 600
 
@@ -25,7 +26,7 @@ _CHANGING = {"mkdir", "rename", "replace", "unlink", "rmdir", "fsync"}
 
 
 class SkippingClock(clock.Clock):
-    """Real time, but a sleep is skipped."""
+    """Real time, but a long sleep is skipped. A short one waits for a real process, so it is kept."""
 
     def __init__(self):
         self.skipped = 0.0
@@ -38,8 +39,11 @@ class SkippingClock(clock.Clock):
         return super().monotonic() + self.skipped
 
     def sleep(self, seconds):
-        self.skipped += seconds
-        super().sleep(0)
+        if seconds < FIRST_PAUSE_SECONDS:
+            super().sleep(seconds)
+        else:
+            self.skipped += seconds
+            super().sleep(0)
 
 
 class FailingCalls:

@@ -36,6 +36,7 @@ from campaign.journal.stage_version import StageVersion
 from campaign.journal.state import State
 from campaign.logs.progress import Reading
 from campaign.plan.apply import declare, propose_plan
+from campaign.policy.attention import SHORTEST_DEFAULT_SECONDS
 from campaign.spec.load import load_plan
 from campaign.spec.stage import Stage
 from campaign.supervisor.attempt import Outcome
@@ -45,7 +46,7 @@ from tests.support.campaigns import TOY
 from tests.support.folder_scheduler import FolderScheduler
 from tests.support.toy import expected, fold
 
-WALLTIME = 36_000
+WALLTIME = SHORTEST_DEFAULT_SECONDS // 2  # the clock jumps to its end, which must not count as a stall
 STRIDE, SAVE_EVERY, POISONED, HANDOVER, TOTAL = 100, 400, 1700, 2000, 2400
 
 SCRIPTED = {
