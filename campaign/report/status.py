@@ -91,6 +91,12 @@ def _will_work(job: JobInfo) -> bool:
     return job.state == "running" or (job.state == "queued" and not (job.stuck or job.blocked))
 
 
+def _known_total(version: StageVersion, attempts: list[AttemptRecord]) -> int | None:
+    """For an attempt that has not named its last step yet. An update of the stage may have moved that."""
+    earlier = (each.total for each in reversed(attempts) if each.total and each.revision == version.revision)
+    return next(earlier, version.stage.arguments.get("steps") if version.stage.recipe else None)
+
+
 def _stage(state: State, version: StageVersion, jobs: JobStates, budget: BudgetRoom) -> Record:
     name = version.stage.name
     slots = [(slot, job_of(slot, jobs)) for slot in state.slots(name)]
@@ -105,7 +111,7 @@ def _stage(state: State, version: StageVersion, jobs: JobStates, budget: BudgetR
     newest = max(generation.checkpoints, default=None)
     steps = (progress.step, attempts[-1].step if attempts else None, newest)
     step = max((step for step in steps if step is not None), default=None)
-    total = progress.total or (version.stage.arguments.get("steps") if version.stage.recipe else None)
+    total = progress.total or _known_total(version, attempts)
     rate = progress.rate if shown == "running" else None
     loss = float(progress.loss or "nan")
     ended_slots = {slot.number for slot, info in slots if info.state == "ended"}

@@ -9,7 +9,7 @@ from campaign.cli.view import status_lines
 from campaign.journal.progress_file import ProgressReport, write_progress
 from campaign.report.status import describe
 from campaign.spec.stage import Budget, Checkpoints
-from tests.report.staged import EPOCH, Staged
+from tests.report.staged import EPOCH, SWAPPED, Staged
 
 GB = 10**9
 
@@ -44,6 +44,17 @@ def test_the_rest_is_priced_where_it_is_known_and_named_where_it_is_not(running)
     text = " ".join(line for line, _ in status_lines(status, 200))
     assert "1.11 spent; about 10 more to finish; the cost of finishing later is not known yet" in text
     assert "10.0 GB free" in text
+
+
+def test_the_last_step_outlasts_a_relaunch_but_not_an_update(tmp_path):
+    staged = Staged(tmp_path / "run")
+    staged.declare()
+    staged.job(0, 0, is_running=True)
+    staged.attempt(0, 50, SWAPPED, total=4000)
+    staged.attempt(60, None, None)
+    assert describe(staged.state, {})["stages"]["train"]["total_steps"] == 4000
+    staged.declare(command="python train.py --steps 8000")
+    assert describe(staged.state, {})["stages"]["train"]["total_steps"] is None
 
 
 @pytest.mark.parametrize(

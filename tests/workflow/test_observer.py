@@ -59,13 +59,14 @@ def test_an_error_that_lasts_fails_its_future_and_no_other(watching, error):
     assert other.result(30) == "b"
 
 
-def test_closing_survives_a_thread_that_logs_the_last_failure_first(watching, monkeypatch):
+def test_closing_survives_a_thread_that_logs_the_last_failure_first(watching, monkeypatch, caplog):
     class TakenMeanwhile(collections.deque):
         def __bool__(self):
             return True
 
-    monkeypatch.setattr(threads, "_failures", TakenMeanwhile())
+    monkeypatch.setattr(threads, "_failures", TakenMeanwhile([("taken", False, KeyError("the last"))]))
     watching.close()
+    assert "The taken thread failed, and has ended: KeyError('the last')" in caplog.text
 
 
 def test_a_callback_that_exits_does_not_end_the_thread(watching):
