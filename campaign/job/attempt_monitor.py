@@ -164,7 +164,7 @@ class AttemptMonitor:
         if not self._conditions.is_superseded():
             with optional("write to the journal"):
                 self._record_events()
-                self._start.check(progress, clock.monotonic() - self.began_at)
+                self._start.check(progress, self.began_at)
                 self._follow_changes()
             with optional("write the attempt's progress"):
                 self._report(progress)
@@ -178,7 +178,7 @@ class AttemptMonitor:
     def flush(self, progress: TrainingProgress) -> None:
         """Once the ranks are gone: write all that is left, and wait for the storage if need be."""
         self._record_events()
-        self._start.check(progress, self.ended_at - self.began_at, has_ended=True)
+        self._start.check(progress, self.began_at, self.ended_at)
         retrying(self._report)(progress, force=True)
 
     def interruption(self, progress: TrainingProgress) -> Interruption | None:

@@ -46,11 +46,13 @@ class StartMonitor:
     def start_over(self) -> None:
         self._losses, self._first_step_at, self._settled = [], None, set()
 
-    def check(self, progress: TrainingProgress, age: float, has_ended: bool = False) -> None:
+    def check(self, progress: TrainingProgress, began_at: float, ended_at: float | None = None) -> None:
+        """Its times stop at `ended_at`, since a wait for the storage after that is no training."""
+        has_ended, now = ended_at is not None, clock.monotonic() if ended_at is None else ended_at
         if not (self._timer.due() or has_ended or progress.trainer.name != self._run.attempts[-1].trainer):
             return
         self._record_beginning(progress)
-        run, facts, trainer = self._run, self._facts(progress, age), progress.trainer
+        run, facts, trainer = self._run, self._facts(progress, began_at, now), progress.trainer
         *earlier, attempt = run.attempts
         advances = (progress.step or 0) > max((old.step or 0 for old in earlier), default=0)
         if advances and not attempt.progressed and start_checks.resumes_by_itself(attempt, earlier):
@@ -91,12 +93,12 @@ class StartMonitor:
             )
             self._run.record(began)
 
-    def _facts(self, progress: TrainingProgress, age: float) -> StartFacts:
-        trainer, now = progress.trainer, clock.monotonic()
+    def _facts(self, progress: TrainingProgress, began_at: float, now: float) -> StartFacts:
+        trainer = progress.trainer
         if self._save_announced_at is None and (progress.announced_save or trainer.stalls):
             self._save_announced_at = now
         return StartFacts(
-            age=age,
+            age=now - began_at,
             first_step=progress.first_step,
             step=progress.step,
             resumed_at=trainer.resumed_at if trainer.reports_steps or "save" in trainer.can else None,

@@ -187,13 +187,16 @@ class Life(FolderScheduler):
         (self.root / "next").write_text(json.dumps(self.jobs().get(id, {}) | fields))
         os.replace(self.root / "next", self.queue / id)
 
+    def _tell(self, run, version, message):
+        self.note("told", message.get("topic", message["event"]))
+
     def _in_child(self, work):
         if not (pid := os.fork()):
             code = 99
             try:
                 os.fsync = lambda _: None
                 job_status.scheduler_client = lambda *_: self
-                notify._run_command = lambda run, version, message: self.note("told", message["event"])
+                notify._run_command = self._tell
                 code = work() or 0
                 for thread in threading.enumerate():
                     if not thread.daemon and thread is not threading.current_thread():
@@ -272,4 +275,6 @@ class Life(FolderScheduler):
         assert all(loss.pruned for loss in generation.lost.values()), generation.lost
         assert generation.checkpoints.keys() >= {HANDOVER, TOTAL}
         assert SAVE_EVERY in generation.lost, "nothing was pruned"
-        assert sorted(self.notes("told")) == ["finished", "finished", *["rollback"] * (POISONED in saved)]
+        started_over = attempts[0].step is not None and attempts[1].resumed_from is None
+        due = ["finished"] * 2 + ["resume"] * started_over + ["rollback"] * (POISONED in saved)
+        assert sorted(self.notes("told")) == due, self.logs()

@@ -50,6 +50,13 @@ def test_a_failed_call_costs_nothing(tmp_path, calls, mode):
         life.check()
 
 
+def test_an_outage_before_the_first_save_is_told_as_a_restart_and_not_as_unseen_saves(tmp_path):
+    life = Life(tmp_path / "life")
+    life.run(0, at=0, mode=OUTAGE, only_from="start_monitor.py")
+    life.check()
+    assert set(life.notes("told")) == {"resume", "rollback", "finished"}
+
+
 @pytest.mark.parametrize("mode", [ONCE, OUTAGE])
 def test_a_failed_call_of_the_supervisor_costs_nothing(tmp_path, mode):
     where = {"only_from": ("attempt_runner.py", "agent_pool.py")}
