@@ -530,6 +530,7 @@ def test_the_trainer_is_left_as_it_was(attempts):
 
 
 @pytest.mark.skipif(IS_OLD, reason="this is that run")
+@pytest.mark.timeout(1200)
 def test_all_of_this_holds_on_transformers_4_56():
     require(OLD_RELEASE.exists(), "`make setup` installs transformers 4.56 beside the current one")
     command = [
