@@ -54,7 +54,7 @@ def stages(faults, notes):
         "checkpoints": {"on_failure": True},
         "watchdog": {"node": "8s", "step": "10s"},
         "exclude_for": "20s",
-        "limits": {"attempts": 10 * faults, "repeats": 10 * faults},  # it does die every few steps
+        "limits": dict.fromkeys(("attempts", "repeats", "jobs"), 10 * faults),  # it does die every few steps
     }
     data = {"function": "campaign_recipes.demo:write_data", "launch": "once", "outputs": outputs}
     return {"data": data, "train": train}
