@@ -47,7 +47,7 @@ def test_on_a_laptop_it_survives_a_crash_and_a_walltime_and_is_branched(project)
 def test_on_slurm_it_passes_the_doctor_trains_on_two_nodes_and_saves_when_stopped(project):
     project.use(OFFLINE)
     project.dir = project.folder / "runs/on-cluster"
-    write_files(TUTORIAL, project.folder)
+    write_files(TUTORIAL.replace("MyProject", "project"), project.folder)  # the test cluster's account
     for command in commands(ON_CLUSTER):
         if command.line == "campaign status":
             project.wait(lambda: project.stage()["checkpoint"], "a checkpoint", timeout=400)
